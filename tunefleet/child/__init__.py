@@ -1,0 +1,1 @@
+"""Supervised children: where all native and user code runs."""

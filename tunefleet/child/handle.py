@@ -1,0 +1,187 @@
+"""A service's handle on one supervised child."""
+
+import json
+import signal
+import socket
+import time
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any, Self, cast
+
+import psutil
+
+from tunefleet.child.protocol import ChildOptions, Fault, Request, Result, Step
+from tunefleet.errors import TunefleetError, Unreachable
+
+_WATCH_INTERVAL_S = 0.1
+_KILL_GRACE_S = 5.0
+_FORK_TIMEOUT_S = 120.0
+_ALLOWED_GROWTH_BYTES = 400 << 20
+
+
+class Aborted(Exception):
+    """`Child.abort` was called. No step is to blame."""
+
+
+class Child:
+    """Runs steps in a process that is started on demand, and replaced after any fault."""
+
+    def __init__(self, nursery: str, options: ChildOptions) -> None:
+        self._nursery = nursery
+        self._options = options
+        self._process: _Process | None = None
+        self._setup: tuple[Step[Any, Any], object, float] | None = None
+        self._aborted = False
+        self.extra_memory_bytes = 0
+        """Added to the memory limit of processes started from now on."""
+        self.last_step_s = 0.0
+        """How long the last step ran, without its wait for a turn."""
+
+    def run(self, step: Step[Request, Result], request: Request, limit_s: float) -> Result:
+        """Raises `Fault`, or the `TunefleetError` that the step raised."""
+        try:
+            process = self._ready()
+            result, self.last_step_s = process.call(step, request, limit_s)
+        except BaseException as error:
+            self.close()
+            if self._aborted:
+                raise Aborted from error
+            raise
+        if process.has_grown():
+            self.close()
+        return cast(Result, result)
+
+    def set_up_with(self, step: Step[Request, None], request: Request, limit_s: float) -> None:
+        """Start afresh, and run this step first in every process from now on."""
+        self.close()
+        self._setup = step, request, limit_s
+
+    def abort(self) -> None:
+        """From any thread: end the running step, and refuse others until `resume`."""
+        self._aborted = True
+        if process := self._process:
+            process.kill()
+
+    def resume(self) -> None:
+        if self._aborted:
+            self.close()
+        self._aborted = False
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ready(self) -> "_Process":
+        if self._process and self._process.has_ended():
+            self.close()
+        fresh = self._process is None
+        memory_bytes = self._options.memory_bytes + self.extra_memory_bytes
+        options = replace(self._options, memory_bytes=memory_bytes)
+        process = self._process = self._process or _Process(self._nursery, options)
+        if self._aborted:
+            raise Aborted
+        if fresh and self._setup:
+            try:
+                process.call(*self._setup)
+            except Fault as fault:
+                # The step that was asked for is not to blame.
+                raise TunefleetError(f"a child could not be set up: {fault}") from fault
+        return process
+
+
+class _Process:
+    def __init__(self, nursery: str, options: ChildOptions) -> None:
+        self._memory_bytes = options.memory_bytes
+        self._settled_size: int | None = None
+        self._control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair()
+        self._pipe = Connection(ours.detach())
+        try:
+            with theirs:
+                self._control.settimeout(_FORK_TIMEOUT_S)
+                self._control.connect(f"\0{nursery}")
+                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
+            self._watched = psutil.Process(int(self._control.recv(32)))
+            self._initial_size = self._size()
+            self._pipe.send(options)
+        except (OSError, ValueError, psutil.Error) as error:
+            self._pipe.close()
+            self._control.close()
+            raise Unreachable(f"no child process could be started ({error})") from error
+
+    def call(self, step: Step[Any, Any], request: object, limit_s: float) -> tuple[object, float]:
+        try:
+            self._pipe.send((step, request, limit_s))
+            self._pipe.recv()
+            started = time.monotonic()
+            self._watch(limit_s)
+            reply = self._pipe.recv()
+        except (EOFError, OSError):
+            raise self._explain_death() from None
+        if isinstance(reply, Fault | TunefleetError):
+            raise reply
+        return reply, time.monotonic() - started
+
+    def has_ended(self) -> bool:
+        """An idle child has nothing to say, so a readable pipe is a closed one."""
+        return self._pipe.poll()
+
+    def has_grown(self) -> bool:
+        size = self._size()
+        if self._settled_size is None:
+            self._settled_size = size
+        return size > self._settled_size + max(_ALLOWED_GROWTH_BYTES, self._settled_size)
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._end()
+        self._pipe.close()
+        self._control.close()
+
+    def _watch(self, limit_s: float) -> None:
+        # The child's own alarm ends it on time. This deadline is for code that blocks the alarm.
+        deadline = time.monotonic() + limit_s + _KILL_GRACE_S
+        while not self._pipe.poll(_WATCH_INTERVAL_S):
+            if self._size() - self._initial_size > self._memory_bytes:
+                raise Fault(
+                    "memory", f"used more than its {self._memory_bytes >> 20} MiB of memory"
+                )
+            if time.monotonic() > deadline:
+                raise Fault("timeout", "timed out")
+
+    def _size(self) -> int:
+        try:
+            return int(self._watched.memory_info().rss)
+        except psutil.Error:
+            return 0
+
+    def _end(self) -> bytes:
+        """Kill the process, wait until it is gone, and return the zygote's report on it."""
+        self.kill()
+        with suppress(OSError):
+            return self._control.recv(1 << 16)
+        return b""
+
+    def _explain_death(self) -> Exception:
+        report = self._end()
+        if not report:
+            return Unreachable("the children's parent process ended")
+        status, output = json.loads(report)
+        if status == -signal.SIGALRM:
+            return Fault("timeout", "timed out")
+        if status < 0:
+            cause = f"crashed with {signal.Signals(-status).name} ({signal.strsignal(-status)})"
+        else:
+            cause = f"exited with status {status}"
+        return Fault("crash", f"{cause}: {output}" if output else cause)

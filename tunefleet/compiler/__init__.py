@@ -1,0 +1,1 @@
+"""Everything that calls TVM's compiler. Services import it only in supervised children."""

@@ -1,0 +1,41 @@
+"""Compiles traces into shared libraries."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from tunefleet.compiler import reference, traces
+from tunefleet.compiler.ir import load_module
+from tunefleet.steps import BuildRequest
+
+
+def build_candidate(request: BuildRequest) -> bytes:
+    module = load_module(request.module_json)
+    if request.trace[0]:
+        scheduled = traces.replay(module, request.trace).mod
+        if (changed := _parameters(scheduled)) != _parameters(module):
+            raise ValueError(
+                f"the trace changes the function's parameters from {_parameters(module)} "
+                f"to {changed}; copy a parameter with cache_read before changing its layout"
+            )
+        module = scheduled
+    return _library(module, request.target)
+
+
+def build_reference(request: BuildRequest) -> bytes:
+    module = reference.widen(request.module_json)
+    return _library(reference.schedule_simply(module), request.target)
+
+
+def _parameters(module: tvm.IRModule) -> list[str]:
+    return [f"{p.dtype}[{', '.join(map(str, p.shape))}]" for p in module["main"].params]
+
+
+def _library(module: tvm.IRModule, target: dict[str, Any]) -> bytes:
+    compiled = tvm.tirx.build(module, target=target)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.so")
+        compiled.export_library(path, workspace_dir=folder)
+        return path.read_bytes()

@@ -1,0 +1,31 @@
+"""Small helpers for reading TIR."""
+
+from functools import lru_cache
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir
+
+
+def find_all(root: Any, *node_types: type) -> list[Any]:
+    """The nodes of the given types under `root`, children before their parents."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (node_types, found.append), order="post")
+    return found
+
+
+def block_names(module: tvm.IRModule) -> list[str]:
+    return [str(block.name_hint) for block in find_all(module["main"].body, s_tir.SBlock)]
+
+
+def called_operations(root: Any) -> set[str]:
+    """Names such as `tirx.exp`. A call of anything but an operation shows as `function`."""
+    calls = find_all(root, tvm.ir.Call)
+    return {str(call.op.name) if isinstance(call.op, tvm.ir.Op) else "function" for call in calls}
+
+
+@lru_cache(maxsize=64)
+def load_module(module_json: str) -> tvm.IRModule:
+    """Parse a stored workload. The cache's reference stops schedules changing it in place."""
+    return tvm.ir.load_json(module_json)

@@ -1,0 +1,59 @@
+"""The function whose results every trial is compared with.
+
+The function as submitted is a poor reference: it is 2% off on a long float32 sum, and 7% off on a
+float16 matmul. So the reference computes in float64.
+"""
+
+import json
+from contextlib import suppress
+
+import tvm
+from tvm import s_tir, tirx
+
+from tunefleet import dtypes
+from tunefleet.compiler.ir import block_names, called_operations
+
+# These depend on a value's width or bits.
+_UNWIDENABLE = ("extern", "reinterpret", "llvm", "packed", "address_of", "access_ptr", "function")
+
+
+def widen(module_json: str) -> tvm.IRModule:
+    """The same function with every float, parameters included, as float64."""
+    graph = json.loads(module_json)
+    for node in graph["nodes"]:
+        if node["type"] == "ir.PrimType":
+            scalar, times, lanes = node["data"]["dtype"].partition("x")
+            if scalar in dtypes.FLOATS:
+                node["data"]["dtype"] = f"float64{times}{lanes}"
+    module = tvm.ir.load_json(json.dumps(graph))
+    for operation in called_operations(module["main"].body):
+        if any(word in operation for word in _UNWIDENABLE):
+            raise ValueError(f"{operation} cannot be widened")
+    return module
+
+
+def schedule_simply(module: tvm.IRModule) -> tvm.IRModule:
+    """Make large reductions quick, while each element is still summed in the order written."""
+    names = block_names(module)
+    if not names:
+        return module
+    schedule = s_tir.Schedule(module, seed=1, error_render_level="none")
+    for name in names:
+        with suppress(Exception):
+            _spread(schedule, schedule.get_sblock(name))
+    return schedule.mod
+
+
+def _spread(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> None:
+    loops = list(schedule.get_loops(block))
+    kinds = [iterator.iter_type for iterator in schedule.get(block).iter_vars]
+    spatial = [
+        loop
+        for loop, kind in zip(loops, kinds, strict=True)
+        if kind == tirx.IterVar.DataPar and int(schedule.get(loop).extent) > 1
+    ]
+    if tirx.IterVar.CommReduce not in kinds or not spatial:
+        return
+    if len(spatial) > 1:
+        schedule.reorder(*(loop for loop in loops if loop is not spatial[-1]), spatial[-1])
+    schedule.parallel(spatial[0])

@@ -1,0 +1,100 @@
+"""Reads TVMScript and IR JSON into named TIR functions. Both can run code."""
+
+import __future__
+
+import linecache
+import re
+import sys
+import traceback
+import types
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+from tvm.script.parser.core.entry import _default_globals
+
+from tunefleet.errors import BadInput
+
+_MODULE = "workload"
+_OLD_SPELLINGS = {
+    r"\bT\.block\(": "T.block is now T.sblock",
+    r"@T\.prim_func\s*$": "write @T.prim_func(s_tir=True)",
+    r"import tir as|tvm\.tir\b": "tir is now tirx, as in `from tvm.script import tirx as T`",
+}
+
+Functions = list[tuple[str, tirx.PrimFunc]]
+
+
+def read_script(source: str, label: str) -> Functions:
+    """Run a Python file, or TVM's printed form, and collect the functions that it defines."""
+    path = Path(f"{_MODULE}.py").absolute()
+    path.write_text(source, encoding="utf-8")
+    linecache.clearcache()
+    try:
+        try:
+            namespace = _execute(path, flags=0)
+        except NameError:
+            # Printed scripts use a symbolic dimension in the signature before they declare it.
+            namespace = _execute(path, flags=__future__.annotations.compiler_flag)
+    except (Exception, SystemExit) as error:
+        raise BadInput(_explain(error, path, source, label)) from None
+    functions: Functions = []
+    for name, value in namespace.items():
+        for found in _functions_in(name, value):
+            if not any(found[1].same_as(function) for _, function in functions):
+                functions.append(found)
+    if not functions:
+        raise BadInput(
+            f"{label}: no TIR function is defined at the top level; "
+            "decorate one with @T.prim_func(s_tir=True)"
+        )
+    return functions
+
+
+def read_ir_json(text: str, label: str) -> Functions:
+    try:
+        loaded = tvm.ir.load_json(text)
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0][:300]
+        raise BadInput(
+            f"{label}: this is not IR that TVM {tvm.__version__} can load ({cause}); "
+            "write it with tvm.ir.save_json in that version"
+        ) from None
+    functions = _functions_in("main", loaded)
+    if not functions:
+        raise BadInput(f"{label}: it holds no TIR function; save a PrimFunc or an IRModule of them")
+    return functions
+
+
+def _execute(path: Path, flags: int) -> dict[str, object]:
+    # TVM's parser finds a function's source through its module and file.
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    vars(module).update(_default_globals(), __file__=str(path))
+    exec(compile(path.read_bytes(), path, "exec", flags, dont_inherit=True), vars(module))
+    return vars(module)
+
+
+def _functions_in(name: str, value: object) -> Functions:
+    if isinstance(value, tirx.PrimFunc):
+        symbol = value.attrs.get("global_symbol", "main") if name == "main" else name
+        return [(str(symbol), value)]
+    if isinstance(value, tvm.IRModule):
+        members = ((str(key.name_hint), member) for key, member in value.functions_items())
+        return [(key, member) for key, member in members if isinstance(member, tirx.PrimFunc)]
+    return []
+
+
+def _explain(error: BaseException, path: Path, source: str, label: str) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+    line = frames[-1].lineno if frames else None
+    cause = f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError):
+        line, cause = error.lineno, error.msg
+    elif located := re.search(r"error: (.*?)\n --> .*?:(\d+):\d+", str(error), re.DOTALL):
+        line, cause = int(located[2]), located[1].replace("\n\nTraceback:", "")
+    lines = source.splitlines()
+    message = f"{label}: {cause.strip()[:1000]}"
+    if line is not None and 0 < line <= len(lines):
+        message = f"{label}, line {line}: {cause.strip()[:1000]}\n    {lines[line - 1].strip()}"
+    hints = [hint for old, hint in _OLD_SPELLINGS.items() if re.search(old, source, re.MULTILINE)]
+    return f"{message}\nIn TVM {tvm.__version__}: {'; '.join(hints)}" if hints else message

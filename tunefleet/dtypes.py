@@ -1,0 +1,35 @@
+"""The element types that kernels may take, and how closely their results must agree."""
+
+from typing import NamedTuple
+
+
+class FloatFormat(NamedTuple):
+    epsilon: float
+    tolerance: float
+
+
+FLOATS = {
+    "float16": FloatFormat(2.0**-10, 1e-2),
+    "bfloat16": FloatFormat(2.0**-7, 4e-2),
+    "float32": FloatFormat(2.0**-23, 1e-4),
+    "float64": FloatFormat(2.0**-52, 1e-10),
+}
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+SUPPORTED = (*FLOATS, *INTEGERS, "bool")
+
+_ALIASES = {
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+    "bf16": "bfloat16",
+}
+
+
+def canonical(name: str) -> str:
+    name = name.strip().lower()
+    return _ALIASES.get(name, name)
+
+
+def item_size(dtype: str) -> int:
+    bits = "".join(character for character in dtype if character.isdigit())
+    return max(1, int(bits or 8) // 8)

@@ -1,0 +1,50 @@
+"""The errors that reach users. Each message names the cause and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TunefleetError(Exception):
+    """Shown as one message, without a traceback."""
+
+    exit_code = 1
+    http_status = 500
+
+
+class BadInput(TunefleetError):
+    exit_code = 2
+    http_status = 422
+
+
+class NotFound(BadInput):
+    http_status = 404
+
+
+class Conflict(TunefleetError):
+    """The request is well formed, but the job or cluster is in the wrong state for it."""
+
+    http_status = 409
+
+
+class TooLarge(BadInput):
+    http_status = 413
+
+
+class Unreachable(TunefleetError):
+    """The server, or something that it depends on, does not answer."""
+
+    exit_code = 3
+    http_status = 503
+
+
+class TokenRefused(TunefleetError):
+    exit_code = 3
+    http_status = 401
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The remedy for a name that is not among the known ones."""
+    names = list(known)
+    nearest = get_close_matches(word.lower(), names, n=1, cutoff=0.6)
+    listing = f"choose from {', '.join(names)}"
+    return f"did you mean '{nearest[0]}'? Otherwise {listing}" if nearest else listing

@@ -1,0 +1,84 @@
+"""What services know about a kernel and a device without loading TVM."""
+
+import hashlib
+import json
+import math
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from tunefleet import dtypes
+
+TraceJson = list[Any]
+"""`[instructions, decisions]`, as stock TVM writes a trace, in plain JSON values."""
+
+EMPTY_TRACE: TraceJson = [[], []]
+
+Outcome = Literal["ok", "build_error", "build_timeout", "run_error", "run_timeout", "wrong_result"]
+
+
+def content_key(value: object) -> str:
+    """A stable key for a JSON value, such as a trace."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+class Argument(BaseModel, frozen=True):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: Literal["input", "output", "inout"]
+    index_limit: int | None = None
+    """Set where the function indexes another buffer with these values: that buffer's extent."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.item_size(self.dtype)
+
+
+class Signature(BaseModel, frozen=True):
+    arguments: tuple[Argument, ...]
+    flop_count: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(argument.nbytes for argument in self.arguments)
+
+
+class Conditions(BaseModel, frozen=True):
+    """What a task's trials run on. Results under other conditions are not comparable.
+
+    Arguments go by position, because equal workloads may name them differently.
+    """
+
+    inputs_blob: str | None = None
+    sample_names: dict[int, str] = {}
+    ranges: dict[int, tuple[float, float]] = {}
+    flush_cache: bool = False
+
+
+class Tolerance(BaseModel, frozen=True):
+    rtol: float
+    atol: float = 0.0
+
+    def accepts(self, relative_error: float | None, absolute_error: float | None) -> bool:
+        if relative_error is None or absolute_error is None:
+            return False
+        return relative_error <= self.rtol or absolute_error <= self.atol
+
+
+class Hardware(BaseModel, frozen=True):
+    """A device class, as the measure worker that offers it sees it."""
+
+    model: str
+    architecture: str
+    target: dict[str, Any]
+    cores: int
+    vector_bits: int
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int

@@ -1,0 +1,77 @@
+"""The `TUNEFLEET_*` environment variables."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tunefleet.errors import BadInput
+
+PREFIX = "TUNEFLEET_"
+
+
+def _default_lock_dir() -> Path:
+    # Not under TMPDIR or HOME: all of a user's clusters on a host must find the same folder.
+    return Path("/dev/shm") / f"tunefleet-{os.getuid() if os.name == 'posix' else 0}"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, str_strip_whitespace=True, validate_default=True
+    )
+
+    home: Path = Path("~/.tunefleet")
+    server: str | None = None
+    token: SecretStr | None = None
+    admin_token: SecretStr | None = None
+    database_url: str | None = Field(None, repr=False)
+    broker_url: str | None = Field(None, repr=False)
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    build_children: int | None = Field(None, ge=1)
+    build_memory_mb: int = Field(4096, ge=1)
+    run_memory_mb: int = Field(4096, ge=1)
+    lease_s: float = Field(15, gt=0)
+    lock_dir: Path = Field(default_factory=_default_lock_dir)
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
+
+    @field_validator("home", "lock_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().absolute()
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _upper_case(cls, level: str) -> str:
+        return level.strip().upper()
+
+    @property
+    def database(self) -> str:
+        return self.database_url or f"sqlite:///{self.home / 'tunefleet.db'}"
+
+    @property
+    def broker(self) -> str:
+        return self.broker_url or f"file://{self.home / 'broker'}"
+
+    def as_environment(self) -> dict[str, str]:
+        """This process's environment, with these settings in it."""
+        values = {
+            PREFIX + name.upper(): str(v.get_secret_value() if isinstance(v, SecretStr) else v)
+            for name, v in self
+            if v is not None
+        }
+        return {**os.environ, **values}
+
+
+def load_settings(**flags: Any) -> Settings:
+    """The environment's settings, overridden by the flags that were given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        source = f"--{name.replace('_', '-')}" if name in given else PREFIX + name.upper()
+        raise BadInput(f"{source}: {problem['msg']}, not {problem['input']!r}") from None

@@ -1,0 +1,176 @@
+"""A job, as users write it."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from tunefleet import catalog
+from tunefleet.errors import BadInput, suggest
+from tunefleet.kernel import TraceJson
+
+DEFAULT_TRIALS_PER_TASK = 256
+MAX_TASKS = 1000
+MAX_TENSOR_BYTES = 8 << 30
+
+_T = TypeVar("_T")
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("control characters and line breaks are not allowed")
+    return text.strip()
+
+
+def _storable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("this is not text: it contains a NUL byte")
+    return text.removeprefix("\ufeff")
+
+
+def _listed(value: object) -> object:
+    if isinstance(value, str):
+        return value.split(",")
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_text(value: object) -> object:
+    """YAML reads a name such as 2024 as a number."""
+    return str(value) if type(value) in (int, float) else value
+
+
+Number = Annotated[_T, BeforeValidator(catalog.refuse_bool)]
+Label = Annotated[str, Field(max_length=200), AfterValidator(_printable), BeforeValidator(_as_text)]
+Source = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
+Seconds = Annotated[Number[float], Field(gt=0, le=30 * 86400)]
+DimValues = Annotated[
+    list[Annotated[Number[int], Field(ge=1, lt=2**31)]],
+    Field(min_length=1),
+    BeforeValidator(_listed),
+]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, data: Any) -> Any:
+        """Pydantic's own refusal could not suggest the nearest name."""
+        for name in data if isinstance(data, Mapping) else ():
+            if name not in cls.model_fields:
+                raise ValueError(f"unknown field '{name}' ({suggest(str(name), cls.model_fields)})")
+        return data
+
+
+class ToleranceSpec(_Strict):
+    rtol: Number[float] | None = Field(None, ge=0)
+    atol: Number[float] = Field(0, ge=0)
+
+
+class WorkloadSpec(_Strict):
+    """Exactly one of `op`, `tvmscript` and `ir_json`."""
+
+    op: Label | None = None
+    params: dict[Label, catalog.Value] = {}
+    dtype: Label | None = None
+    tvmscript: Source | None = None
+    ir_json: Source | None = None
+    filename: Label | None = Field(None, description="Names the script in errors.")
+    name: Label | None = None
+    weight: Number[float] = Field(1, gt=0, le=1e12)
+    dims: dict[Label, DimValues] = {}
+    inputs: Label | None = Field(None, description="The id of an uploaded .npz file.")
+    input_ranges: dict[Label, tuple[float, float]] = Field(
+        {}, description="For each parameter, [low, high), where its values are drawn from."
+    )
+    traces: list[TraceJson] = Field([], description="Your own schedules, measured first.")
+
+    @field_validator("input_ranges")
+    @classmethod
+    def _ranges_rise(cls, ranges: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+        for name, (low, high) in ranges.items():
+            if low >= high:
+                raise ValueError(f"'{name}' is empty; give [low, high), with high left out")
+        return ranges
+
+    @field_validator("traces")
+    @classmethod
+    def _traces_have_their_shape(cls, traces: list[TraceJson]) -> list[TraceJson]:
+        for position, trace in enumerate(traces):
+            if not _is_trace(trace):
+                raise ValueError(
+                    f"trace {position} is not [instructions, decisions], as Trace.as_json gives it"
+                )
+        return traces
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(source is not None for source in (self.op, self.tvmscript, self.ir_json)) != 1:
+            raise ValueError("give exactly one of 'op', 'tvmscript' and 'ir_json'")
+        if self.op is None and (self.params or self.dtype):
+            raise ValueError("'params' and 'dtype' go only with 'op'; a script states its own")
+        if self.op is not None:
+            call = catalog.resolve(self.op, self.params, self.dtype)
+            self.op, self.dtype = call.name, call.dtype
+            self.params = {name: call.params[name] for name in self.params}
+        return self
+
+
+class JobSpec(_Strict):
+    workloads: list[WorkloadSpec] = Field(min_length=1, max_length=MAX_TASKS)
+    device: Label = "cpu"
+    trials: Number[int] | None = Field(None, ge=1, le=100_000_000)
+    seconds: Seconds | None = None
+    seed: Number[int] = Field(0, ge=0, lt=2**63)
+    priority: Number[int] = Field(0, ge=-1_000_000, le=1_000_000)
+    name: Label | None = None
+    reuse: bool = True
+    tolerance: ToleranceSpec | None = None
+    build_timeout_s: Seconds = 30
+    run_timeout_s: Seconds = 10
+    flush_cache: bool = False
+
+
+def parse_job(data: object) -> JobSpec:
+    if not isinstance(data, Mapping):
+        raise BadInput('a job is an object with a "workloads" list')
+    try:
+        return JobSpec.model_validate(data)
+    except ValidationError as error:
+        raise BadInput("; ".join(map(describe_problem, error.errors()[:5]))) from None
+
+
+def describe_problem(problem: Mapping[str, Any]) -> str:
+    """One of Pydantic's errors, as `where: what`."""
+    where = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
+    if problem["type"] == "missing":
+        what = "this field is required"
+    elif problem["type"] == "value_error":
+        what = str(problem["ctx"]["error"])
+    else:
+        message = problem["msg"].removeprefix("Input ")
+        what = f"{message[0].lower()}{message[1:]} (got {repr(problem['input'])[:60]})"
+    return f"{where.lstrip('.')}: {what}" if where else what
+
+
+def _is_trace(trace: TraceJson) -> bool:
+    if len(trace) != 2 or not all(isinstance(part, list) for part in trace):
+        return False
+    instructions, decisions = trace
+    return all(
+        isinstance(item, list) and [type(field) for field in item] == [str, list, list, list]
+        for item in instructions
+    ) and all(
+        isinstance(item, list) and len(item) == 2 and item[0] in range(len(instructions))
+        for item in decisions
+    )

@@ -1,0 +1,93 @@
+"""The objects that the HTTP API returns."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from tunefleet.kernel import Outcome, TraceJson
+
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+StopReason = Literal["trials", "seconds", "converged", "exhausted", "cancelled", "reused"]
+ACTIVE_STATES: tuple[JobState, ...] = ("queued", "running")
+
+Item = TypeVar("Item")
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: str | None
+
+
+class JobError(BaseModel):
+    code: str
+    message: str
+
+
+class TaskView(BaseModel):
+    id: str
+    name: str
+    device_class: str
+    target: dict[str, Any]
+    weight: float
+    source: Literal["tuned", "reused", "default"]
+    file: str | None
+    trials: int
+    flop_count: int
+    default_latency_s: float | None
+    best_latency_s: float | None
+    spread: float | None
+    outcomes: dict[Outcome, int]
+
+
+class JobView(BaseModel):
+    id: str
+    name: str
+    spec: dict[str, Any]
+    state: JobState
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    waiting_for: str | None
+    warnings: list[str]
+    error: JobError | None
+    stop_reason: StopReason | None
+    trial_budget: int | None
+    trials: int
+    trials_reused: int
+    tasks: list[TaskView]
+    model: None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ACTIVE_STATES
+
+
+class TrialView(BaseModel):
+    id: str
+    task: str
+    trace: TraceJson
+    origin: str
+    outcome: Outcome
+    latency_s: float | None
+    anchor_ratio: float | None
+    relative_error: float | None
+    error: str | None
+    finished_at: datetime
+
+
+class DeviceView(BaseModel):
+    id: str
+    name: str
+    device_class: str
+    kind: str
+    host: str
+    cores: list[int]
+    target: dict[str, Any]
+    state: Literal["idle", "busy", "offline"]
+    last_seen_at: datetime
+
+
+class Upload(BaseModel):
+    id: str
+    size: int
