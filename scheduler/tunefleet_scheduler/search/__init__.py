@@ -1,0 +1,1 @@
+"""Schedule spaces, the cost model and the strategy. These run in a supervised child."""

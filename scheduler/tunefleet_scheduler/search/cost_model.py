@@ -1,0 +1,79 @@
+"""Predicts a candidate's time from its decisions, without scheduling or lowering it.
+
+A space gives a rough estimate of each candidate. XGBoost learns how far off that estimate is,
+which needs far fewer trials than learning the time itself.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tunefleet_scheduler.search.messages import Observation
+
+ESTIMATE = "log_cycles"
+"""The feature that holds the space's own estimate."""
+
+Floats = np.ndarray[Any, np.dtype[np.float64]]
+Features = Mapping[str, float]
+
+_MIN_OBSERVATIONS = 6
+_ROUNDS = 40
+_SLOWEST_THAT_MATTERS = 8.0
+_SECONDS_PER_CYCLE = 1 / 3e9
+_PARAMETERS = {
+    "max_depth": 4,
+    "eta": 0.15,
+    "min_child_weight": 0.5,
+    "subsample": 0.8,
+    "colsample_bynode": 0.5,
+    "max_bin": 64,
+    "nthread": 1,
+    "verbosity": 0,
+}
+
+
+class CostModel:
+    def __init__(self, observations: Sequence[Observation], seed: int) -> None:
+        self._booster: Any = None
+        self._columns: list[str] = []
+        self._offset = float(np.log(_SECONDS_PER_CYCLE))
+        measured = [o.latency_s for o in observations if o.latency_s is not None]
+        if measured and len(observations) >= _MIN_OBSERVATIONS:
+            self._train(observations, min(measured), seed)
+
+    @property
+    def trained(self) -> bool:
+        return self._booster is not None
+
+    def predict(self, candidates: Sequence[Features]) -> Floats:
+        """The logarithm of each candidate's time in seconds."""
+        predicted = _estimates(candidates) + self._offset
+        if self.trained and candidates:
+            predicted += self._booster.inplace_predict(self._matrix(candidates))
+        return predicted
+
+    def _train(self, observations: Sequence[Observation], fastest_s: float, seed: int) -> None:
+        # Imported here so that a task's first batch does not wait for it.
+        import xgboost
+
+        features = [observation.point.features for observation in observations]
+        # How slow a hopeless candidate is does not matter, and a failure counts as hopeless.
+        ceiling = _SLOWEST_THAT_MATTERS * fastest_s
+        seconds = np.array([min(o.latency_s or ceiling, ceiling) for o in observations])
+        errors = np.log(seconds) - _estimates(features)
+        weights = np.sqrt(fastest_s / seconds)
+        self._offset = float(np.average(errors, weights=weights))
+        self._columns = sorted({name for row in features for name in row})
+        data = xgboost.DMatrix(
+            self._matrix(features), label=errors - self._offset, weight=weights, nthread=1
+        )
+        parameters = _PARAMETERS | {"seed": seed % 2**31, "base_score": 0.0}
+        self._booster = xgboost.train(parameters, data, _ROUNDS)
+
+    def _matrix(self, rows: Sequence[Features]) -> Floats:
+        return np.array([[row.get(name, np.nan) for name in self._columns] for row in rows], float)
+
+
+def _estimates(rows: Sequence[Features]) -> Floats:
+    return np.array([row[ESTIMATE] for row in rows], float)

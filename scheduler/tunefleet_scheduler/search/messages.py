@@ -1,0 +1,46 @@
+"""What the scheduler tells its search child, and what it gets back."""
+
+from dataclasses import dataclass, field
+
+from tunefleet.child.protocol import Step
+from tunefleet.kernel import Hardware, TraceJson
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a trace lies in a schedule space."""
+
+    space: str
+    decisions: dict[str, int]
+    features: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Observation:
+    point: Point
+    latency_s: float | None
+    """Scaled by the anchor, so free of drift. None if the trial failed."""
+
+
+@dataclass(frozen=True)
+class SearchRequest:
+    """All that a search knows: it keeps no state that the rows could not give back."""
+
+    module_json: str
+    hardware: Hardware
+    count: int
+    seed: int
+    observations: list[Observation] = field(default_factory=list)
+    pending: list[Point] = field(default_factory=list)
+    known_traces: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Proposal:
+    trace: TraceJson
+    point: Point | None
+    """None for a trace of the user's own."""
+    predicted_s: float | None = None
+
+
+PROPOSE = Step[SearchRequest, list[Proposal]]("tunefleet_scheduler.search.strategy", "propose")

@@ -1,0 +1,153 @@
+"""Chooses a task's next trials: evolution for breadth, then single steps around the leaders."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+from tunefleet.compiler import traces
+from tunefleet.compiler.ir import load_module
+from tunefleet.kernel import Hardware, content_key
+from tunefleet_scheduler.search.choices import Candidate, Chooser, Decisions, Space, decisions_key
+from tunefleet_scheduler.search.cost_model import ESTIMATE, CostModel
+from tunefleet_scheduler.search.device_space import DeviceSpace
+from tunefleet_scheduler.search.messages import Point, Proposal, SearchRequest
+from tunefleet_scheduler.search.stock_space import StockSpace
+
+_SAMPLES = 300
+_GENERATIONS = 3
+_PARENTS = 32
+_OFFSPRING = 200
+_LEADERS = 3
+_SHORTLIST = 256
+_REFUSALS_PER_PROPOSAL = 12
+_FAILURES_TO_LEAVE_A_SPACE = 8
+
+
+def propose(request: SearchRequest) -> list[Proposal]:
+    """Up to `count` traces that were never tried. None at all means that there are no more."""
+    proposals: list[Proposal] = []
+    known = set(request.known_traces)
+    for space_type in (DeviceSpace, StockSpace):
+        space = _open(space_type, request.module_json, request.hardware.model_dump_json())
+        if space is not None:
+            search = _Search(space, request)
+            proposals += search.propose(request.count - len(proposals), known)
+        if len(proposals) == request.count:
+            break
+    return proposals
+
+
+@lru_cache(maxsize=128)
+def _open(
+    space_type: type[DeviceSpace | StockSpace], module_json: str, hardware_json: str
+) -> Space | None:
+    with suppress(Exception):
+        return space_type(load_module(module_json), Hardware.model_validate_json(hardware_json))
+    return None
+
+
+class _Search:
+    def __init__(self, space: Space, request: SearchRequest) -> None:
+        self._space = space
+        self._rng = random.Random(f"{request.seed} {len(request.known_traces)}")
+        self._observations = [o for o in request.observations if o.point.space == space.name]
+        self._pending = [point for point in request.pending if point.space == space.name]
+        self._model = CostModel(self._observations, request.seed)
+        points = [*self._pending, *(o.point for o in self._observations)]
+        self._tried = {decisions_key(point.decisions) for point in points}
+        self._scores: dict[tuple[tuple[str, int], ...], float] = {}
+        self._pool: list[Candidate] = []
+
+    def propose(self, count: int, known: set[str]) -> list[Proposal]:
+        measured = [o for o in self._observations if o.latency_s is not None]
+        if not measured and len(self._observations) >= _FAILURES_TO_LEAVE_A_SPACE:
+            return []
+        measured.sort(key=lambda observation: observation.latency_s or 0)
+        leaders = [self._candidate(o.point.decisions) for o in measured[:_LEADERS]]
+        nearby = self._add(step for leader in leaders for step in self._single_steps(leader))
+        self._evolve(leaders)
+
+        proposals: list[Proposal] = []
+        for candidate in itertools.islice(self._picks(nearby), count * _REFUSALS_PER_PROPOSAL):
+            try:
+                trace = traces.encode(self._space.schedule(candidate).trace)
+            except Exception:
+                continue
+            if trace[0] and (key := content_key(trace)) not in known:
+                known.add(key)
+                point = Point(self._space.name, candidate.decisions, candidate.features)
+                predicted_s = math.exp(self._scores[candidate.key]) if self._model.trained else None
+                proposals.append(Proposal(trace, point, predicted_s))
+            if len(proposals) == count:
+                break
+        return proposals
+
+    def _candidate(self, kept: Decisions | None = None) -> Candidate:
+        candidate = self._space.candidate(Chooser(self._rng, kept))
+        candidate.features[ESTIMATE] = math.log(max(candidate.cycles, 1))
+        return candidate
+
+    def _single_steps(self, parent: Candidate) -> Iterator[Candidate]:
+        for name, options in parent.options.items():
+            for option in options:
+                if option != parent.decisions[name]:
+                    yield self._candidate(parent.decisions | {name: option})
+
+    def _mutant(self, parent: Candidate) -> Candidate:
+        names = list(parent.decisions)
+        changed = self._rng.sample(names, min(len(names), self._rng.choice((1, 1, 2, 3))))
+        return self._candidate({n: v for n, v in parent.decisions.items() if n not in changed})
+
+    def _evolve(self, leaders: list[Candidate]) -> None:
+        self._add(self._candidate() for _ in range(_SAMPLES))
+        for _ in range(_GENERATIONS):
+            if parents := [*leaders, *self._ranked(self._pool)[:_PARENTS]]:
+                self._add(self._mutant(self._rng.choice(parents)) for _ in range(_OFFSPRING))
+
+    def _add(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Score the candidates that are new, and add them to the pool."""
+        fresh = {
+            candidate.key: candidate
+            for candidate in candidates
+            if candidate.key not in self._tried and candidate.key not in self._scores
+        }
+        scores = self._model.predict([candidate.features for candidate in fresh.values()])
+        self._scores.update(zip(fresh, scores.tolist(), strict=True))
+        self._pool += fresh.values()
+        return list(fresh.values())
+
+    def _ranked(self, candidates: list[Candidate]) -> list[Candidate]:
+        return sorted(candidates, key=lambda candidate: self._scores[candidate.key])
+
+    def _picks(self, nearby: list[Candidate]) -> Iterator[Candidate]:
+        """Candidates in the order to try them, drawn in turn from each way of choosing."""
+        ranked = self._ranked(self._pool)
+        varied, steps = self._varied(ranked[:_SHORTLIST]), iter(self._ranked(nearby))
+        promising = ranked[: max(_SHORTLIST, len(ranked) // 4)]
+        lucky = iter(self._rng.sample(promising, len(promising)))
+        turns = (varied, steps, varied, steps, varied, steps, varied, lucky)
+        drawn = (next(source, None) for _ in range(_SHORTLIST) for source in turns)
+        seen = set()
+        for candidate in itertools.chain(drawn, ranked):
+            if candidate is not None and candidate.key not in seen:
+                seen.add(candidate.key)
+                yield candidate
+
+    def _varied(self, shortlist: list[Candidate]) -> Iterator[Candidate]:
+        """The best first, but each pick counts against those like it: they would teach little."""
+        penalty = 0.1 if self._model.trained else 0.4
+        scores = [self._scores[candidate.key] for candidate in shortlist]
+        likeness = [0.0] * len(shortlist)
+        picked = [point.decisions for point in self._pending]
+        remaining = set(range(len(shortlist)))
+        while remaining:
+            for decisions, index in itertools.product(picked, remaining):
+                shared = len(shortlist[index].decisions.items() & decisions.items())
+                likeness[index] = max(likeness[index], shared / max(1, len(decisions)))
+            best = min(remaining, key=lambda index: scores[index] + penalty * likeness[index])
+            remaining.remove(best)
+            picked = [shortlist[best].decisions]
+            yield shortlist[best]

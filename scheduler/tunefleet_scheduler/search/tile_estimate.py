@@ -1,0 +1,153 @@
+"""A rough count of the cycles that a tiling takes.
+
+It only has to order the first batch sensibly. From then on the cost model learns, from the
+features listed here, how far off it is on the device at hand.
+"""
+
+import math
+
+from tunefleet_scheduler.search.blocks import Access
+from tunefleet_scheduler.search.choices import ceil_div, imbalance
+from tunefleet_scheduler.search.loops import LAUNCH_CYCLES
+from tunefleet_scheduler.search.tiles import Contraction, Placement, Tiling
+
+_MULTIPLIES_PER_CYCLE = 2
+_LOADS_PER_CYCLE = 2
+_MULTIPLY_LATENCY = 4
+_L2_BYTES_PER_CYCLE = 32
+_FAR_BYTES_PER_CYCLE = 12
+_CACHE_LINE = 64
+_PAGE = 4096
+
+
+def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str, float]]:
+    block, vector_axis = work.block, tiling.vector_axis
+    width = tiling.tile[vector_axis]
+    vectors = ceil_div(width, work.lanes)
+    rows = math.prod(tiling.tile) // width
+    accumulators = rows * vectors
+    outputs = math.prod(tiling.extents[axis] for axis in block.spatial)
+    tiles = outputs // (rows * width)
+    panels = outputs // math.prod(tiling.panel[axis] for axis in block.spatial)
+    depth = math.prod(tiling.panel[axis] for axis in block.reduced)
+    passes = work.reduction // depth
+
+    features: dict[str, float] = {}
+    loads = copying = near_bytes = far_bytes = 0.0
+    for read, pack in zip(block.reads, tiling.packs, strict=True):
+        streamed = work.streams(read, vector_axis)
+        loads += _loads_per_step(work, tiling, read, pack, vectors)
+        copying += _copy_cycles(work, tiling, read, pack, panels * passes)
+        near, far = _traffic(work, tiling, read, pack, tiles * passes, panels * passes)
+        near_bytes, far_bytes = near_bytes + near, far_bytes + far
+        side = "vector" if streamed else "scalar"
+        features[f"{side}_pack"] = pack
+        features[f"{side}_panel_bytes"] = read.footprint(tiling.panel) * read.item_size
+    for producer, in_panel in zip(work.producers, tiling.producers_in_panel, strict=True):
+        read = block.reads_of(producer)[0]
+        produced = read.footprint(tiling.panel) * panels * passes if in_panel else producer.size
+        copying += produced / work.lanes * (1.5 if in_panel else 3)
+        features["producer_in_panel"] = in_panel
+        features["producer_repeats"] = produced / producer.size
+
+    step = max(accumulators / _MULTIPLIES_PER_CYCLE, loads / _LOADS_PER_CYCLE, _MULTIPLY_LATENCY)
+    step += 0.1 * loads + 0.5 / tiling.unroll
+    if width % work.lanes and width & (width - 1):
+        step *= 1.3
+    padded = tiling.extents != list(block.extents)
+    scatters = vector_axis != work.output.plain[-1]
+    store = rows * width if scatters else accumulators * (3 if padded else 1)
+    compute = tiles * (work.reduction * step + store + 20 + (passes - 1) * 3 * accumulators)
+    memory = near_bytes / _L2_BYTES_PER_CYCLE + far_bytes / _FAR_BYTES_PER_CYCLE
+    uneven = imbalance(panels, tiling.cores)
+    cycles = (max(compute, memory) + 0.3 * min(compute, memory) + copying) * uneven / tiling.cores
+    if tiling.cores > 1:
+        cycles += LAUNCH_CYCLES * (1 + tiling.packs.count(Placement.UP_FRONT))
+
+    features |= {
+        "width": width,
+        "vectors": vectors,
+        "lane_use": width / (vectors * work.lanes),
+        "rows": rows,
+        "longest_row_tile": max(t for a, t in enumerate(tiling.tile) if a != vector_axis),
+        "accumulators": accumulators,
+        "loads_per_multiply": loads / accumulators,
+        "padding": outputs * work.reduction / block.size,
+        "scatters": scatters,
+        "panels": panels,
+        "imbalance": uneven,
+        "panel_width": tiling.panel[vector_axis],
+        "panel_rows": outputs // panels // tiling.panel[vector_axis],
+        "depth": depth,
+        "passes": passes,
+        "unroll": tiling.unroll,
+        "unrolled_multiplies": tiling.unroll * accumulators,
+        "vector_panels_first": tiling.vector_panels_first,
+        "vector_tiles_first": tiling.vector_tiles_first,
+        "copy_share": copying / compute,
+        "near_share": near_bytes / compute,
+        "far_share": far_bytes / compute,
+        "cores": tiling.cores,
+    }
+    return cycles, features
+
+
+def _loads_per_step(
+    work: Contraction, tiling: Tiling, read: Access, pack: Placement, vectors: int
+) -> float:
+    vector_axis = tiling.vector_axis
+    rows = math.prod(tiling.tile[axis] for axis in read.axes if axis != vector_axis)
+    if not work.streams(read, vector_axis):
+        return rows
+    if pack or read.stride(vector_axis) == 1:
+        return rows * vectors
+    return rows * tiling.tile[vector_axis]
+
+
+def _copy_cycles(
+    work: Contraction, tiling: Tiling, read: Access, pack: Placement, panel_passes: int
+) -> float:
+    if not pack:
+        return 0.0
+    in_panel = pack is Placement.IN_PANEL
+    copied = read.footprint(tiling.panel) * panel_passes if in_panel else math.prod(read.shape)
+    vector_axis = tiling.vector_axis
+    transposes = work.streams(read, vector_axis) and read.stride(vector_axis) != 1
+    per_byte = (1 if in_panel else 2) / _L2_BYTES_PER_CYCLE
+    return copied * (read.item_size * per_byte + (1 if transposes else 0))
+
+
+def _traffic(
+    work: Contraction,
+    tiling: Tiling,
+    read: Access,
+    pack: Placement,
+    tile_passes: int,
+    panel_passes: int,
+) -> tuple[float, float]:
+    """Bytes of this operand that come from the L2 cache, and from beyond it."""
+    hardware, vector_axis = work.hardware, tiling.vector_axis
+    strip = [tiling.panel[a] if a in work.block.reduced else t for a, t in enumerate(tiling.tile)]
+    strip_bytes = read.footprint(strip) * read.item_size
+    panel_bytes = read.footprint(tiling.panel) * read.item_size
+    streamed = work.streams(read, vector_axis)
+    # Rows far apart fall into few cache sets and defeat the prefetcher.
+    scatter = 1.0
+    if streamed and not pack and len(read.shape) > 1:
+        row_bytes, tile_bytes = (n * read.item_size for n in (read.shape[-1], strip[vector_axis]))
+        if row_bytes > tile_bytes:
+            scatter = 1.3 * max(1, _CACHE_LINE / tile_bytes)
+            scatter *= max(1.0, math.sqrt(math.gcd(row_bytes, _PAGE) / tile_bytes))
+    one_column = tiling.panel[vector_axis] == tiling.tile[vector_axis]
+    rows_run_innermost = tiling.vector_tiles_first or one_column
+    stays = streamed == rows_run_innermost
+    fits_l1 = strip_bytes * scatter <= hardware.l1_bytes / 2
+    near = panel_bytes * panel_passes if stays and fits_l1 else strip_bytes * tile_passes
+    whole_bytes = math.prod(read.shape) * read.item_size
+    if whole_bytes * scatter <= hardware.l2_bytes / 2:
+        far = whole_bytes * (tiling.cores if pack is Placement.UP_FRONT else 0)
+    elif (strip_bytes if stays else panel_bytes) * scatter <= hardware.l2_bytes / 2:
+        far = panel_bytes * panel_passes
+    else:
+        far = strip_bytes * tile_passes
+    return near * scatter, far

@@ -1,0 +1,222 @@
+"""Turns a tiling into schedule instructions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir
+
+from tunefleet_scheduler.search import loops as rewrite
+from tunefleet_scheduler.search.blocks import Access, Block
+from tunefleet_scheduler.search.choices import Chooser
+from tunefleet_scheduler.search.tile_estimate import describe_tiling
+from tunefleet_scheduler.search.tiles import Contraction, Placement, Tiling, decide_tiling
+
+
+class TileStage:
+    def __init__(self, work: Contraction) -> None:
+        self.work = work
+
+    def decide(self, chooser: Chooser) -> "TilePlan":
+        return TilePlan(self.work, decide_tiling(self.work, chooser))
+
+
+@dataclass
+class TilePlan:
+    work: Contraction
+    tiling: Tiling
+
+    def describe(self) -> tuple[float, dict[str, float]]:
+        return describe_tiling(self.work, self.tiling)
+
+    def apply(self, schedule: s_tir.Schedule) -> None:
+        _Scheduler(schedule, self.work, self.tiling).run()
+
+
+@dataclass
+class _Loops:
+    panels: Any
+    reduction_block: Any | None
+    tiles: list[Any]
+    reduction: list[Any]
+    unrolled: list[Any]
+    vector: Any
+
+    @property
+    def panel_body(self) -> Any:
+        """The loop at whose start a panel's operands are prepared."""
+        return self.panels if self.reduction_block is None else self.reduction_block
+
+
+class _Scheduler:
+    def __init__(self, schedule: s_tir.Schedule, work: Contraction, tiling: Tiling) -> None:
+        self.schedule, self.work, self.tiling = schedule, work, tiling
+        self.block = work.block
+        self.handle = schedule.get_sblock(work.block.name)
+        self.width = tiling.tile[tiling.vector_axis]
+        self.padded = {a for a, size in enumerate(tiling.extents) if size != work.block.extents[a]}
+
+    def run(self) -> None:
+        schedule, tiling = self.schedule, self.tiling
+        if self.padded:
+            schedule.pad_einsum(self.handle, tiling.tile)
+        packs = [
+            (read, self._copy_of(read), placement)
+            for read, placement in zip(self.block.reads, tiling.packs, strict=True)
+            if placement
+        ]
+        store = self._store()
+        loops = self._tile_loops()
+        finished = loops.panels if loops.reduction_block is not None else loops.tiles[-1]
+        schedule.reverse_compute_at(store, finished, preserve_unit_loops=True)
+        for _, handle, placement in packs:
+            if placement is Placement.IN_PANEL:
+                schedule.compute_at(handle, loops.panel_body, preserve_unit_loops=True)
+        for producer, in_panel in zip(self.work.producers, tiling.producers_in_panel, strict=True):
+            copied_up_front = any(
+                placement is Placement.UP_FRONT and read in self.block.reads_of(producer)
+                for read, _, placement in packs
+            )
+            self._place_producer(producer, loops if in_panel and not copied_up_front else None)
+
+        if tiling.cores > 1 and rewrite.extent_of(schedule, loops.panels) > 1:
+            schedule.parallel(loops.panels)
+        for loop in loops.unrolled:
+            schedule.unroll(loop)
+        self._vectorize_tile(loops.vector)
+        self._shape_store(store)
+        for read, handle, placement in packs:
+            self._shape_copy(read, handle, placement)
+        first = loops.reduction[0] if loops.reduction_block is None else loops.reduction_block
+        schedule.decompose_reduction(self.handle, first)
+
+    def _copy_of(self, read: Access) -> Any:
+        if read.axes & self.padded:
+            return self.schedule.get_sblock(f"{read.name}_pad")
+        regions = self.schedule.get(self.handle).reads
+        position = next(n for n, r in enumerate(regions) if r.source.same_as(read.buffer))
+        return self.schedule.cache_read(self.handle, position, "global")
+
+    def _store(self) -> Any:
+        """The block that moves finished sums from the accumulator to their destination."""
+        schedule, epilogue = self.schedule, self.work.epilogue
+        if self.padded:
+            (store,) = schedule.get_consumers(self.handle)
+            if epilogue is not None:
+                schedule.compute_inline(store)
+        elif epilogue is None:
+            return schedule.cache_write(self.handle, 0, "local")
+        schedule.set_scope(self.handle, 0, "local")
+        return store if epilogue is None else schedule.get_sblock(epilogue.name)
+
+    def _tile_loops(self) -> _Loops:
+        schedule, tiling, vector_axis = self.schedule, self.tiling, self.tiling.vector_axis
+        loops = schedule.get_loops(self.handle)
+        split = {}
+        for axis in self.block.spatial:
+            counts = [None, tiling.panel[axis] // tiling.tile[axis], tiling.tile[axis]]
+            split[axis] = schedule.split(loops[axis], counts)
+        rows = [axis for axis in self.block.spatial if axis != vector_axis]
+        # Axes that every operand has, such as a batch, share nothing and so go outermost.
+        batch = [a for a in rows if all(a in r.plain for r in self.block.reads)]
+        rows = [axis for axis in rows if axis not in batch]
+
+        def level(position: int, vector_first: bool) -> list[Any]:
+            order = [vector_axis, *rows] if vector_first else [*rows, vector_axis]
+            return [split[axis][position] for axis in (*batch, *order)]
+
+        reduction = {axis: loops[axis] for axis in self.block.reduced}
+        blocks = []
+        if (blocked := tiling.blocked_axis) is not None:
+            outer, reduction[blocked] = schedule.split(
+                loops[blocked], [None, tiling.panel[blocked]]
+            )
+            blocks.append(outer)
+        steps, unrolled = self._unroll_reduction(reduction)
+        panels, tiles = level(0, tiling.vector_panels_first), level(1, tiling.vector_tiles_first)
+        *tile_rows, vector = level(2, vector_first=False)
+        schedule.reorder(*panels, *blocks, *tiles, *steps, *tile_rows, vector)
+        fused = rewrite.fuse(schedule, panels)
+        return _Loops(fused, next(iter(blocks), None), tiles, steps, unrolled + tile_rows, vector)
+
+    def _unroll_reduction(self, reduction: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+        """The reduction's loops in order, and those among them to unroll."""
+        steps: list[Any] = []
+        unrolled: list[Any] = []
+        remaining = self.tiling.unroll
+        for axis, loop in reversed(reduction.items()):
+            extent = self.tiling.panel[axis]
+            parts = [loop]
+            if 1 < remaining < extent:
+                parts = list(self.schedule.split(loop, [None, remaining]))
+            if remaining > 1:
+                unrolled.append(parts[-1])
+            remaining = max(1, remaining // extent)
+            steps = parts + steps
+        return steps, unrolled
+
+    def _place_producer(self, producer: Block, loops: _Loops | None) -> None:
+        schedule = self.schedule
+        handle = schedule.get_sblock(producer.name)
+        if loops is not None:
+            schedule.compute_at(handle, loops.panel_body, preserve_unit_loops=True)
+        *outer, last = schedule.get_loops(handle)
+        if loops is None:
+            rewrite.parallelize_outer(schedule, outer, self.tiling.cores)
+        rewrite.vectorize_block(schedule, producer, last, 4 * self.work.lanes)
+
+    def _shape_store(self, store: Any) -> None:
+        schedule, output, vector_axis = self.schedule, self.work.output, self.tiling.vector_axis
+        if output.plain[-1] != vector_axis:
+            moved = output.plain.index(vector_axis)
+            schedule.transform_layout(
+                self.handle,
+                ("write", 0),
+                lambda *index: [*index[:moved], *index[moved + 1 :], index[moved]],
+                assume_injective_transform=True,
+            )
+        rank = len(schedule.get(store).iter_vars)
+        *rows, last = schedule.get_loops(store)[-rank:]
+        if self.tiling.blocked_axis is None and output.plain[-1] == vector_axis:
+            for loop in rows:
+                schedule.unroll(loop)
+        if output.plain[-1] == vector_axis and vector_axis not in self.padded:
+            self._vectorize_tile(last)
+
+    def _vectorize_tile(self, loop: Any) -> None:
+        """LLVM keeps one wide vector in registers only if its width is a power of two."""
+        lanes = self.work.lanes
+        if self.width % lanes or not self.width & (self.width - 1):
+            rewrite.vectorize(self.schedule, loop, self.width)
+            return
+        vectors, lane = self.schedule.split(loop, [None, lanes])
+        self.schedule.vectorize(lane)
+        if rewrite.extent_of(self.schedule, vectors) * lanes == self.width:
+            self.schedule.unroll(vectors)
+
+    def _shape_copy(self, read: Access, handle: Any, placement: Placement) -> None:
+        """Lay a streamed operand out as strips one tile wide, in the order they are read."""
+        schedule, vector_axis = self.schedule, self.tiling.vector_axis
+        loops = list(schedule.get_loops(handle)[-len(read.shape) :])
+        last_axis, width = read.plain[-1], self.width
+        if vector_axis in read.plain:
+            moved, last_axis = read.plain.index(vector_axis), vector_axis
+            schedule.transform_layout(
+                handle,
+                ("write", 0),
+                lambda *i: [i[moved] // width, *i[:moved], *i[moved + 1 :], i[moved] % width],
+                assume_injective_transform=True,
+            )
+            loops = list(schedule.get_loops(handle)[-len(read.shape) :])
+            loops[moved], lane = schedule.split(loops[moved], [None, width])
+            loops.append(lane)
+            schedule.reorder(*loops)
+        *outer, last = loops
+        if placement is Placement.UP_FRONT:
+            rewrite.parallelize_outer(schedule, outer, self.tiling.cores)
+        # A bounds check inside the loop would make TVM scalarise it; LLVM masks it instead.
+        if last_axis in self.padded:
+            return
+        if last_axis == vector_axis:
+            self._vectorize_tile(last)
+        else:
+            rewrite.vectorize(schedule, last, 4 * self.work.lanes)

@@ -1,0 +1,191 @@
+"""The decisions for a reduction that reuses its operands: matmuls, convolutions, pooling.
+
+The loop nest, from the outside in:
+
+    panels (parallel) > reduction blocks > tiles of a panel > reduction > one register tile
+
+The register tile is a few rows by a few vectors, and stays in registers for the whole reduction.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tunefleet.kernel import Hardware
+from tunefleet_scheduler.search import loops as rewrite
+from tunefleet_scheduler.search.blocks import Access, Block
+from tunefleet_scheduler.search.choices import Chooser, ceil_div, divisors
+
+_MAX_VECTORS = 6
+_MAX_PANEL_BYTES = 1 << 20
+_MAX_UNROLLED_WINDOW = 49
+_MIN_REDUCTION_BLOCK = 32
+
+
+class Placement(IntEnum):
+    """Where a copy of an operand is made."""
+
+    NOWHERE = 0
+    UP_FRONT = 1
+    IN_PANEL = 2
+
+
+@dataclass
+class Contraction:
+    """A reduction block with the elementwise blocks that can run inside its loops."""
+
+    block: Block
+    producers: list[Block]
+    epilogue: Block | None
+    hardware: Hardware
+
+    def __post_init__(self) -> None:
+        block = self.block
+        self.output = block.writes[0]
+        self.lanes = rewrite.lanes_of(self.hardware, self.output.item_size)
+        self.long_axes = [axis for axis in block.spatial if block.extents[axis] > 1]
+        self.reduction = math.prod(block.extents[axis] for axis in block.reduced)
+        self.vector_axes = [axis for axis in self.long_axes if self._can_vectorize(axis)]
+        self.can_pad = block.branch_axes is None and all(
+            None not in access.plain for access in (*block.reads, self.output)
+        )
+
+    def streams(self, read: Access, axis: int) -> bool:
+        """Whether the operand changes from lane to lane, rather than being broadcast."""
+        return axis in read.axes and read.steps.get(axis, 1) == 1
+
+    def can_pack(self, read: Access, axis: int) -> bool:
+        """Whether a copy can put the axis last, and would be used more than once."""
+        same_buffer = [other for other in self.block.reads if other.buffer.same_as(read.buffer)]
+        return (
+            len(same_buffer) == 1
+            and axis in read.plain
+            and sum(axis in terms for terms in read.terms) == 1
+            and any(other not in read.axes for other in self.long_axes)
+        )
+
+    def _can_vectorize(self, axis: int) -> bool:
+        if axis == self.output.plain[-1]:
+            return True
+        streamed = [read for read in self.block.reads if self.streams(read, axis)]
+        return all(read.stride(axis) == 1 or self.can_pack(read, axis) for read in streamed)
+
+
+@dataclass
+class Tiling:
+    """Sizes are per axis of the block, in elements."""
+
+    cores: int
+    vector_axis: int
+    tile: list[int]
+    panel: list[int]
+    extents: list[int]
+    """The block's extents, padded to whole tiles."""
+    vector_panels_first: bool
+    vector_tiles_first: bool
+    blocked_axis: int | None
+    unroll: int
+    """Steps of the reduction that are unrolled, counted from its innermost axis."""
+    packs: list[Placement]
+    """For each of the block's reads."""
+    producers_in_panel: list[bool]
+
+
+def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
+    block = work.block
+    cores = rewrite.choose_cores(chooser, work.hardware, block.size)
+    vector_axis = chooser.choose("vector_axis", work.vector_axes)
+    tile = _register_tile(work, chooser, vector_axis)
+    extents = [ceil_div(size, step) * step for size, step in zip(block.extents, tile, strict=True)]
+
+    panel = list(extents)
+    for axis in work.long_axes:
+        counts = divisors(extents[axis] // tile[axis])
+        panel[axis] = tile[axis] * chooser.choose(f"panel{axis}", counts)
+    blocked_axis = None
+    longest = max(block.reduced, key=lambda axis: extents[axis])
+    panel_bytes = math.prod(panel[axis] for axis in block.spatial) * work.output.item_size
+    sizes = [d for d in divisors(extents[longest])[:-1] if d >= _MIN_REDUCTION_BLOCK]
+    if chooser.flag("blocked", bool(sizes) and panel_bytes <= _MAX_PANEL_BYTES):
+        blocked_axis, panel[longest] = longest, chooser.choose("reduction_block", sizes)
+
+    has_rows = len(work.long_axes) > 1
+    return Tiling(
+        cores=cores,
+        vector_axis=vector_axis,
+        tile=tile,
+        panel=panel,
+        extents=extents,
+        vector_panels_first=chooser.flag("vector_panels_first", has_rows),
+        vector_tiles_first=chooser.flag(
+            "vector_tiles_first", has_rows and panel[vector_axis] > tile[vector_axis]
+        ),
+        blocked_axis=blocked_axis,
+        unroll=chooser.choose("unroll", _unroll_steps(work, panel)),
+        packs=[
+            Placement(chooser.choose(f"pack{n}", _placements(work, read, vector_axis, extents)))
+            for n, read in enumerate(block.reads)
+        ],
+        producers_in_panel=[chooser.flag(f"producer{n}") for n in range(len(work.producers))],
+    )
+
+
+def _register_tile(work: Contraction, chooser: Chooser, vector_axis: int) -> list[int]:
+    block, registers = work.block, work.hardware.vector_registers
+    tile = [1] * len(block.extents)
+    tile[vector_axis] = chooser.choose("width", _widths(work, vector_axis))
+    vectors = ceil_div(tile[vector_axis], work.lanes)
+    room = max(1, (registers - vectors - 1) // vectors)
+    streamed = [read for read in block.reads if work.streams(read, vector_axis)]
+    others = [axis for axis in work.long_axes if axis != vector_axis]
+    reusing = [axis for axis in others if any(axis not in read.axes for read in streamed)]
+    for order, axis in enumerate((reusing or others)[::-1][:2]):
+        extent = block.extents[axis]
+        sizes = set(divisors(extent, room))
+        if work.can_pad and order == 0:
+            sizes |= {size for size in range(2, room + 1) if _padding_is_small(extent, size)}
+        tile[axis] = chooser.choose(f"rows{axis}", sorted(sizes))
+        room //= tile[axis]
+    return tile
+
+
+def _widths(work: Contraction, axis: int) -> list[int]:
+    """Whole vectors where possible, padded if need be; otherwise whatever divides the axis."""
+    extent, lanes = work.block.extents[axis], work.lanes
+    for read in work.block.reads:
+        if read.steps.get(axis, 1) > 1:
+            extent = math.gcd(extent, read.steps[axis])
+    most = min(_MAX_VECTORS, work.hardware.vector_registers // 4)
+    whole = [lanes * count for count in range(1, most + 1)]
+    widths = {width for width in whole if extent % width == 0}
+    if not widths:
+        exact = divisors(extent, most * lanes)
+        widths = {width for width in exact if 2 * width >= min(lanes, exact[-1])}
+    if work.can_pad:
+        widths |= {w for w in whole if _padding_is_small(extent, w) or w - lanes < extent < w}
+    return sorted(widths)
+
+
+def _padding_is_small(extent: int, size: int) -> bool:
+    return -extent % size <= extent / 8
+
+
+def _unroll_steps(work: Contraction, panel: list[int]) -> list[int]:
+    extents = [panel[axis] for axis in work.block.reduced if panel[axis] > 1] or [1]
+    steps = set(divisors(extents[-1], 4))
+    window = 1
+    for extent in reversed(extents):
+        window *= extent
+        if extent > 7 or window > _MAX_UNROLLED_WINDOW:
+            break
+        steps.add(window)
+    return sorted(steps)
+
+
+def _placements(work: Contraction, read: Access, vector_axis: int, extents: list[int]) -> list[int]:
+    copies: list[int] = [Placement.UP_FRONT, Placement.IN_PANEL]
+    if any(extents[axis] != work.block.extents[axis] for axis in read.axes):
+        return copies
+    if not (work.streams(read, vector_axis) and work.can_pack(read, vector_axis)):
+        return [Placement.NOWHERE]
+    return [Placement.NOWHERE, *copies] if read.stride(vector_axis) == 1 else copies
