@@ -1,0 +1,1 @@
+"""The database: its rows, the queries by name, and the migrations."""

@@ -1,0 +1,99 @@
+"""Connections and transactions, on PostgreSQL or SQLite."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Connection, NullPool, create_engine, event, make_url, text
+from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
+from sqlalchemy.orm import Session
+
+from tunefleet.errors import BadInput, Unreachable
+
+CHANGES_CHANNEL = "tunefleet"
+
+_BUSY_TIMEOUT_S = 60
+_CONNECT_TIMEOUT_S = 5
+
+
+class Database:
+    """Raises `Unreachable` from any transaction that the database did not serve."""
+
+    def __init__(self, url: str, pooled: bool = True) -> None:
+        self.url = _parse(url)
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        options: dict[str, Any] = {"max_overflow": -1} if pooled else {"poolclass": NullPool}
+        if self.is_sqlite:
+            Path(self.url.database or "").parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            options["connect_args"] = {"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}
+        else:
+            options["connect_args"] = {"connect_timeout": _CONNECT_TIMEOUT_S}
+            options["pool_pre_ping"] = pooled
+        self.engine = create_engine(self.url, hide_parameters=True, **options)
+        if self.is_sqlite:
+            event.listen(self.engine, "connect", _configure_sqlite)
+            event.listen(self.engine, "begin", _begin_sqlite)
+        self._writer = self.engine.execution_options(writes=True)
+        self._reader = self.engine
+        if not self.is_sqlite:
+            # One snapshot, as on SQLite, so that a job's counts agree with each other.
+            self._reader = self.engine.execution_options(isolation_level="REPEATABLE READ")
+
+    @contextmanager
+    def read(self) -> Iterator[Session]:
+        with self._reporting_outages(), Session(self._reader) as session:
+            yield session
+
+    @contextmanager
+    def write(self, notify: bool = True) -> Iterator[Session]:
+        """Commits on success. Unless `notify` is off, that wakes the schedulers."""
+        with (
+            self._reporting_outages(),
+            Session(self._writer, expire_on_commit=False) as session,
+            session.begin(),
+        ):
+            yield session
+            if notify and not self.is_sqlite:
+                session.execute(text(f"NOTIFY {CHANGES_CHANNEL}"))
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    @contextmanager
+    def _reporting_outages(self) -> Iterator[None]:
+        try:
+            yield
+        except (OperationalError, InterfaceError) as error:
+            address = self.url.set(drivername=self.url.get_backend_name(), query={})
+            cause = str(error.orig).strip().splitlines()[0]
+            raise Unreachable(
+                f"the database at {address.render_as_string(hide_password=True)} cannot be used "
+                f"({cause}); start it, or correct --database or TUNEFLEET_DATABASE_URL"
+            ) from error
+
+
+def _parse(url: str) -> URL:
+    try:
+        parsed = make_url(url)
+        if parsed.get_backend_name() in ("postgresql", "postgres"):
+            return parsed.set(drivername="postgresql+psycopg")
+        if parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
+            return parsed
+    except (ArgumentError, ValueError):
+        pass
+    raise BadInput(
+        "the database's URL must look like postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
+    )
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA synchronous = NORMAL")
+
+
+def _begin_sqlite(connection: Connection) -> None:
+    # A reader that later turns writer fails at once if another wrote meanwhile, instead of waiting.
+    writes = connection.get_execution_options().get("writes")
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")

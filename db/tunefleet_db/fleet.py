@@ -1,0 +1,98 @@
+"""Device classes, devices, and the workers that are alive."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+
+from sqlalchemy import delete, select, update
+from sqlalchemy.orm import Session
+
+from tunefleet.errors import BadInput, suggest
+from tunefleet.kernel import Hardware
+from tunefleet_db.columns import Now, now
+from tunefleet_db.models import Batch, Device, DeviceClass, Worker
+
+_KINDS = ("cpu", "cuda")
+
+
+def register_device(
+    session: Session, class_name: str, hardware: Hardware, host: str, name: str, cores: list[int]
+) -> Device:
+    known = session.get(DeviceClass, class_name)
+    if known is None:
+        session.add(DeviceClass(name=class_name, kind="cpu", hardware=hardware))
+        session.flush()
+    elif known.hardware.target != hardware.target:
+        raise BadInput(
+            f"class '{class_name}' is for {known.hardware.target}, but this device is "
+            f"{hardware.target}; give it another --class"
+        )
+    identity = {"host": host, "name": name, "class_name": class_name}
+    device = session.scalar(select(Device).filter_by(**identity)) or Device(**identity, cores=cores)
+    session.add(device)
+    session.flush()
+    return device
+
+
+def resolve_class(session: Session, wanted: str) -> DeviceClass:
+    """The class with this name, or the only one of this kind."""
+    classes = session.scalars(select(DeviceClass).order_by(DeviceClass.name)).all()
+    names, wanted = [known.name for known in classes], wanted.lower()
+    matches = [known for known in classes if wanted in (known.name, known.kind)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        listed = ", ".join(match.name for match in matches)
+        raise BadInput(f"device '{wanted}' could mean several classes; choose from {listed}")
+    if not names:
+        remedy = "start one with `tunefleet worker measure --device cpu`"
+    elif wanted in _KINDS:
+        remedy = f"start a measure worker on one, or choose from {', '.join(names)}"
+    else:
+        remedy = suggest(wanted, [*dict.fromkeys(known.kind for known in classes), *names])
+    raise BadInput(f"no worker has ever offered the device '{wanted}' ({remedy})")
+
+
+def list_devices(session: Session, after: int, limit: int) -> Sequence[Device]:
+    return session.scalars(
+        select(Device).where(Device.id > after).order_by(Device.id).limit(limit)
+    ).all()
+
+
+def beat(session: Session, worker: Worker, lease_s: float) -> None:
+    """Register the worker, or show that it is still alive."""
+    worker.expires_at = now(session) + timedelta(seconds=lease_s)
+    session.merge(worker)
+    if worker.device_id is not None:
+        session.execute(update(Device).filter_by(id=worker.device_id).values(last_seen_at=Now()))
+
+
+def live_workers(session: Session) -> Sequence[Worker]:
+    return session.scalars(select(Worker).where(Worker.expires_at > Now())).all()
+
+
+def live_slots(session: Session) -> Counter[str]:
+    """How many batches each queue's consumers can work on at once."""
+    slots: Counter[str] = Counter()
+    for worker in live_workers(session):
+        slots[worker.queue] += worker.slots
+    return slots
+
+
+def busy_worker_ids(session: Session) -> set[str | None]:
+    return set(session.scalars(select(Batch.worker_id).where(Batch.finished_at.is_(None))))
+
+
+def workers_on(session: Session, host: str) -> Sequence[Worker]:
+    return session.scalars(select(Worker).filter_by(host=host)).all()
+
+
+def forget_worker(session: Session, worker_id: str) -> None:
+    """End its leases now, so that its batches need not wait for them to expire."""
+    session.execute(delete(Worker).filter_by(id=worker_id))
+    claimed = update(Batch).where(Batch.finished_at.is_(None), Batch.worker_id == worker_id)
+    session.execute(claimed.values(lease_expires_at=Now()))
+
+
+def forget_expired_workers(session: Session) -> None:
+    session.execute(delete(Worker).where(Worker.expires_at <= Now()))

@@ -1,0 +1,78 @@
+"""Finding, locking and ending jobs."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session, selectinload
+
+from tunefleet.errors import NotFound
+from tunefleet.views import JobError, JobState
+from tunefleet_db import batches
+from tunefleet_db.columns import Now, now
+from tunefleet_db.models import Job
+
+
+def find(session: Session, job_id: str, lock: bool = False) -> Job:
+    """Every change to a job, its links' states or its budget happens under this lock."""
+    query = select(Job).filter_by(id=job_id)
+    if lock:
+        query = query.with_for_update(key_share=True)
+    job = session.scalar(query) if job_id.isprintable() else None
+    if job is None:
+        raise NotFound(f"there is no job {job_id!r}; `tunefleet jobs` lists them")
+    return job
+
+
+def with_idempotency_key(session: Session, key: str) -> Job | None:
+    return session.scalar(select(Job).filter_by(idempotency_key=key))
+
+
+def newest(session: Session, before: int | None, limit: int) -> Sequence[Job]:
+    query = select(Job).order_by(Job.number.desc()).limit(limit)
+    return session.scalars(query if before is None else query.where(Job.number < before)).all()
+
+
+def active(session: Session, since: datetime | None) -> Sequence[Job]:
+    query = select(Job).where(Job.finished_at.is_(None)).options(selectinload(Job.links))
+    if since is not None:
+        query = query.where(Job.created_at >= since)
+    return session.scalars(query.order_by(Job.priority.desc(), Job.number)).all()
+
+
+def answered_by(session: Session, job: Job) -> Job | None:
+    """A succeeded job with the same tasks and at least this one's budget."""
+
+    def covers(had: float | None, wanted: float | None) -> bool:
+        return had is None or (wanted is not None and had >= wanted)
+
+    query = select(Job).filter_by(task_set=job.task_set, state="succeeded")
+    for earlier in session.scalars(query.order_by(Job.trials_reserved.desc(), Job.number.desc())):
+        if earlier.stop_reason == "reused" or any(link.error for link in earlier.links):
+            continue
+        if covers(earlier.trials_reserved, job.trial_budget) or (
+            covers(earlier.trial_budget, job.trial_budget) and covers(earlier.seconds, job.seconds)
+        ):
+            return earlier
+    return None
+
+
+def mark_started(session: Session, job_id: str) -> None:
+    queued = update(Job).filter_by(id=job_id, state="queued")
+    session.execute(queued.values(state="running", started_at=Now()))
+
+
+def end(session: Session, job: Job, state: JobState, error: JobError | None = None) -> None:
+    for batch in batches.open_batches(session, job.id):
+        batches.cancel(session, batch.id)
+    job.finished_at, job.state = now(session), state
+    if error is not None:
+        job.error_code, job.error_message = error.code, error.message
+
+
+def cancel(session: Session, job_id: str) -> None:
+    """Does nothing to a job that has ended."""
+    job = find(session, job_id, lock=True)
+    if job.finished_at is None:
+        job.stop_reason = "cancelled"
+        end(session, job, "cancelled")

@@ -1,0 +1,192 @@
+"""What workers write. Each function takes a batch that `batches.hold` has locked."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sqlalchemy import exists, select, update
+from sqlalchemy.orm import Session
+
+from tunefleet.kernel import Outcome
+from tunefleet_db import batches, blobs, trials
+from tunefleet_db.columns import now
+from tunefleet_db.models import Batch, Finalist, Measurement, Task, Trial
+
+_BINARIES_KEPT = 16
+
+
+@dataclass(frozen=True)
+class Built:
+    trial_id: int
+    build_s: float | None
+    binary: bytes | None = None
+    outcome: Outcome | None = None
+    error: str | None = None
+
+
+@dataclass
+class Measured:
+    trial_id: int
+    outcome: Outcome
+    error: str | None = None
+    relative_error: float | None = None
+    absolute_error: float | None = None
+    samples_s: list[float] = field(default_factory=list)
+    anchor_samples_s: list[float] = field(default_factory=list)
+
+    @property
+    def latency_s(self) -> float | None:
+        return statistics.median(self.samples_s) if self.samples_s else None
+
+    @property
+    def anchor_ratio(self) -> float | None:
+        """Pair by pair, so that drift between the pairs cancels."""
+        pairs = zip(self.samples_s, self.anchor_samples_s, strict=False)
+        ratios = [sample / anchor for sample, anchor in pairs]
+        return statistics.median(ratios) if ratios else None
+
+
+@dataclass(frozen=True)
+class Placing:
+    measured: Measured
+    latency_s: float | None = None
+    spread: float | None = None
+
+
+def record_builds(
+    session: Session, batch: Batch, builds: Sequence[Built], reference: bytes | None = None
+) -> None:
+    finished_at = now(session)
+    waiting = {trial.id: trial for trial in batches.members(session, batch)}
+    for built in builds:
+        trial = waiting[built.trial_id]
+        if built.binary is not None:
+            trial.binary_blob = blobs.put(session, built.binary)
+            trial.build_s = trial.build_s or built.build_s
+        elif batch.kind == "race":
+            # Not the trace's fault, as it has been built before: it only sits this race out.
+            session.delete(session.get_one(Finalist, (batch.link_id, trial.id)))
+        else:
+            trial.outcome, trial.error, trial.finished_at = built.outcome, built.error, finished_at
+    if reference is not None:
+        batch.binary_blob = blobs.put(session, reference)
+    if batch.kind == "reference" and builds[0].binary is None:
+        batch.link.error = f"the function as submitted does not build: {builds[0].error}"
+    if any(trial.binary_blob for trial in waiting.values()):
+        batches.pass_to_measure(batch)
+    else:
+        batches.finish(session, batch)
+
+
+def record_trials(
+    session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
+) -> None:
+    """Store some of a batch's results. The first verified ones of a task choose its anchor."""
+    task_id = batch.link.task_id
+    _lock_task(session, task_id)
+    finished = _finish_trials(session, batch, device_id, results)
+    unpaired = [trial for trial in finished if trial.latency_s and trial.anchor_ratio is None]
+    anchor = trials.anchor_of(session, task_id)
+    if anchor is None and (verified := [trial for trial in unpaired if trial.outcome == "ok"]):
+        anchor = min(verified, key=lambda trial: trial.latency_s or 0)
+        anchor.is_anchor = True
+    for trial in unpaired:
+        if anchor is not None and anchor.latency_s and trial.latency_s:
+            trial.anchor_ratio = trial.latency_s / anchor.latency_s
+    _drop_slow_binaries(session, task_id)
+    if not batches.members(session, batch):
+        batches.finish(session, batch)
+
+
+def record_reference(
+    session: Session,
+    batch: Batch,
+    device_id: int,
+    default: Measured,
+    reference: bytes,
+    default_rtol: float,
+) -> None:
+    task = _lock_task(session, batch.link.task_id)
+    if task.reference_blob is None:
+        task.reference_blob, task.default_rtol = blobs.put(session, reference), default_rtol
+    _finish_trials(session, batch, device_id, [default])
+    batches.finish(session, batch)
+
+
+def record_no_reference(session: Session, batch: Batch, default: Measured, error: str) -> None:
+    _finish_trials(session, batch, 0, [default])
+    batch.link.error = error
+    batches.finish(session, batch)
+
+
+def record_race(
+    session: Session, batch: Batch, device_id: int, placings: Sequence[Placing]
+) -> None:
+    for placing in placings:
+        finalist = session.get_one(Finalist, (batch.link_id, placing.measured.trial_id))
+        finalist.latency_s, finalist.spread = placing.latency_s, placing.spread
+        if placing.measured.outcome != "run_timeout":
+            finalist.error = placing.measured.error
+        _add_measurement(session, batch, device_id, placing.measured)
+    batches.finish(session, batch)
+
+
+def _lock_task(session: Session, task_id: int) -> Task:
+    session.flush()
+    return session.get_one(
+        Task, task_id, with_for_update={"key_share": True}, populate_existing=True
+    )
+
+
+def _finish_trials(
+    session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
+) -> list[Trial]:
+    finished_at, finished, dropped = now(session), [], []
+    waiting = {trial.id: trial for trial in batches.members(session, batch)}
+    for result in results:
+        # Missing if this write is being repeated after a commit whose answer was lost.
+        if (trial := waiting.get(result.trial_id)) is None:
+            continue
+        trial.outcome, trial.error, trial.finished_at = result.outcome, result.error, finished_at
+        trial.relative_error, trial.absolute_error = result.relative_error, result.absolute_error
+        trial.latency_s, trial.anchor_ratio = result.latency_s, result.anchor_ratio
+        if result.outcome != "ok":
+            dropped.append(trial.binary_blob)
+            trial.binary_blob = None
+        _add_measurement(session, batch, device_id, result)
+        finished.append(trial)
+    blobs.release(session, dropped)
+    return finished
+
+
+def _add_measurement(session: Session, batch: Batch, device_id: int, result: Measured) -> None:
+    if result.samples_s:
+        session.add(
+            Measurement(
+                trial_id=result.trial_id,
+                device_id=device_id,
+                kind=batch.kind,
+                samples_s=result.samples_s,
+                anchor_samples_s=result.anchor_samples_s,
+            )
+        )
+
+
+def _drop_slow_binaries(session: Session, task_id: int) -> None:
+    """Keep the leaders', so that the best so far can be exported at any time."""
+    slow = session.execute(
+        select(Trial.id, Trial.binary_blob)
+        .where(
+            Trial.task_id == task_id,
+            Trial.binary_blob.is_not(None),
+            Trial.anchor_ratio.is_not(None),
+            ~Trial.is_anchor,
+            ~exists().where(Finalist.trial_id == Trial.id),
+        )
+        .order_by(Trial.anchor_ratio)
+        .offset(_BINARIES_KEPT)
+    ).all()
+    if slow:
+        dropped = update(Trial).where(Trial.id.in_([row.id for row in slow]))
+        session.execute(dropped.values(binary_blob=None))
+        blobs.release(session, [row.binary_blob for row in slow])

@@ -1,0 +1,141 @@
+"""Questions about measured trials: the leaders, the counts, and what a search learns from."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, and_, exists, func, or_, select
+from sqlalchemy.orm import Session, undefer
+
+from tunefleet.kernel import Outcome, Tolerance
+from tunefleet_db.models import TIMEOUTS, Finalist, Link, Trial
+
+_STANDINGS_SO_FAR = 4
+_HISTORY_LATEST = 1500
+_HISTORY_FASTEST = 500
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A verified trial with a binary, and the time to report for it."""
+
+    trial: Trial
+    latency_s: float
+    spread: float | None = None
+
+
+def anchor_of(session: Session, task_id: int) -> Trial | None:
+    return session.scalar(select(Trial).where(Trial.task_id == task_id, Trial.is_anchor))
+
+
+def default_of(session: Session, task_id: int) -> Trial | None:
+    """The function as submitted: its verified run if there is one, else its latest failure."""
+    finished = select(Trial).filter_by(task_id=task_id, origin="default")
+    finished = finished.where(Trial.outcome.is_not(None))
+    return session.scalar(finished.order_by(Trial.outcome != "ok", Trial.id.desc()).limit(1))
+
+
+def leaders(session: Session, link: Link, count: int, built: bool = False) -> Sequence[Trial]:
+    """The fastest of the task's trials that this job's tolerance accepts, whoever paid."""
+    query = select(Trial).where(Trial.task_id == link.task_id, _is_acceptable(link.tolerance))
+    if built:
+        query = query.where(Trial.binary_blob.is_not(None))
+    return session.scalars(query.order_by(Trial.anchor_ratio).limit(count)).all()
+
+
+def acceptable_default(session: Session, link: Link) -> Trial | None:
+    default = default_of(session, link.task_id)
+    if default is None or default.outcome != "ok":
+        return None
+    return default if link.tolerance.accepts(*default.errors) else None
+
+
+def standings(session: Session, link: Link) -> list[Standing]:
+    """Fastest first: the final race's result if it has been run, else the best so far."""
+    found = [
+        Standing(finalist.trial, finalist.latency_s, finalist.spread)
+        for finalist in finalists_of(session, link)
+        if finalist.latency_s is not None
+    ]
+    if not found:
+        anchor = anchor_of(session, link.task_id)
+        scale = anchor.latency_s if anchor and anchor.latency_s else 0
+        for trial in leaders(session, link, _STANDINGS_SO_FAR, built=True):
+            found.append(Standing(trial, (trial.anchor_ratio or 0) * scale))
+        if (default := acceptable_default(session, link)) and default.latency_s:
+            found.append(Standing(default, default.latency_s))
+    return sorted(found, key=lambda standing: standing.latency_s)
+
+
+def finalists_of(session: Session, link: Link) -> Sequence[Finalist]:
+    if link.state not in ("racing", "done"):
+        return []
+    return session.scalars(select(Finalist).filter_by(link_id=link.id)).all()
+
+
+def outcome_counts(session: Session, links: Sequence[Link]) -> dict[int, Counter[Outcome]]:
+    """The finished trials that each link paid for, by link id."""
+    counts: dict[int, Counter[Outcome]] = defaultdict(Counter)
+    for link_id, outcome, count in session.execute(
+        select(Trial.link_id, Trial.outcome, func.count())
+        .where(Trial.link_id.in_([link.id for link in links]))
+        .group_by(Trial.link_id, Trial.outcome)
+    ):
+        if link_id is not None and outcome is not None:
+            counts[link_id][outcome] = count
+    return counts
+
+
+def count_finished(session: Session, task_ids: Sequence[int]) -> int:
+    finished = and_(Trial.outcome.is_not(None), Trial.origin != "default")
+    query = select(func.count()).where(Trial.task_id.in_(task_ids), finished)
+    return session.execute(query).scalar_one()
+
+
+def commonest_failure(session: Session, link: Link) -> Trial | None:
+    failed = and_(Trial.link_id == link.id, Trial.outcome != "ok")
+    example = select(func.min(Trial.id)).where(failed).group_by(Trial.outcome)
+    trial_id = session.scalar(example.order_by(func.count().desc()).limit(1))
+    return None if trial_id is None else session.get(Trial, trial_id)
+
+
+def finished_by_job(session: Session, job_id: str, after: int, limit: int) -> Sequence[Trial]:
+    query = select(Trial).where(
+        Trial.job_id == job_id, Trial.id > after, Trial.outcome.is_not(None)
+    )
+    return session.scalars(
+        query.options(undefer(Trial.trace)).order_by(Trial.id).limit(limit)
+    ).all()
+
+
+def known_traces(session: Session, link: Link) -> frozenset[str]:
+    """Hashes of the traces that this job must not propose."""
+    query = select(Trial.trace_hash).where(Trial.task_id == link.task_id, _counts_for(link))
+    return frozenset(session.scalars(query))
+
+
+def history(session: Session, link: Link) -> list[Trial]:
+    """The searched trials to learn from: all of a short run, the latest and best of a long one."""
+    query = (
+        select(Trial)
+        .where(Trial.task_id == link.task_id, Trial.space.is_not(None), _counts_for(link))
+        .options(undefer(Trial.decisions), undefer(Trial.features))
+    )
+    found = list(session.scalars(query.order_by(Trial.id.desc()).limit(_HISTORY_LATEST)))
+    if len(found) == _HISTORY_LATEST:
+        earlier = query.where(Trial.id < found[-1].id, Trial.anchor_ratio.is_not(None))
+        found += session.scalars(earlier.order_by(Trial.anchor_ratio).limit(_HISTORY_FASTEST))
+    return found[::-1]
+
+
+def _counts_for(link: Link) -> ColumnElement[bool]:
+    """Another job's timeout does not, since this job's limits may be longer."""
+    return or_(Trial.outcome.is_(None), Trial.outcome.not_in(TIMEOUTS), Trial.job_id == link.job_id)
+
+
+def _is_acceptable(tolerance: Tolerance) -> ColumnElement[bool]:
+    return and_(
+        Trial.anchor_ratio.is_not(None),
+        or_(Trial.relative_error <= tolerance.rtol, Trial.absolute_error <= tolerance.atol),
+        ~exists().where(Finalist.trial_id == Trial.id, Finalist.error.is_not(None)),
+    )

@@ -1,0 +1,86 @@
+"""The Celery app and its messages. Only JSON crosses the broker."""
+
+import re
+from typing import Literal
+
+from celery import Celery
+from pydantic import BaseModel
+
+from tunefleet.errors import BadInput, Unreachable
+from tunefleet.kernel import TraceJson
+
+BUILD_TASK = "tunefleet.build"
+MEASURE_TASK = "tunefleet.measure"
+
+BatchKind = Literal["trials", "reference", "race", "export", "check"]
+
+_SOCKET_TIMEOUT_S = 5
+
+
+class BatchMessage(BaseModel):
+    """A delivery. The batch's row says whether there is still anything to do."""
+
+    batch: int
+    kind: BatchKind
+    job: str
+    task: int
+    size: int
+
+
+class BuildMessage(BatchMessage):
+    workload: int
+    traces: dict[int, TraceJson]
+    """By trial."""
+
+
+def build_queue(architecture: str) -> str:
+    return f"build.{architecture}"
+
+
+def measure_queue(device_class: str) -> str:
+    return f"measure.{device_class}"
+
+
+def create_app(broker_url: str) -> Celery:
+    app = Celery("tunefleet", set_as_current=False, fixups=[])
+    app.conf.update(
+        accept_content=["json"],
+        task_serializer="json",
+        task_ignore_result=True,
+        # Together these make a worker hold exactly the message that it is working on.
+        task_acks_late=True,
+        worker_prefetch_multiplier=1,
+        # The scheduler sends again whatever is lost, so publishing need not insist.
+        task_publish_retry=False,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
+    )
+    scheme, _, location = broker_url.partition("://")
+    if scheme == "file":
+        app.conf.broker_url = "filesystem://localhost"
+        app.conf.broker_transport = "tunefleet.file_broker:Transport"
+        app.conf.broker_transport_options = {"folder": location}
+    elif scheme in ("redis", "rediss"):
+        app.conf.broker_url = broker_url
+        # Without a timeout, publishing to a frozen Redis blocks for ever.
+        app.conf.broker_transport_options = {
+            "socket_timeout": _SOCKET_TIMEOUT_S,
+            "socket_connect_timeout": _SOCKET_TIMEOUT_S,
+        }
+    else:
+        raise BadInput("the broker's URL must start with redis://, rediss:// or file://")
+    return app
+
+
+def check_broker(app: Celery) -> None:
+    try:
+        with app.connection_for_write() as connection:
+            connection.ensure_connection(max_retries=0)
+    except Exception as error:
+        address = re.sub(r"//.*@", "//", app.conf.broker_url)
+        raise Unreachable(
+            f"the broker at {address} does not answer ({error}); "
+            "start it, or correct --broker or TUNEFLEET_BROKER_URL"
+        ) from None
