@@ -1,0 +1,90 @@
+"""Decides which task gets the next batch, and how large it is."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from tunefleet_db import trials
+from tunefleet_db.models import Job, Link
+from tunefleet_scheduler.snapshot import Snapshot, queue_of
+
+_FIRST_BATCH = 8
+_LARGEST_BATCH = 16
+_GAIN_HALVES_AFTER = 16
+"""Trials. The more a task has had, the less the next one is likely to gain."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """A batch for a search to fill."""
+
+    job_id: str
+    link_id: int
+    task_id: int
+    class_name: str
+    count: int
+
+
+def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Order]:
+    """Orders in turn, while their class has room for another batch."""
+    orders = list(searching)
+    hopeless: set[str] = set()
+    while True:
+        by_job = Counter(order.job_id for order in orders)
+        by_class = Counter(order.class_name for order in orders)
+        for batch in snapshot.batches:
+            if batch.kind == "trials":
+                by_job[batch.link.job_id] += 1
+                by_class[batch.link.task.class_name] += 1
+        candidates = [
+            job
+            for job in snapshot.jobs
+            if job.id not in hopeless
+            and job.stop_reason is None
+            and by_class[job.links[0].task.class_name] < _depth(snapshot, job.links[0])
+        ]
+        if not candidates:
+            return
+        # Within a priority: the job with least in flight, then the one that has had least.
+        job = min(candidates, key=lambda job: (-job.priority, by_job[job.id], job.trials_reserved))
+        if (order := _order_for(snapshot, job, orders)) is None:
+            hopeless.add(job.id)
+        else:
+            orders.append(order)
+            yield order
+
+
+def _depth(snapshot: Snapshot, link: Link) -> int:
+    """A batch for each builder and device. More would only be chosen on staler knowledge."""
+    if not snapshot.can_run(link):
+        return 0
+    return snapshot.slots[queue_of(link, "build")] + snapshot.slots[queue_of(link, "measure")]
+
+
+def _order_for(snapshot: Snapshot, job: Job, orders: list[Order]) -> Order | None:
+    remaining = _LARGEST_BATCH * len(job.links)
+    if job.trial_budget is not None:
+        ordered = sum(order.count for order in orders if order.job_id == job.id)
+        remaining = job.trial_budget - job.trials_reserved - ordered
+    busy = {order.task_id for order in orders}
+    links = [link for link in job.links if link.state == "searching" and link.task_id not in busy]
+    if remaining <= 0 or not links:
+        return None
+    if untried := [link for link in links if not link.trials_reserved]:
+        link = max(untried, key=lambda link: link.weight * link.task.workload.signature.flop_count)
+        count = min(_FIRST_BATCH, math.ceil(remaining / len(untried)))
+    else:
+        link = links[0] if len(links) == 1 else max(links, key=lambda it: _gain(snapshot, it))
+        count = min(max(_FIRST_BATCH, link.trials_reserved // 4), _LARGEST_BATCH, remaining)
+    return Order(job.id, link.id, link.task_id, link.task.class_name, count)
+
+
+def _gain(snapshot: Snapshot, link: Link) -> float:
+    """What another batch may save: more where much time is spent and little has been tried."""
+    standings = trials.standings(snapshot.session, link)
+    tuned = [s.latency_s for s in standings if s.trial.origin != "default"]
+    if not tuned:
+        # Its first results are still out; a second batch would be chosen blind.
+        return 0.0 if any(batch.link is link for batch in snapshot.batches) else math.inf
+    return link.weight * math.sqrt(tuned[0]) / (1 + link.trials_reserved / _GAIN_HALVES_AFTER)

@@ -1,0 +1,50 @@
+"""`tunefleet api`."""
+
+import socket
+import time
+
+import uvicorn
+
+from tunefleet import queues, service
+from tunefleet.local.home import Home, listen
+from tunefleet.settings import Settings
+from tunefleet_db import fleet, schema
+from tunefleet_db.engine import Database
+from tunefleet_scheduler.api.app import create_app
+
+_POLL_S = 0.02
+
+
+def main(settings: Settings, launch: service.Launch) -> None:
+    database = Database(settings.database)
+    if launch.listener_fd is None:
+        listener = listen(settings.host, settings.port)
+    else:
+        listener = socket.socket(fileno=launch.listener_fd)
+    # An existing database is upgraded only when asked, since older services may be using it.
+    if launch.migrate or schema.current_revision(database) is None:
+        schema.migrate(database)
+    schema.wait_until_current(database)
+    if launch.supervisor_pid is not None:
+        queues.check_broker(queues.create_app(settings.broker))
+    app = create_app(settings, database, launch.nursery or "", Home(settings).admin_token())
+    config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
+    config.load()
+    _await_workers(database, launch)
+    uvicorn.Server(config).run([listener])
+
+
+def _await_workers(database: Database, launch: service.Launch) -> None:
+    """A job sent to a cluster that is still starting would be refused for want of its device."""
+    while launch.await_workers:
+        with database.read() as session:
+            ours = [
+                w for w in fleet.live_workers(session) if w.supervisor_pid == launch.supervisor_pid
+            ]
+        if len(ours) >= launch.await_workers:
+            return
+        time.sleep(_POLL_S)
+
+
+if __name__ == "__main__":
+    service.run_service(main, service.PARSING)

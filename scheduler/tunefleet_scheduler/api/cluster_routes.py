@@ -1,0 +1,74 @@
+"""Routes for everything but jobs: health, devices, operators and uploads."""
+
+from fastapi import APIRouter, Request
+from fastapi.concurrency import run_in_threadpool
+
+from tunefleet import catalog
+from tunefleet.errors import BadInput, Unreachable
+from tunefleet.views import DeviceView, Page, Upload
+from tunefleet_db import blobs, fleet, schema
+from tunefleet_db.models import Device
+from tunefleet_scheduler.api.context import Context, Paged, read_body
+
+MAX_UPLOAD_BYTES = 512 << 20
+
+health = APIRouter(tags=["health"])
+router = APIRouter(tags=["cluster"])
+
+
+@health.get("/healthz")
+async def is_alive() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@health.get("/readyz")
+def is_ready(context: Context) -> dict[str, str]:
+    """Whether jobs can be accepted, which needs only the database."""
+    if not schema.is_current(context.database):
+        raise Unreachable("the database's schema is old; run `tunefleet migrate`")
+    return {"status": "ok"}
+
+
+@router.get("/devices")
+def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
+    with context.database.read() as session:
+        live, busy = fleet.live_workers(session), fleet.busy_worker_ids(session)
+
+        def view(device: Device) -> DeviceView:
+            workers = {worker.id for worker in live if worker.device_id == device.id}
+            return DeviceView(
+                id=str(device.id),
+                name=device.name,
+                device_class=device.class_name,
+                kind=device.device_class.kind,
+                host=device.host,
+                cores=device.cores,
+                target=device.device_class.hardware.target,
+                state="busy" if workers & busy else "idle" if workers else "offline",
+                last_seen_at=device.last_seen_at,
+            )
+
+        devices = fleet.list_devices(session, paging.cursor or 0, paging.limit + 1)
+        return paging.page(devices, lambda device: device.id, view)
+
+
+@router.get("/operators")
+async def list_operators(paging: Paged) -> Page[catalog.Operator]:
+    numbered = list(enumerate(catalog.OPERATORS.values(), start=1))[paging.cursor or 0 :]
+    return paging.page(numbered, lambda row: row[0], lambda row: row[1])
+
+
+@router.post("/uploads", status_code=201)
+async def upload(context: Context, request: Request) -> Upload:
+    """The body is the file itself. Its id is the SHA-256 of its content."""
+    content = await read_body(request, MAX_UPLOAD_BYTES)
+    if not content:
+        raise BadInput(
+            "the upload is empty; send the file as the body, as with --data-binary @FILE"
+        )
+
+    def store() -> str:
+        with context.database.write(notify=False) as session:
+            return blobs.put(session, content, uploaded=True)
+
+    return Upload(id=await run_in_threadpool(store), size=len(content))

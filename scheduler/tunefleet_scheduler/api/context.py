@@ -1,0 +1,83 @@
+"""What routes depend on: the database, children, the token check, paging and request bodies."""
+
+import hmac
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Query, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import ChildOptions
+from tunefleet.errors import TokenRefused, TooLarge
+from tunefleet.settings import Settings
+from tunefleet.views import Item, Page
+from tunefleet_db.engine import Database
+
+_CHILD_MEMORY_BYTES = 4 << 30
+
+_Row = TypeVar("_Row")
+_bearer = HTTPBearer(auto_error=False)
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    database: Database
+    nursery: str
+    admin_token: str
+
+    def child(self) -> Child:
+        """A fresh one for each request, so that one user's script leaves nothing for the next."""
+        return Child(self.nursery, ChildOptions(_CHILD_MEMORY_BYTES, self.settings.lock_dir))
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+Context = Annotated[Services, Depends(_services)]
+
+
+async def require_token(
+    context: Context, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> None:
+    remedy = "`tunefleet token show` on the server prints it"
+    if given is None:
+        raise TokenRefused(
+            "no token was sent; set TUNEFLEET_TOKEN, "
+            f"or send 'Authorization: Bearer TOKEN' ({remedy})"
+        )
+    if not hmac.compare_digest(given.credentials.encode(), context.admin_token.encode()):
+        raise TokenRefused(f"the token was refused; set TUNEFLEET_TOKEN to a valid one ({remedy})")
+
+
+@dataclass(frozen=True)
+class Paging:
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100
+    cursor: Annotated[int | None, Query(ge=0, lt=2**63)] = None
+
+    def page(
+        self, rows: Sequence[_Row], key: Callable[[_Row], int], view: Callable[[_Row], Item]
+    ) -> Page[Item]:
+        """`rows` holds one more than the limit if there is another page."""
+        shown = rows[: self.limit]
+        following = str(key(shown[-1])) if len(rows) > self.limit else None
+        return Page(items=[view(row) for row in shown], next=following)
+
+
+Paged = Annotated[Paging, Depends()]
+
+
+async def read_body(request: Request, limit_bytes: int) -> bytes:
+    refusal = TooLarge(f"the request is over this route's limit of {limit_bytes >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > limit_bytes:
+        raise refusal
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit_bytes:
+            raise refusal
+    return bytes(body)

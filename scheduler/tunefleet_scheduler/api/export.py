@@ -1,0 +1,68 @@
+"""Packs a job's results into files that stock TVM uses."""
+
+import io
+import json
+import zipfile
+
+from tunefleet import steps
+from tunefleet.child.protocol import Fault
+from tunefleet.errors import Conflict, TunefleetError
+from tunefleet_db import blobs, jobs, trials
+from tunefleet_db.models import Link
+from tunefleet_scheduler.api.context import Services
+from tunefleet_scheduler.api.presentation import job_view
+
+_WRITE_LIMIT_S = 600
+
+
+def build_archive(context: Services, job_id: str) -> bytes:
+    """Each library is the very binary that was verified and timed."""
+    files: dict[str, bytes] = {}
+    records: dict[int, steps.Records] = {}
+    kernels = []
+    with context.database.read() as session:
+        job = jobs.find(session, job_id)
+        for link in job.links:
+            standings = trials.standings(session, link)
+            if not standings or not (binary := standings[0].trial.binary_blob):
+                continue
+            files[f"{link.name}.so"] = blobs.get(session, binary)
+            kernels.append(_describe_kernel(link))
+            records[link.task_id] = steps.Records(
+                link.task.workload.module_json,
+                link.task.device_class.hardware.target,
+                [(standing.trial.trace, standing.latency_s) for standing in standings],
+            )
+        if not files:
+            remedy = "wait for its first results" if job.finished_at is None else "see its status"
+            raise Conflict(f"job {job.id} is {job.state} and has no verified kernel; {remedy}")
+        result = job_view(session, job).model_dump(mode="json")
+        result |= {
+            "tvm_version": job.links[0].task.workload.tvm_version,
+            "plugins": [],
+            "kernels": kernels,
+        }
+    with context.child() as child:
+        try:
+            files |= child.run(steps.WRITE_DATABASE, list(records.values()), _WRITE_LIMIT_S)
+        except Fault as fault:
+            raise TunefleetError(f"the records of job {job_id} were not written: {fault}") from None
+    files["result.json"] = json.dumps(result, indent=2).encode() + b"\n"
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return stream.getvalue()
+
+
+def _describe_kernel(link: Link) -> dict[str, object]:
+    arguments = zip(link.argument_names, link.task.workload.signature.arguments, strict=True)
+    return {
+        "name": link.name,
+        "file": f"{link.name}.so",
+        "entry": "main",
+        "arguments": [
+            {"name": name, "shape": argument.shape, "dtype": argument.dtype, "role": argument.role}
+            for name, argument in arguments
+        ],
+    }

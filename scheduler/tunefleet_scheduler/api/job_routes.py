@@ -1,0 +1,82 @@
+"""Routes under /v1/jobs."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from tunefleet import documents
+from tunefleet.spec import parse_job
+from tunefleet.views import JobView, Page, TrialView
+from tunefleet_db import jobs, trials
+from tunefleet_scheduler.api import export, presentation, submission
+from tunefleet_scheduler.api.context import Context, Paged, read_body
+
+MAX_JOB_BYTES = 64 << 20
+
+_JOB_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/JobSpec"}}},
+    }
+}
+
+router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+
+@router.post("", status_code=201, openapi_extra=_JOB_BODY)
+async def submit_job(
+    context: Context,
+    request: Request,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> JobView:
+    """The body is read as JSON whatever its Content-Type, since `curl -d` sends another."""
+    body = await read_body(request, MAX_JOB_BYTES)
+
+    def submit() -> JobView:
+        spec = parse_job(documents.read_json(documents.decode(body, "the job"), "the job"))
+        return get_job(context, submission.submit(context, spec, idempotency_key))
+
+    job = await run_in_threadpool(submit)
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return job
+
+
+@router.get("")
+def list_jobs(context: Context, paging: Paged) -> Page[JobView]:
+    """Newest first."""
+    with context.database.read() as session:
+        found = jobs.newest(session, paging.cursor, paging.limit + 1)
+        return paging.page(found, lambda j: j.number, lambda j: presentation.job_view(session, j))
+
+
+@router.get("/{job_id}")
+def get_job(context: Context, job_id: str) -> JobView:
+    with context.database.read() as session:
+        return presentation.job_view(session, jobs.find(session, job_id))
+
+
+@router.get("/{job_id}/trials")
+def list_trials(context: Context, job_id: str, paging: Paged) -> Page[TrialView]:
+    """The finished trials that the job paid for, oldest first."""
+    with context.database.read() as session:
+        job = jobs.find(session, job_id)
+        found = trials.finished_by_job(session, job.id, paging.cursor or 0, paging.limit + 1)
+        return paging.page(found, lambda trial: trial.id, presentation.trial_view)
+
+
+@router.get("/{job_id}/export", response_class=Response)
+def export_job(context: Context, job_id: str) -> Response:
+    """A zip of the output files: the best so far, or 409 if there is none."""
+    archive = export.build_archive(context, job_id)
+    disposition = {"Content-Disposition": f'attachment; filename="tunefleet-{job_id}.zip"'}
+    return Response(archive, media_type="application/zip", headers=disposition)
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(context: Context, job_id: str) -> JobView:
+    """Keeps what was measured. A job that has ended stays as it is."""
+    with context.database.write() as session:
+        jobs.cancel(session, job_id)
+    return get_job(context, job_id)

@@ -1,0 +1,99 @@
+"""Rows, as the objects that the API returns."""
+
+from collections import Counter
+from typing import get_args
+
+from sqlalchemy.orm import Session
+
+from tunefleet.kernel import Outcome
+from tunefleet.views import JobError, JobView, TaskView, TrialView
+from tunefleet_db import fleet, trials
+from tunefleet_db.models import Job, Link, Trial
+from tunefleet_scheduler.snapshot import queue_of
+
+
+def job_view(session: Session, job: Job) -> JobView:
+    counts = trials.outcome_counts(session, job.links)
+    tasks = [_task_view(session, link, counts[link.id]) for link in job.links]
+    error = None
+    if job.error_code is not None:
+        error = JobError(code=job.error_code, message=job.error_message or "")
+    return JobView(
+        id=job.id,
+        name=job.name,
+        spec=_spec_of(job),
+        state=job.state,
+        created_at=job.created_at,
+        started_at=job.started_at,
+        finished_at=job.finished_at,
+        waiting_for=_waiting_for(session, job),
+        warnings=job.warnings,
+        error=error,
+        # The row has it from the end of the search, but users take it for the end of the job.
+        stop_reason=job.stop_reason if job.finished_at else None,
+        trial_budget=job.trial_budget,
+        trials=sum(task.trials for task in tasks),
+        trials_reused=job.trials_reused,
+        tasks=tasks,
+    )
+
+
+def trial_view(trial: Trial) -> TrialView:
+    is_ok = trial.outcome == "ok"
+    return TrialView.model_validate(
+        {
+            "id": str(trial.id),
+            "task": str(trial.task_id),
+            "trace": trial.trace,
+            "origin": trial.origin,
+            "outcome": trial.outcome,
+            "latency_s": trial.latency_s if is_ok else None,
+            "anchor_ratio": trial.anchor_ratio if is_ok else None,
+            "relative_error": trial.relative_error,
+            "error": trial.error,
+            "finished_at": trial.finished_at,
+        }
+    )
+
+
+def _spec_of(job: Job) -> dict[str, object]:
+    """The job's fields in full, and of each workload only those that say something."""
+    workloads = [w.model_dump(mode="json", exclude_defaults=True) for w in job.spec.workloads]
+    return {"workloads": workloads, **job.spec.model_dump(mode="json", exclude={"workloads"})}
+
+
+def _task_view(session: Session, link: Link, outcomes: Counter[Outcome]) -> TaskView:
+    standings = trials.standings(session, link)
+    best = standings[0] if standings else None
+    default_s = next((s.latency_s for s in standings if s.trial.origin == "default"), None)
+    if default_s is None and (default := trials.default_of(session, link.task_id)):
+        default_s = default.latency_s
+    view = TaskView(
+        id=str(link.task_id),
+        name=link.name,
+        device_class=link.task.class_name,
+        target=link.task.device_class.hardware.target,
+        weight=link.weight,
+        source="default",
+        file=best and f"{link.name}.so",
+        trials=outcomes.total(),
+        flop_count=link.task.workload.signature.flop_count,
+        default_latency_s=default_s,
+        best_latency_s=best and best.latency_s,
+        spread=best and best.spread,
+        outcomes={outcome: outcomes[outcome] for outcome in get_args(Outcome)},
+    )
+    if best is not None and best.trial.origin != "default":
+        view.source = "tuned" if best.trial.job_id == link.job_id else "reused"
+    return view
+
+
+def _waiting_for(session: Session, job: Job) -> str | None:
+    if job.finished_at is not None:
+        return None
+    slots, link = fleet.live_slots(session), job.links[0]
+    if not slots[queue_of(link, "measure")]:
+        return f"a measure worker of class {link.task.class_name}; none is running"
+    if not slots[queue_of(link, "build")]:
+        return f"a build worker for {link.task.device_class.hardware.architecture}; none is running"
+    return "the scheduler to send its first batch" if job.state == "queued" else None

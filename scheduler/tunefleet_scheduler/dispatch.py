@@ -1,0 +1,96 @@
+"""Sends batches to their queues, and keeps those shallow so that priority can still count."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from datetime import timedelta
+
+from celery import Celery
+from sqlalchemy.orm import Session
+
+from tunefleet import queues
+from tunefleet_db import batches, jobs, trials
+from tunefleet_db.engine import Database
+from tunefleet_db.models import Batch
+from tunefleet_scheduler.snapshot import Snapshot, queue_of
+
+_BATCHES_PER_CONSUMER = 2
+_RESEND_AFTER = timedelta(seconds=3)
+
+log = logging.getLogger(__name__)
+
+
+def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
+    for batch in list(due_batches(snapshot)):
+        with database.write(notify=False) as session:
+            jobs.mark_started(session, batch.link.job_id)
+            if not batches.mark_sent(session, batch):
+                continue
+            message = _message(session, batch)
+        task = queues.BUILD_TASK if batch.stage == "build" else queues.MEASURE_TASK
+        try:
+            app.send_task(
+                task,
+                [message.model_dump(mode="json")],
+                queue=queue_of(batch.link, batch.stage),
+                argsrepr=f"job {message.job}, {batch.link.name}, {batch.kind} × {batch.size}",
+            )
+        except Exception as error:
+            log.warning("batch %s was not sent, and will be sent again: %s", batch.id, error)
+            return
+
+
+def due_batches(snapshot: Snapshot) -> Iterator[Batch]:
+    by_queue: dict[str, list[Batch]] = defaultdict(list)
+    for batch in snapshot.batches:
+        by_queue[queue_of(batch.link, batch.stage)].append(batch)
+    for queue, queued in by_queue.items():
+        slots, states = snapshot.slots[queue], Counter(batch.state for batch in queued)
+        unclaimed = [
+            batch
+            for batch in queued
+            if batch.state == "sent"
+            and batch.sent_at
+            and batch.sent_at < snapshot.now - _RESEND_AFTER
+        ]
+        yield from unclaimed[: max(0, slots - states["claimed"])]
+
+        room = _BATCHES_PER_CONSUMER * slots - states["sent"] - states["claimed"]
+        out = [batch for batch in queued if batch.state != "waiting"]
+        waiting = [batch for batch in queued if batch.state == "waiting"]
+        while room > 0 and waiting:
+            shares = Counter(batch.link.job_id for batch in out)
+            batch = min(waiting, key=lambda b: (-b.link.job.priority, shares[b.link.job_id], b.id))
+            waiting.remove(batch)
+            if _is_ready(snapshot, batch, out):
+                out.append(batch)
+                room -= 1
+                yield batch
+
+
+def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
+    if batch.stage == "build":
+        return snapshot.can_run(batch.link)
+    if batch.kind != "trials":
+        return True
+    task = batch.link.task
+    if task.reference_blob is None:
+        return False
+    # A task's first results choose its anchor, which every later batch needs.
+    alone = not any(other.link.task_id == task.id for other in out)
+    return alone or trials.anchor_of(snapshot.session, task.id) is not None
+
+
+def _message(session: Session, seen: Batch) -> queues.BatchMessage:
+    link = seen.link
+    message = queues.BatchMessage(
+        batch=seen.id, kind=seen.kind, job=link.job_id, task=link.task_id, size=seen.size
+    )
+    if seen.stage == "measure":
+        return message
+    unbuilt = [trial for trial in batches.members(session, seen) if trial.binary_blob is None]
+    return queues.BuildMessage(
+        **message.model_dump(),
+        workload=link.task.workload_id,
+        traces={trial.id: trial.trace for trial in unbuilt},
+    )

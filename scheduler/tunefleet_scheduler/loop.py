@@ -1,0 +1,161 @@
+"""The search loop. It keeps nothing between passes that the rows could not give back."""
+
+import logging
+import threading
+import time
+import uuid
+from datetime import datetime, timedelta
+
+from tunefleet import host, queues
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import ChildOptions
+from tunefleet.errors import Unreachable
+from tunefleet.settings import Settings
+from tunefleet.views import JobError
+from tunefleet_db import batches, fleet, jobs, schema, tasks
+from tunefleet_db.changes import ChangeWatcher
+from tunefleet_db.columns import now
+from tunefleet_db.engine import Database
+from tunefleet_db.models import Job, Link
+from tunefleet_scheduler import allocation, lifecycle, proposer
+from tunefleet_scheduler.dispatch import dispatch
+from tunefleet_scheduler.snapshot import Snapshot
+
+_PASS_AT_LEAST_EVERY_S = 1.0
+_CORES_PER_SEARCH_CHILD = 4
+_MAX_SEARCH_CHILDREN = 8
+_SEARCH_MEMORY_BYTES = 4 << 30
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, nursery: str, jobs_since: datetime | None) -> None:
+        self._name = uuid.uuid4().hex
+        self._jobs_since = jobs_since
+        self._lease = timedelta(seconds=settings.lease_s)
+        self._database = Database(settings.database)
+        self._watcher = ChangeWatcher(self._database)
+        self._app = queues.create_app(settings.broker)
+        options = ChildOptions(_SEARCH_MEMORY_BYTES, settings.lock_dir, turn="shared")
+        count = min(1 + len(host.usable_cores()) // _CORES_PER_SEARCH_CHILD, _MAX_SEARCH_CHILDREN)
+        self._children = [Child(nursery, options) for _ in range(count)]
+        self._searches: dict[Child, allocation.Order] = {}
+        self._advanced: dict[str, object] = {}
+        self._next_upkeep = 0.0
+        self._blameless_before: datetime | None = None
+
+    def run(self) -> None:
+        schema.wait_until_current(self._database)
+        log.info("the scheduler is running")
+        while True:
+            try:
+                self._watcher.wait(self.one_pass())
+            except Unreachable as error:
+                log.warning("%s", error)
+                self._blameless_before = None
+                time.sleep(_PASS_AT_LEAST_EVERY_S)
+
+    def one_pass(self) -> float:
+        """Returns how long the next pass can wait if nothing is written meanwhile."""
+        if time.monotonic() >= self._next_upkeep:
+            self._upkeep()
+        searches = self._searches.copy()
+        with self._database.read() as session:
+            snapshot = Snapshot.take(session, self._jobs_since)
+            dispatch(self._database, self._app, snapshot)
+            self._advance_jobs(snapshot)
+            self._order_references(snapshot)
+            self._start_searches(snapshot, searches)
+            deadlines = filter(None, map(lifecycle.deadline_of, snapshot.jobs))
+            waits = [(deadline - snapshot.now).total_seconds() for deadline in deadlines]
+        return max(0.01, min([_PASS_AT_LEAST_EVERY_S, *waits]))
+
+    def _upkeep(self) -> None:
+        with self._database.write(notify=False) as session:
+            if self._blameless_before is None:
+                # Nobody could renew a lease while the database, or the whole cluster, was down.
+                self._blameless_before = now(session) + self._lease
+            batches.expire_leases(session, self._blameless_before)
+            fleet.forget_expired_workers(session)
+        if leased := [order.task_id for order in self._searches.copy().values()]:
+            with self._database.write(notify=False) as session:
+                tasks.renew_leases(session, leased, self._name)
+        self._next_upkeep = time.monotonic() + _PASS_AT_LEAST_EVERY_S
+
+    def _advance_jobs(self, snapshot: Snapshot) -> None:
+        """Only those in which something has happened, since advancing takes the job's lock."""
+        seen = {job.id: _fingerprint(snapshot, job) for job in snapshot.jobs}
+        for job_id, fingerprint in seen.items():
+            if self._advanced.get(job_id) != fingerprint:
+                self._advance(job_id)
+        self._advanced = dict(seen)
+
+    def _advance(self, job_id: str) -> None:
+        try:
+            with self._database.write() as session:
+                lifecycle.advance(session, job_id)
+        except Unreachable:
+            raise
+        except Exception as error:
+            # A job that cannot be advanced must not stop all the others.
+            log.exception("job %s could not be advanced", job_id)
+            message = f"the scheduler failed on it ({type(error).__name__}); see its log"
+            with self._database.write() as session:
+                job = jobs.find(session, job_id, lock=True)
+                jobs.end(session, job, "failed", JobError(code="internal", message=message))
+
+    def _order_references(self, snapshot: Snapshot) -> None:
+        coming = {batch.link.task_id for batch in snapshot.batches if batch.kind == "reference"}
+        for job in snapshot.jobs:
+            needy = {link.task_id: link.id for link in job.links if _needs_reference(link)}
+            if not (link_ids := [needy[task_id] for task_id in needy if task_id not in coming]):
+                continue
+            coming.update(needy)
+            with self._database.write() as session:
+                locked = jobs.find(session, job.id, lock=True)
+                ordered = {
+                    batch.link_id
+                    for batch in batches.open_batches(session, job.id)
+                    if batch.kind == "reference"
+                }
+                for link in locked.links if locked.finished_at is None else ():
+                    if link.id in link_ids and link.id not in ordered and _needs_reference(link):
+                        batches.add_reference(session, link)
+
+    def _start_searches(self, snapshot: Snapshot, searches: dict[Child, allocation.Order]) -> None:
+        idle = [child for child in self._children if child not in searches]
+        orders = allocation.next_orders(snapshot, searches.values())
+        while idle and (order := next(orders, None)):
+            with self._database.write(notify=False) as session:
+                if not tasks.lease(session, order.task_id, self._name):
+                    continue
+            child = idle.pop()
+            self._searches[child] = order
+            threading.Thread(target=self._search, args=(child, order), daemon=True).start()
+
+    def _search(self, child: Child, order: allocation.Order) -> None:
+        try:
+            proposer.fill(self._database, child, self._name, order)
+        except Exception as error:
+            log.warning("no batch was made for task %s: %s", order.task_id, error)
+            time.sleep(_PASS_AT_LEAST_EVERY_S)
+        finally:
+            del self._searches[child]
+            self._watcher.wake()
+
+
+def _needs_reference(link: Link) -> bool:
+    is_open = link.state in ("searching", "stopped") and link.error is None
+    return is_open and link.task.reference_blob is None
+
+
+def _fingerprint(snapshot: Snapshot, job: Job) -> object:
+    deadline = lifecycle.deadline_of(job)
+    return (
+        job.stop_reason,
+        job.trials_reserved,
+        deadline is not None and snapshot.now >= deadline,
+        [batch.id for batch in snapshot.by_job[job.id]],
+        [(link.state, link.error, link.task.reference_blob) for link in job.links],
+    )

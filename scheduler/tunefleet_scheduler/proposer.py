@@ -1,0 +1,95 @@
+"""Fills an order: reads the task's rows, searches in a child, and stores the batch."""
+
+import logging
+from dataclasses import replace
+
+from sqlalchemy.orm import Session
+
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import Fault
+from tunefleet.kernel import content_key
+from tunefleet_db import batches, jobs, tasks, trials
+from tunefleet_db.engine import Database
+from tunefleet_db.models import Link, Trial
+from tunefleet_scheduler.allocation import Order
+from tunefleet_scheduler.search.messages import PROPOSE, Observation, Point, Proposal, SearchRequest
+
+_SEARCH_LIMIT_S = 120
+_SEARCH_ATTEMPTS = 3
+
+log = logging.getLogger(__name__)
+
+
+def fill(database: Database, child: Child, scheduler: str, order: Order) -> None:
+    """The scheduler must hold the task's lease, which this gives up."""
+    with database.read() as session:
+        link = session.get_one(Link, order.link_id)
+        request = search_request(session, link, order.count)
+        own = {content_key(trace): trace for trace in link.own_traces}
+    proposals = [Proposal(t, None) for key, t in own.items() if key not in request.known_traces]
+    fault = None
+    if not proposals:
+        try:
+            proposals = _search(child, request)
+        except Fault as error:
+            log.warning("the search for task %s failed: %s", order.task_id, error)
+            fault = error
+    with database.write() as session:
+        job = jobs.find(session, order.job_id, lock=True)
+        link = session.get_one(Link, order.link_id)
+        is_wanted = (
+            job.finished_at is None and job.stop_reason is None and link.state == "searching"
+        )
+        if not tasks.release(session, order.task_id, scheduler) or not is_wanted:
+            return
+        if not proposals:
+            link.state, link.stop_reason = "stopped", "exhausted"
+            if fault is not None:
+                job.warnings = [*job.warnings, f"{link.name}: its search ended early: {fault}"]
+            return
+        room = order.count if job.trial_budget is None else job.trial_budget - job.trials_reserved
+        if accepted := proposals[: min(room, order.count)]:
+            batches.add_trials(session, link, [_trial(proposal) for proposal in accepted])
+
+
+def search_request(session: Session, link: Link, count: int) -> SearchRequest:
+    """Everything that the search knows about a task, from rows alone."""
+    anchor = trials.anchor_of(session, link.task_id)
+    scale, tolerance = (anchor and anchor.latency_s) or 0, link.tolerance
+    observations, pending = [], []
+    for trial in trials.history(session, link):
+        point = Point(trial.space or "", trial.decisions, trial.features)
+        if trial.outcome is None:
+            pending.append(point)
+        elif trial.anchor_ratio is not None and tolerance.accepts(*trial.errors):
+            observations.append(Observation(point, trial.anchor_ratio * scale))
+        else:
+            observations.append(Observation(point, None))
+    return SearchRequest(
+        module_json=link.task.workload.module_json,
+        hardware=link.task.device_class.hardware,
+        count=count,
+        seed=link.job.spec.seed,
+        observations=observations,
+        pending=pending,
+        known_traces=trials.known_traces(session, link),
+    )
+
+
+def _search(child: Child, request: SearchRequest) -> list[Proposal]:
+    """A candidate that takes TVM down would do so again, so each attempt has another seed."""
+    for attempt in range(1, _SEARCH_ATTEMPTS):
+        try:
+            return child.run(PROPOSE, request, _SEARCH_LIMIT_S)
+        except Fault as fault:
+            log.info("searching again after a fault: %s", fault)
+            request = replace(request, seed=request.seed + attempt)
+    return child.run(PROPOSE, request, _SEARCH_LIMIT_S)
+
+
+def _trial(proposal: Proposal) -> Trial:
+    trial = Trial(origin="user", trace=proposal.trace, trace_hash=content_key(proposal.trace))
+    if (point := proposal.point) is not None:
+        trial.origin, trial.space, trial.predicted_s = "search", point.space, proposal.predicted_s
+        trial.decisions, trial.features = point.decisions, point.features
+    return trial

@@ -1,0 +1,5 @@
+"""`python -m tunefleet`."""
+
+from tunefleet.cli.main import main
+
+main()

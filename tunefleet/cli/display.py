@@ -1,0 +1,122 @@
+"""How jobs and lists look in a terminal. Users' text is never read as markup."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Self
+
+from pydantic import BaseModel
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from tunefleet.views import JobView, TaskView
+
+_PLAIN_LINE_EVERY_S = 2.0
+_PIPE_WIDTH = 200
+_NUMERIC = {"trials", "failed", "default", "tuned", "speed-up", "GFLOP/s", "tasks"}
+
+
+def console(stderr: bool = False) -> Console:
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    width = None if is_terminal else _PIPE_WIDTH
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
+    """A list has the form of the API's."""
+    if isinstance(value, BaseModel):
+        print(value.model_dump_json(indent=2))
+    else:
+        items = [item.model_dump(mode="json") for item in value]
+        print(json.dumps({"items": items, "next": None}, indent=2))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        grid.add_column(header, justify="right" if header in _NUMERIC else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(str(cell)) for cell in row))
+    return grid
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    units = (("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9))
+    unit, size = next((pair for pair in units if seconds >= 0.9995 * pair[1]), units[-1])
+    return f"{seconds / size:.3g} {unit}" if seconds < 100 else f"{seconds:.0f} s"
+
+
+def speed_up(task: TaskView) -> str:
+    if not task.default_latency_s or not task.best_latency_s:
+        return "-"
+    ratio = task.default_latency_s / task.best_latency_s
+    return f"{ratio:.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+
+
+def headline(job: JobView) -> str:
+    budget = f" of {job.trial_budget}" if job.trial_budget and not job.finished else ""
+    line = f"Job {job.id} ({job.name}) {job.state}: {job.trials}{budget} trials"
+    if job.started_at is not None:
+        elapsed = ((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds()
+        line += f" in {max(0, elapsed):.0f} s"
+    if job.stop_reason == "reused":
+        return f"{line}, answered by an earlier job (--no-reuse tunes again)"
+    if job.stop_reason not in (None, "cancelled"):
+        return f"{line} (stop reason: {job.stop_reason})"
+    return f"{line}, waiting for {job.waiting_for}" if job.waiting_for else line
+
+
+def describe_job(job: JobView) -> RenderableType:
+    headers = ("task", "trials", "failed", "default", "tuned", "speed-up", "GFLOP/s", "source")
+    notes = [Text(f"warning: {warning}", style="yellow") for warning in job.warnings]
+    return Group(Text(headline(job)), table(headers, map(_task_row, job.tasks)), *notes)
+
+
+def _task_row(task: TaskView) -> Sequence[object]:
+    best_s = task.best_latency_s
+    return (
+        task.name,
+        task.trials,
+        task.trials - task.outcomes["ok"],
+        duration(task.default_latency_s),
+        duration(best_s),
+        speed_up(task),
+        f"{task.flop_count / best_s / 1e9:.1f}" if best_s and task.flop_count else "-",
+        task.source if best_s else "-",
+    )
+
+
+class Progress:
+    """On standard error: a live table in a terminal, and a line now and then elsewhere."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._shown: object = None
+        self._shown_at = 0.0
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def show(self, job: JobView) -> None:
+        if self._console.is_terminal:
+            self._live.update(describe_job(job), refresh=True)
+            return
+        news = job.trials, job.waiting_for
+        if news != self._shown and time.monotonic() - self._shown_at >= _PLAIN_LINE_EVERY_S:
+            self._shown, self._shown_at = news, time.monotonic()
+            task = job.tasks[0]
+            best = f", best {duration(task.best_latency_s)} ({speed_up(task)})"
+            shows_best = len(job.tasks) == 1 and task.best_latency_s
+            print(headline(job) + (best if shows_best else ""), file=sys.stderr, flush=True)

@@ -1,0 +1,125 @@
+"""Commands that ask a server about its jobs, devices and operators."""
+
+import itertools
+import json
+from typing import Annotated
+
+import typer
+
+from tunefleet import catalog, output
+from tunefleet.cli import display
+from tunefleet.cli.options import (
+    AsJson,
+    JobId,
+    Out,
+    Overwrite,
+    Server,
+    client_settings,
+    find_server,
+    require_server,
+)
+from tunefleet.views import JobView
+
+commands = typer.Typer()
+
+
+@commands.command()
+def jobs(
+    context: typer.Context,
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 100,
+    as_json: AsJson = False,
+    server: Server = None,
+) -> None:
+    """List jobs, newest first."""
+    with require_server(client_settings(context, server)) as connection:
+        found = list(itertools.islice(connection.jobs(), limit))
+    if as_json:
+        display.print_json(found)
+    elif not found:
+        print("No jobs yet. Try: tunefleet submit matmul:m=512,n=512,k=512")
+    else:
+        rows = (
+            (j.id, j.name, j.state, len(j.tasks), j.trials, f"{j.created_at.astimezone():%F %R}")
+            for j in found
+        )
+        headers = ("job", "name", "state", "tasks", "trials", "created")
+        display.console().print(display.table(headers, rows))
+
+
+@commands.command()
+def status(
+    context: typer.Context, job: JobId, as_json: AsJson = False, server: Server = None
+) -> None:
+    """Show a job and its best times so far."""
+    with require_server(client_settings(context, server)) as connection:
+        _show(connection.job(job), as_json)
+
+
+@commands.command()
+def cancel(
+    context: typer.Context, job: JobId, as_json: AsJson = False, server: Server = None
+) -> None:
+    """Stop a job. What it has measured is kept, and can be exported."""
+    with require_server(client_settings(context, server)) as connection:
+        _show(connection.cancel(job), as_json)
+
+
+@commands.command()
+def export(
+    context: typer.Context,
+    job: JobId,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    server: Server = None,
+) -> None:
+    """Write a job's kernels and records: the best so far, if it is still running."""
+    with require_server(client_settings(context, server)) as connection:
+        job_id = connection.job(job).id
+        folder = out or output.default_folder(job_id)
+        output.check_folder(folder, overwrite)
+        names = output.write_export(connection.export(job_id), folder)
+    if as_json:
+        print(json.dumps({"job": job_id, "folder": str(folder), "files": names}, indent=2))
+    else:
+        print(f"Files in {folder}: {', '.join(names)}")
+
+
+@commands.command()
+def operators(context: typer.Context, as_json: AsJson = False, server: Server = None) -> None:
+    """List the catalog's operators and their parameters."""
+    with find_server(client_settings(context, server)) as connection:
+        found = list(connection.operators() if connection else catalog.OPERATORS.values())
+    if as_json:
+        display.print_json(found)
+        return
+    for operator in found:
+        print(f"{operator.name}: {operator.description}")
+        for parameter in operator.parameters:
+            default = "" if parameter.required else f" (default: {json.dumps(parameter.default)})"
+            print(f"  {parameter.name:<12}{parameter.description}{default}")
+        print(f"  {'dtype':<12}{', '.join(operator.dtypes)}")
+        print(f"  {'example':<12}{operator.example}\n")
+
+
+@commands.command()
+def devices(context: typer.Context, as_json: AsJson = False, server: Server = None) -> None:
+    """List the devices that measure workers have offered."""
+    with require_server(client_settings(context, server)) as connection:
+        found = list(connection.devices())
+    if as_json:
+        display.print_json(found)
+    elif not found:
+        print("No devices yet. Offer one with: tunefleet worker measure --device cpu")
+    else:
+        rows = ((d.device_class, d.host, d.name, d.state) for d in found)
+        display.console().print(display.table(("class", "host", "device", "state"), rows))
+
+
+def _show(job: JobView, as_json: bool) -> None:
+    if as_json:
+        display.print_json(job)
+        return
+    display.console().print(display.describe_job(job))
+    if job.error is not None:
+        print(f"error: {job.error.message}")

@@ -1,0 +1,52 @@
+"""The command line's entry point. It imports neither TVM nor the services."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import tunefleet
+from tunefleet.cli import job_commands, service_commands, tuning_commands
+from tunefleet.cli.options import Server
+from tunefleet.errors import TunefleetError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(tuning_commands.commands)
+app.add_typer(job_commands.commands)
+app.add_typer(service_commands.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tunefleet {tunefleet.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    context: typer.Context,
+    server: Server = None,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tune Apache TVM kernels, on this machine or on a cluster.
+
+    Try: tunefleet tune matmul:m=512,n=512,k=512 --seconds 20
+    """
+    context.obj = server
+
+
+def main() -> None:
+    # A shell starts background jobs with SIGINT ignored, yet `kill -INT` should still stop them.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        app(prog_name="tunefleet")
+    except TunefleetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

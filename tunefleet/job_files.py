@@ -1,0 +1,153 @@
+"""Turns WORKLOAD arguments into a job: catalog operators, scripts, IR JSON and job files."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunefleet import documents
+from tunefleet.errors import BadInput
+from tunefleet.spec import JobSpec, parse_job
+
+_SUFFIXES = (".py", ".json", ".yaml", ".yml", ".onnx")
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: JobSpec
+    uploads: list[bytes]
+    """The files whose ids the spec names."""
+
+
+def assemble(
+    arguments: Sequence[str],
+    overrides: Mapping[str, object],
+    dims: Sequence[str] = (),
+    inputs: Path | None = None,
+) -> Submission:
+    """`overrides` are job fields from flags; those that are None were not given."""
+    reader = _Reader()
+    for argument in arguments:
+        reader.read(argument, Path())
+    bound = _pairs(dims, "--dim", "seq=1,128")
+    upload = reader.upload(inputs) if inputs else None
+    for workload in reader.workloads:
+        if bound and isinstance(workload.setdefault("dims", {}), Mapping):
+            workload["dims"] = {**workload["dims"], **bound}
+        if upload:
+            workload["inputs"] = upload
+    given = {name: value for name, value in overrides.items() if value is not None}
+    for name in reader.disputed - given.keys():
+        raise BadInput(f"the job files disagree on '{name}'; set it in one, or with a flag")
+    spec = parse_job({**reader.fields, **given, "workloads": reader.workloads})
+    return Submission(spec, list(reader.uploads.values()))
+
+
+def read_operator(text: str) -> dict[str, Any]:
+    """`matmul:m=512,n=512,k=512,dtype=float16`, as a workload."""
+    name, _, listed = text.partition(":")
+    items = [item for item in listed.split(",") if item.strip()]
+    params = _pairs(items, name.strip(), "matmul:m=512,n=512,k=512")
+    dtype = params.pop("dtype", None)
+    return {"op": name, "params": params, "dtype": dtype}
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.workloads: list[dict[str, Any]] = []
+        self.fields: dict[str, Any] = {}
+        self.disputed: set[str] = set()
+        self.uploads: dict[str, bytes] = {}
+
+    def read(self, argument: str, folder: Path, inside_job_file: bool = False) -> None:
+        path = folder / Path(argument.strip()).expanduser()
+        suffix = path.suffix.lower()
+        if suffix not in _SUFFIXES:
+            if "=" not in argument and (suffix or "/" in argument):
+                raise BadInput(
+                    f"{argument}: a workload is an operator such as matmul:m=512,n=512,k=512, "
+                    "or a file ending in .py, .json or .yaml"
+                )
+            self.workloads.append(read_operator(argument))
+            return
+        if suffix == ".onnx":
+            raise BadInput(f"{path}: ONNX models are not supported; submit their kernels as TIR")
+        text = _read_text(path)
+        if suffix == ".py":
+            self.workloads.append({"tvmscript": text, "filename": path.name})
+            return
+        read = documents.read_json if suffix == ".json" else documents.read_yaml
+        document = read(text, str(path))
+        if isinstance(document, Mapping) and "root_index" in document:
+            self.workloads.append({"ir_json": text, "filename": path.name})
+        elif inside_job_file:
+            raise BadInput(f"{path}: a job file cannot include another; list its workloads instead")
+        else:
+            self._read_job(document, path)
+
+    def upload(self, path: Path) -> str:
+        content = _read_bytes(path)
+        key = hashlib.sha256(content).hexdigest()
+        self.uploads[key] = content
+        return key
+
+    def _read_job(self, document: object, path: Path) -> None:
+        if not isinstance(document, Mapping) or not isinstance(document.get("workloads"), list):
+            raise BadInput(
+                f"{path}: a job file needs a 'workloads' list, and IR must come from "
+                "tvm.ir.save_json; this is neither"
+            )
+        for name, value in document.items():
+            if name != "workloads" and self.fields.setdefault(name, value) != value:
+                self.disputed.add(name)
+        for entry in document["workloads"]:
+            if isinstance(entry, str):
+                self.read(entry, path.parent, inside_job_file=True)
+            elif isinstance(entry, Mapping):
+                self.workloads.append(self._with_files(dict(entry), path.parent))
+            else:
+                raise BadInput(f"{path}: each workload is a string or a mapping, not {entry!r}")
+
+    def _with_files(self, workload: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Put in the content of the files that the workload names."""
+
+        def path_in(field: str, suffix: str) -> Path | None:
+            value = workload.get(field)
+            if not isinstance(value, str) or "\n" in value.strip():
+                return None
+            path = folder / Path(value.strip()).expanduser()
+            return path if path.suffix.lower() == suffix else None
+
+        for field, suffix in (("tvmscript", ".py"), ("ir_json", ".json")):
+            if path := path_in(field, suffix):
+                workload = {"filename": path.name, **workload, field: _read_text(path)}
+        if path := path_in("inputs", ".npz"):
+            workload["inputs"] = self.upload(path)
+        return workload
+
+
+def _pairs(items: Sequence[str], label: str, example: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for item in items:
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not (name and equals and value):
+            raise BadInput(f"{label}: '{item.strip()}' is not NAME=VALUE (as in {example})")
+        if name in pairs:
+            raise BadInput(f"{label}: '{name}' is given twice; give it once, as in {example}")
+        pairs[name] = value
+    return pairs
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read ({error.strerror}); check the path") from None
+    if not content:
+        raise BadInput(f"{path} is empty; check that it was saved")
+    return content
+
+
+def _read_text(path: Path) -> str:
+    return documents.decode(_read_bytes(path), str(path))

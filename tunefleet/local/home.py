@@ -1,0 +1,164 @@
+"""`TUNEFLEET_HOME`: the admin token, and the cluster that is running there."""
+
+import os
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from pydantic import BaseModel
+
+from tunefleet.errors import BadInput, Conflict
+from tunefleet.settings import Settings
+
+if sys.platform != "win32":
+    import fcntl
+
+_POLL_S = 0.05
+_LOCK_ATTEMPTS = 4
+
+
+class ClusterBusy(Conflict):
+    """Another cluster holds this home."""
+
+    exit_code = 2
+
+
+class Running(BaseModel):
+    url: str
+    token: str
+    database_url: str
+    broker_url: str
+
+
+class Home:
+    def __init__(self, settings: Settings) -> None:
+        self.path = settings.home
+        self.log_file = self.path / "cluster.log"
+        self._settings = settings
+        self._record = self.path / "cluster.json"
+
+    def admin_token(self) -> str:
+        """The one that was set, else the one stored here, which is generated on first use."""
+        if self._settings.admin_token is not None:
+            return self._settings.admin_token.get_secret_value()
+        stored = self.path / "admin-token"
+        if not stored.exists():
+            draft = self._write_draft(f"tf_{secrets.token_hex(24)}\n")
+            # A link, so that of two processes that get here at once, both keep the first's token.
+            with suppress(FileExistsError):
+                os.link(draft, stored)
+            draft.unlink()
+        if not (token := stored.read_text().strip()):
+            raise BadInput(f"{stored} is empty; delete it to have a new token generated")
+        return token
+
+    def running(self) -> Running | None:
+        """A record whose lock is free was left by a cluster that was killed."""
+        while sys.platform == "linux" and self._is_locked():
+            with suppress(FileNotFoundError):
+                return Running.model_validate_json(self._record.read_bytes())
+            # It is starting or stopping.
+            time.sleep(_POLL_S)
+        return None
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._lock_file("cluster.lock") as lock:
+            # More than once, because `running` holds it for an instant.
+            for _ in range(_LOCK_ATTEMPTS):
+                if _try_lock(lock, fcntl.LOCK_EX):
+                    break
+                time.sleep(_POLL_S)
+            else:
+                raise ClusterBusy(
+                    f"a cluster is already running in {self.path}; use it, stop it, "
+                    "or set another TUNEFLEET_HOME"
+                )
+            self.withdraw()
+            try:
+                yield
+            finally:
+                self.withdraw()
+
+    def announce(self, running: Running) -> None:
+        self._write_draft(running.model_dump_json()).replace(self._record)
+
+    def withdraw(self) -> None:
+        self._record.unlink(missing_ok=True)
+
+    @contextmanager
+    def visit(self) -> Iterator[Running | None]:
+        """The running cluster. If `tune` started it, it stays up until its visitors have left."""
+        if (running := self.running()) is None:
+            yield None
+            return
+        with self._lock_file("visitors.lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            if self._record.exists():
+                yield running
+                return
+        with self.visit() as successor:
+            yield successor
+
+    def wait_for_visitors(self, meanwhile: Callable[[], None]) -> None:
+        """Then withdraws the cluster, so that no others come."""
+        with self._lock_file("visitors.lock") as lock:
+            while not _try_lock(lock, fcntl.LOCK_EX):
+                meanwhile()
+                time.sleep(_POLL_S)
+            self.withdraw()
+
+    def _is_locked(self) -> bool:
+        try:
+            with (self.path / "cluster.lock").open("rb") as lock:
+                return not _try_lock(lock, fcntl.LOCK_SH)
+        except OSError:
+            return False
+
+    def _lock_file(self, name: str) -> IO[bytes]:
+        with self._usable():
+            return (self.path / name).open("ab")
+
+    def _write_draft(self, text: str) -> Path:
+        draft = self.path / f".draft-{secrets.token_hex(8)}"
+        with self._usable():
+            draft.touch(mode=0o600)
+            draft.write_text(text)
+        return draft
+
+    @contextmanager
+    def _usable(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise BadInput(
+                f"{self.path} cannot be used ({error.strerror}); set another TUNEFLEET_HOME"
+            ) from None
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=512)
+    except OSError as error:
+        raise BadInput(
+            f"cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}); "
+            "choose another --port or --host"
+        ) from None
+    # Accepted sockets inherit this. Without it, each small answer waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _try_lock(file: IO[bytes], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

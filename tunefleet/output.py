@@ -1,0 +1,54 @@
+"""Writes an export into a folder."""
+
+import io
+import json
+import os
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+from tunefleet.errors import BadInput, TunefleetError
+
+
+def default_folder(job_id: str) -> Path:
+    return Path("tunefleet-out", job_id)
+
+
+def check_folder(folder: Path, overwrite: bool) -> None:
+    """Called before tuning too, so that a bad path costs no run."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise BadInput(f"{existing} is not a folder; choose another --out")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise BadInput(f"{existing} cannot be written to; choose another --out")
+    if existing == folder and not overwrite and any(folder.iterdir()):
+        raise BadInput(f"{folder} is not empty; choose another --out, or add --overwrite")
+
+
+def write_export(archive: bytes, folder: Path) -> list[str]:
+    """Replaces an earlier export's files and leaves all others. Returns the names written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        stale = _earlier_kernels(folder)
+        with zipfile.ZipFile(io.BytesIO(archive)) as files:
+            names = [name for name in files.namelist() if name == Path(name).name]
+            for name in names:
+                # By rename: overwriting a library in place would crash whoever has it loaded.
+                draft = folder / f".{name}.partial"
+                draft.write_bytes(files.read(name))
+                draft.replace(folder / name)
+        for name in stale - set(names):
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise TunefleetError(
+            f"{folder} could not be written ({error.strerror}); the results are kept, so run "
+            "`tunefleet export` with another --out"
+        ) from None
+    return sorted(names)
+
+
+def _earlier_kernels(folder: Path) -> set[str]:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        kernels = json.loads((folder / "result.json").read_bytes())["kernels"]
+        return {Path(kernel["file"]).name for kernel in kernels}
+    return set()

@@ -1,0 +1,1 @@
+"""The build worker: it compiles a batch's traces, several at once."""

@@ -1,0 +1,77 @@
+"""Builds one batch at a time, spreading its traces over supervised children."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Any
+
+from tunefleet import steps
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import ChildOptions, Fault, Step
+from tunefleet.kernel import EMPTY_TRACE
+from tunefleet.queues import BuildMessage
+from tunefleet.settings import Settings
+from tunefleet_db import results
+from tunefleet_db.engine import Database
+from tunefleet_db.models import Batch, Workload
+from tunefleet_workers import faults
+from tunefleet_workers.lease import Lease, Leaser
+
+
+class Builder:
+    def __init__(self, settings: Settings, nursery: str, worker_id: str, child_count: int) -> None:
+        options = ChildOptions(settings.build_memory_mb << 20, settings.lock_dir, turn="shared")
+        children = [Child(nursery, options) for _ in range(child_count)]
+        self._idle: SimpleQueue[Child] = SimpleQueue()
+        for child in children:
+            self._idle.put(child)
+        self._child_count = child_count
+        self._database = Database(settings.database)
+        self._leaser = Leaser(self._database, worker_id, "build", settings.lease_s, children)
+
+    def __call__(self, payload: dict[str, Any]) -> str:
+        message = BuildMessage.model_validate(payload)
+        return self._leaser.run(message.batch, lambda lease: self._build_batch(lease, message))
+
+    def _build_batch(self, lease: Lease, message: BuildMessage) -> str:
+        with self._database.read() as session:
+            link = session.get_one(Batch, message.batch).link
+            limit_s = link.job.build_timeout_s
+            request = steps.BuildRequest(
+                session.get_one(Workload, message.workload).module_json,
+                link.task.device_class.hardware.target,
+                EMPTY_TRACE,
+            )
+        with ThreadPoolExecutor(self._child_count) as threads:
+            pending = [
+                threads.submit(self._build_trial, trial_id, replace(request, trace=trace), limit_s)
+                for trial_id, trace in message.traces.items()
+            ]
+            reference = None
+            if message.kind == "reference":
+                # Some functions cannot be widened. The function as submitted then stands in.
+                with suppress(Fault):
+                    reference = self._run(steps.BUILD_REFERENCE, request, limit_s)[0]
+            builds = [future.result() for future in pending]
+        lease.write(lambda session, batch: results.record_builds(session, batch, builds, reference))
+        return f"built {sum(built.binary is not None for built in builds)} of {len(builds)}"
+
+    def _build_trial(
+        self, trial_id: int, request: steps.BuildRequest, limit_s: float
+    ) -> results.Built:
+        try:
+            binary, build_s = self._run(steps.BUILD, request, limit_s)
+        except Fault as fault:
+            outcome, error = faults.while_building(fault, limit_s)
+            return results.Built(trial_id, None, outcome=outcome, error=error)
+        return results.Built(trial_id, build_s, binary)
+
+    def _run(
+        self, step: Step[steps.BuildRequest, bytes], request: steps.BuildRequest, limit_s: float
+    ) -> tuple[bytes, float]:
+        child = self._idle.get()
+        try:
+            return child.run(step, request, limit_s), child.last_step_s
+        finally:
+            self._idle.put(child)

@@ -1,0 +1,116 @@
+"""Runs a Celery worker on one queue, and keeps its row in the database alive."""
+
+import logging
+import os
+import socket
+import threading
+import uuid
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import psutil
+from celery import signals
+from celery.exceptions import SecurityWarning
+
+from tunefleet import queues
+from tunefleet.errors import Unreachable
+from tunefleet.service import Launch
+from tunefleet.settings import Settings
+from tunefleet_db import fleet
+from tunefleet_db.engine import Database
+from tunefleet_db.models import Stage, Worker
+
+Handler = Callable[[dict[str, Any]], str]
+"""Works on one message, and returns a line that says what came of it."""
+
+_BEATS_PER_LEASE = 5
+
+log = logging.getLogger(__name__)
+
+
+def new_worker(
+    launch: Launch, stage: Stage, queue: str, slots: int, device_id: int | None = None
+) -> Worker:
+    return Worker(
+        id=uuid.uuid4().hex,
+        stage=stage,
+        queue=queue,
+        slots=slots,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        supervisor_pid=launch.supervisor_pid,
+        device_id=device_id,
+    )
+
+
+def consume(
+    settings: Settings, worker: Worker, label: str, make_handler: Callable[[], Handler]
+) -> None:
+    """`make_handler` is called once in each of Celery's pool processes."""
+    app = queues.create_app(settings.broker)
+    handler = cache(make_handler)
+
+    def work(message: dict[str, Any]) -> str:
+        summary = handler()(message)
+        log.debug("batch %s of job %s: %s", message["batch"], message["job"], summary)
+        return summary
+
+    app.task(name=queues.BUILD_TASK if worker.stage == "build" else queues.MEASURE_TASK)(work)
+    # Celery's warning about root advises a flag that this program does not have.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
+    heartbeat = _Heartbeat(settings, worker)
+    signals.worker_ready.connect(lambda **_: heartbeat.start(), weak=False)
+    signals.worker_shutting_down.connect(lambda **_: heartbeat.stopping.set(), weak=False)
+    log.info("%s takes batches from %s", label, worker.queue)
+    try:
+        # Prefork, because the solo pool sends no heartbeats while it works.
+        app.Worker(
+            hostname=f"{label}.{worker.pid}@{worker.host}",
+            queues=[worker.queue],
+            pool_cls="prefork",
+            concurrency=worker.slots,
+            without_gossip=True,
+            without_mingle=True,
+            quiet=True,
+            loglevel="WARNING",
+        ).start()
+    finally:
+        heartbeat.leave()
+
+
+class _Heartbeat(threading.Thread):
+    def __init__(self, settings: Settings, worker: Worker) -> None:
+        super().__init__(name="heartbeat", daemon=True)
+        self.stopping = threading.Event()
+        self._worker = worker
+        self._lease_s = settings.lease_s
+        # Celery forks from this process, and a connection must never cross a fork.
+        self._database = Database(settings.database, pooled=False)
+        self._connected = threading.Lock()
+        release = self._connected.release
+        os.register_at_fork(
+            before=self._connected.acquire, after_in_parent=release, after_in_child=release
+        )
+
+    def run(self) -> None:
+        with suppress(Unreachable), self._connected, self._database.write() as session:
+            for other in fleet.workers_on(session, self._worker.host):
+                if not psutil.pid_exists(other.pid):
+                    fleet.forget_worker(session, other.id)
+        first = True
+        while not self.stopping.is_set():
+            try:
+                with self._connected, self._database.write(notify=first) as session:
+                    fleet.beat(session, self._worker, self._lease_s)
+                first = False
+            except Exception as error:
+                log.warning("%s", error)
+            self.stopping.wait(self._lease_s / _BEATS_PER_LEASE)
+
+    def leave(self) -> None:
+        self.stopping.set()
+        with suppress(Unreachable), self._connected, self._database.write() as session:
+            fleet.forget_worker(session, self._worker.id)

@@ -1,0 +1,26 @@
+"""Turns a child's fault into a trial's outcome and error text."""
+
+from tunefleet.child.protocol import Fault
+from tunefleet.kernel import Outcome
+
+
+def while_building(fault: Fault, limit_s: float) -> tuple[Outcome, str]:
+    outcome: Outcome = "build_timeout" if fault.kind == "timeout" else "build_error"
+    return outcome, _explain(fault, "building", limit_s, "build")
+
+
+def while_running(fault: Fault, limit_s: float) -> tuple[Outcome, str]:
+    outcome: Outcome = "run_timeout" if fault.kind == "timeout" else "run_error"
+    return outcome, _explain(fault, "running", limit_s, "run")
+
+
+def _explain(fault: Fault, activity: str, limit_s: float, prefix: str) -> str:
+    if fault.kind == "timeout":
+        return (
+            f"timed out while {activity}, after {limit_s:g} s; "
+            f"raise {prefix}_timeout_s to allow longer"
+        )
+    if fault.kind == "memory":
+        setting = f"TUNEFLEET_{prefix.upper()}_MEMORY_MB"
+        return f"{fault} while {activity}; raise the worker's {setting} to allow more"
+    return f"while {activity}: {fault}"

@@ -1,0 +1,92 @@
+"""A worker's hold on one batch, from the claim to the last write."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from sqlalchemy.orm import Session
+
+from tunefleet.child.handle import Aborted, Child
+from tunefleet.child.serve import describe_error
+from tunefleet.errors import Unreachable
+from tunefleet_db import batches
+from tunefleet_db.engine import Database
+from tunefleet_db.models import Batch, Stage
+
+_RENEWAL_S = 1.0
+"""Also how soon a worker learns that its batch was cancelled."""
+
+log = logging.getLogger(__name__)
+
+
+class Lease:
+    def __init__(self, database: Database, claim: batches.Claim, lease_s: float) -> None:
+        self.batch_id = claim.batch_id
+        self._database = database
+        self._claim = claim
+        self._lease_s = lease_s
+
+    def write(self, record: Callable[[Session, Batch], None]) -> None:
+        """Raises `LeaseLost`. Results are worth waiting out a database's restart for."""
+        while True:
+            try:
+                with self._database.write() as session:
+                    return record(session, batches.hold(session, self._claim))
+            except Unreachable as error:
+                log.warning("%s", error)
+                time.sleep(_RENEWAL_S)
+
+    def renew_until(self, finished: threading.Event, children: Sequence[Child]) -> None:
+        while not finished.wait(min(_RENEWAL_S, self._lease_s / 3)):
+            try:
+                with suppress(Unreachable), self._database.write(notify=False) as session:
+                    batches.renew(session, self._claim, self._lease_s)
+            except batches.LeaseLost:
+                if not finished.wait(0.05):
+                    for child in children:
+                        child.abort()
+                return
+
+
+class Leaser:
+    """Claims batches for one of a worker's slots."""
+
+    def __init__(
+        self,
+        database: Database,
+        worker_id: str,
+        stage: Stage,
+        lease_s: float,
+        children: Sequence[Child],
+    ) -> None:
+        self._database = database
+        self._worker_id = worker_id
+        self._stage: Stage = stage
+        self._lease_s = lease_s
+        self._children = children
+
+    def run(self, batch_id: int, work: Callable[[Lease], str]) -> str:
+        with self._database.write(notify=False) as session:
+            claim = batches.claim(session, batch_id, self._stage, self._worker_id, self._lease_s)
+        if claim is None:
+            return "nothing to do: the message was late or a duplicate"
+        lease, finished = Lease(self._database, claim, self._lease_s), threading.Event()
+        renewer = threading.Thread(target=lease.renew_until, args=(finished, self._children))
+        renewer.start()
+        try:
+            return work(lease)
+        except (Aborted, batches.LeaseLost):
+            return "dropped: the batch was cancelled, or has passed to another worker"
+        except Exception as error:
+            cause = describe_error(error)
+            log.error("giving batch %s back: %s", batch_id, cause)
+            with suppress(batches.LeaseLost):
+                lease.write(lambda session, batch: batches.give_back(session, batch, cause))
+            return f"given back: {cause}"
+        finally:
+            finished.set()
+            renewer.join()
+            for child in self._children:
+                child.resume()

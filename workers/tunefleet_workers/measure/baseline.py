@@ -1,0 +1,71 @@
+"""A task's baseline: its reference, its default tolerance, and the function as submitted."""
+
+import math
+from dataclasses import dataclass, replace
+
+from tunefleet import dtypes
+from tunefleet.child.protocol import Fault
+from tunefleet.kernel import Signature, Tolerance
+from tunefleet_db.results import Measured
+from tunefleet_workers import faults
+from tunefleet_workers.measure.device import Device
+from tunefleet_workers.measure.messages import ReferenceRequest, Setup, TrialRequest
+
+_REFERENCE_TIME_FACTOR = 10
+"""The reference runs once a task, in float64 and barely scheduled, so it gets longer."""
+_ROUNDING_AT_MOST = Tolerance(rtol=0.15)
+_LOOSEST_RTOL = 0.25
+_MARGIN_OVER_DEFAULT = 3
+
+
+@dataclass(frozen=True)
+class Baseline:
+    default: Measured
+    reference: bytes | None = None
+    """None if the function could not be run at all; `default` then says why."""
+    rtol: float = 0.0
+
+
+def establish(
+    device: Device,
+    setup: Setup,
+    trial_id: int,
+    default: bytes,
+    widened: bytes | None,
+    limit_s: float,
+) -> Baseline:
+    """Prefer the float64 reference. Where it differs by more than rounding, as after `floor`
+    or a cast to integers, the function as submitted defines the result."""
+    attempts = [(widened, True), (default, False)] if widened else [(default, False)]
+    for binary, is_widened in attempts:
+        device.load(setup)
+        request = ReferenceRequest(binary, is_widened, _REFERENCE_TIME_FACTOR * limit_s)
+        try:
+            reference = device.compute_reference(request)
+        except Fault as fault:
+            measured = Measured(trial_id, *faults.while_running(fault, request.limit_s))
+            if fault.kind == "timeout":
+                break
+            continue
+        device.load(replace(setup, reference=reference))
+        measured = device.measure(trial_id, TrialRequest(default, limit_s, _ROUNDING_AT_MOST))
+        if measured.outcome in ("ok", "run_timeout"):
+            return Baseline(measured, reference, default_rtol(setup.signature, measured))
+    return Baseline(measured)
+
+
+def default_rtol(signature: Signature, default: Measured) -> float:
+    """By type, widened for long sums and for functions that round worse than that as submitted."""
+    outputs = [argument for argument in signature.arguments if argument.role != "input"]
+    formats = [dtypes.FLOATS[output.dtype] for output in outputs if output.dtype in dtypes.FLOATS]
+    if not formats:
+        return 0.0
+    terms = signature.flop_count / sum(output.size for output in outputs)
+    # A 16-bit result may have been summed in float32; if not, the default's own error shows it.
+    epsilon = min(max(form.epsilon for form in formats), dtypes.FLOATS["float32"].epsilon)
+    candidates = (
+        *(form.tolerance for form in formats),
+        2 * epsilon * math.sqrt(terms),
+        _MARGIN_OVER_DEFAULT * (default.relative_error or 0),
+    )
+    return min(max(candidates), _LOOSEST_RTOL)

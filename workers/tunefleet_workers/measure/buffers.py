@@ -1,0 +1,132 @@
+"""The tensors that kernels run on, and the stored form of a reference."""
+
+import ctypes
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+
+from tunefleet import dtypes, tensors
+from tunefleet.kernel import Argument
+from tunefleet.tensors import Array
+from tunefleet_workers.measure import accuracy
+from tunefleet_workers.measure.messages import Setup, Verdict
+
+_SEED = 20_000
+_INTEGER_POISON = 0x5A
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the seeded inputs are drawn."""
+
+    positive: bool = False
+    """For functions such as `log`, which negative inputs would turn into NaN."""
+    fill_outputs: bool = False
+    """For functions that leave part of an output alone, or read it after all."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    recipe: Recipe
+    outputs: dict[int, Array]
+
+    def to_bytes(self) -> bytes:
+        stream = io.BytesIO()
+        arrays = {f"output{position}": array for position, array in self.outputs.items()}
+        recipe = np.array([self.recipe.positive, self.recipe.fill_outputs])
+        np.savez(stream, allow_pickle=False, recipe=recipe, **arrays)
+        return stream.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Reference":
+        with np.load(io.BytesIO(content)) as archive:
+            names = [name for name in archive.files if name.startswith("output")]
+            outputs = {int(name.removeprefix("output")): archive[name] for name in names}
+            return cls(Recipe(*archive["recipe"].tolist()), outputs)
+
+
+class Buffers:
+    """One tensor for each parameter. `widened` makes the floats float64, with the same values."""
+
+    def __init__(self, setup: Setup, recipe: Recipe, widened: bool = False) -> None:
+        self._arguments = setup.signature.arguments
+        samples = tensors.read_samples(setup.samples, "inputs") if setup.samples else {}
+        self._initial = [
+            _initial_value(setup, position, recipe, samples)
+            for position in range(len(self._arguments))
+        ]
+        types = [
+            "float64" if widened and argument.dtype in dtypes.FLOATS else argument.dtype
+            for argument in self._arguments
+        ]
+        shapes = [argument.shape for argument in self._arguments]
+        self.tensors = [tvm.runtime.empty(*pair) for pair in zip(shapes, types, strict=True)]
+        self._views = [_view(*pair) for pair in zip(self.tensors, types, strict=True)]
+        self.reset("input", "inout", "output")
+
+    def reset(self, *roles: str) -> None:
+        """Restore the initial values, and poison what has none."""
+        for argument, view, initial in zip(
+            self._arguments, self._views, self._initial, strict=True
+        ):
+            if argument.role not in roles:
+                continue
+            if initial is not None:
+                view[...] = initial
+            else:
+                view[...] = np.nan if argument.dtype in dtypes.FLOATS else _INTEGER_POISON
+
+    def outputs(self) -> dict[int, Array]:
+        """Copies of the results, with 16-bit floats as float32 so as not to round them again."""
+        return {
+            position: self._views[position].astype(_stored_type(argument))
+            for position, argument in enumerate(self._arguments)
+            if argument.role != "input"
+        }
+
+    def check(self, reference: Reference) -> Verdict:
+        for argument, view, initial in zip(
+            self._arguments, self._views, self._initial, strict=True
+        ):
+            if argument.role == "input" and initial is not None and _differ(view, initial):
+                return Verdict(None, None, f"it overwrote its input {argument.name}")
+        return accuracy.worst_of(
+            [
+                accuracy.compare(self._arguments[position], self._views[position], expected)
+                for position, expected in reference.outputs.items()
+            ]
+        )
+
+
+def _initial_value(
+    setup: Setup, position: int, recipe: Recipe, samples: dict[str, Array]
+) -> Array | None:
+    argument, conditions = setup.signature.arguments[position], setup.conditions
+    # A bool has no value to spare as poison.
+    if argument.role == "output" and not recipe.fill_outputs and argument.dtype != "bool":
+        return None
+    if argument.role != "output" and position in conditions.sample_names:
+        sample = samples[conditions.sample_names[position]]
+        return sample.astype(tensors.numpy_type(argument.dtype), order="C")
+    low, high = conditions.ranges.get(position) or tensors.default_range(argument, recipe.positive)
+    return tensors.random_array(argument, _SEED + position, low, high)
+
+
+def _view(tensor: tvm.runtime.Tensor, dtype: str) -> Array:
+    """DLPack would do, but NumPy does not accept bfloat16 through it."""
+    element, shape = tensors.numpy_type(dtype), tuple(tensor.shape)
+    size = int(np.prod(shape, dtype=np.int64)) * element.itemsize
+    memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    return np.ndarray(shape, element, memoryview(memory))
+
+
+def _stored_type(argument: Argument) -> str:
+    return "float32" if argument.dtype in ("float16", "bfloat16") else argument.dtype
+
+
+def _differ(left: Array, right: Array) -> bool:
+    """By their bits, so that a NaN equals itself."""
+    bits = f"u{left.itemsize}"
+    return not np.array_equal(left.reshape(-1).view(bits), right.reshape(-1).view(bits))

@@ -1,0 +1,71 @@
+"""A device, as the measure worker drives it: faults and verdicts become results."""
+
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import Fault
+from tunefleet.kernel import Tolerance
+from tunefleet_db.results import Measured
+from tunefleet_workers import faults
+from tunefleet_workers.measure import messages
+
+_OVERHEAD_LIMIT_S = 120.0
+"""For making and comparing tensors, which does not count against a kernel's own time limit."""
+
+
+class Device:
+    def __init__(self, child: Child) -> None:
+        self._child = child
+        self._loaded: object = None
+
+    def has_loaded(self, key: object) -> bool:
+        return key is not None and key == self._loaded
+
+    def load(self, setup: messages.Setup, key: object = None) -> None:
+        """Start a fresh runner, so that nothing is left over from another task."""
+        self._loaded = key
+        self._child.set_up_with(messages.SET_UP, setup, _OVERHEAD_LIMIT_S)
+        # The tensors, their initial values, a float64 copy and the reference.
+        self._child.extra_memory_bytes = 12 * setup.signature.nbytes
+
+    def restart(self) -> None:
+        self._child.close()
+
+    def measure(self, trial_id: int, request: messages.TrialRequest) -> Measured:
+        try:
+            reply = self._child.run(messages.RUN_TRIAL, request, _total_limit(request.limit_s))
+        except Fault as fault:
+            return Measured(trial_id, *faults.while_running(fault, request.limit_s))
+        verdict = reply.verdict
+        result = Measured(
+            trial_id,
+            "ok",
+            relative_error=verdict.relative_error,
+            absolute_error=verdict.absolute_error,
+            samples_s=reply.samples_s,
+            anchor_samples_s=reply.anchor_samples_s,
+        )
+        if not request.tolerance.accepts(verdict.relative_error, verdict.absolute_error):
+            result.outcome, result.error = "wrong_result", _explain(verdict, request.tolerance)
+            # A wrong kernel may also have written where it should not.
+            self.restart()
+        return result
+
+    def compute_reference(self, request: messages.ReferenceRequest) -> bytes:
+        return self._child.run(messages.COMPUTE_REFERENCE, request, _total_limit(request.limit_s))
+
+    def race(self, request: messages.RaceRequest, limit_s: float) -> messages.RaceReply:
+        return self._child.run(
+            messages.RACE, request, _total_limit(limit_s * len(request.binaries))
+        )
+
+
+def _total_limit(run_limit_s: float) -> float:
+    return _OVERHEAD_LIMIT_S + 6 * run_limit_s
+
+
+def _explain(verdict: messages.Verdict, tolerance: Tolerance) -> str:
+    if verdict.relative_error is None:
+        return verdict.detail
+    return (
+        f"its relative error is {verdict.relative_error:.3g}, over the tolerance of "
+        f"{tolerance.rtol:.3g}: {verdict.detail}"
+    )

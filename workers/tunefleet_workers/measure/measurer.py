@@ -1,0 +1,141 @@
+"""Measures one batch at a time on one device."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import ChildOptions
+from tunefleet.queues import BatchMessage
+from tunefleet.settings import Settings
+from tunefleet_db import batches, blobs, results, trials
+from tunefleet_db.engine import Database
+from tunefleet_db.models import Batch, Task
+from tunefleet_workers.lease import Lease, Leaser
+from tunefleet_workers.measure import baseline, final_race
+from tunefleet_workers.measure.device import Device
+from tunefleet_workers.measure.messages import Setup, TrialRequest
+
+_WRITE_INTERVAL_S = 1.0
+"""The most measuring that a crash can cost."""
+
+
+@dataclass
+class _Work:
+    requests: dict[int, TrialRequest]
+    """By trial."""
+    widened: bytes | None
+    setup: Setup | None
+    """Only for a reference batch. For the others, the device has been loaded."""
+
+
+class Measurer:
+    def __init__(
+        self,
+        settings: Settings,
+        nursery: str,
+        worker_id: str,
+        device_id: int,
+        cores: tuple[int, ...],
+    ) -> None:
+        options = ChildOptions(settings.run_memory_mb << 20, settings.lock_dir, "exclusive", cores)
+        child = Child(nursery, options)
+        self._device = Device(child)
+        self._device_id = device_id
+        self._database = Database(settings.database)
+        self._leaser = Leaser(self._database, worker_id, "measure", settings.lease_s, [child])
+
+    def __call__(self, payload: dict[str, Any]) -> str:
+        message = BatchMessage.model_validate(payload)
+        work = {"trials": self._trials, "reference": self._reference, "race": self._race}
+        return self._leaser.run(message.batch, work[message.kind])
+
+    def _trials(self, lease: Lease) -> str:
+        outcomes: Counter[str] = Counter()
+        while requests := self._fetch(lease).requests:
+            measured = self._measure_for_a_while(requests)
+            lease.write(partial(results.record_trials, device_id=self._device_id, results=measured))
+            outcomes.update(result.outcome for result in measured)
+            if len(measured) == len(requests):
+                break
+        return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+
+    def _measure_for_a_while(self, requests: dict[int, TrialRequest]) -> list[results.Measured]:
+        measured, deadline = [], time.monotonic() + _WRITE_INTERVAL_S
+        best_ratio = min(request.best_ratio for request in requests.values())
+        for trial_id, request in requests.items():
+            result = self._device.measure(trial_id, replace(request, best_ratio=best_ratio))
+            if result.outcome == "ok":
+                best_ratio = min(best_ratio, result.anchor_ratio or best_ratio)
+            measured.append(result)
+            if time.monotonic() > deadline:
+                break
+        return measured
+
+    def _reference(self, lease: Lease) -> str:
+        work = self._fetch(lease)
+        if work.setup is None or not work.requests:
+            raise batches.LeaseLost
+        ((trial_id, request),) = work.requests.items()
+        found = baseline.establish(
+            self._device, work.setup, trial_id, request.binary, work.widened, request.limit_s
+        )
+        if found.reference is None:
+            error = f"the function as submitted cannot be checked: {found.default.error}"
+            default = replace(found.default, samples_s=[])
+            lease.write(partial(results.record_no_reference, default=default, error=error))
+            return error
+        lease.write(
+            partial(
+                results.record_reference,
+                device_id=self._device_id,
+                default=found.default,
+                reference=found.reference,
+                default_rtol=found.rtol,
+            )
+        )
+        return f"reference stored; default {found.default.outcome}"
+
+    def _race(self, lease: Lease) -> str:
+        placings = final_race.run_race(self._device, self._fetch(lease).requests, lease.batch_id)
+        lease.write(partial(results.record_race, device_id=self._device_id, placings=placings))
+        return f"raced {len(placings)} finalists"
+
+    def _fetch(self, lease: Lease) -> _Work:
+        with self._database.read() as session:
+            batch = session.get_one(Batch, lease.batch_id)
+            link, task = batch.link, batch.link.task
+            leader = next(iter(trials.leaders(session, link, 1)), None)
+            best_ratio = (leader and leader.anchor_ratio) or 1.0
+            requests = {
+                trial.id: TrialRequest(
+                    blobs.get(session, trial.binary_blob),
+                    link.job.run_timeout_s,
+                    link.tolerance,
+                    best_ratio,
+                )
+                for trial in batches.members(session, batch)
+                if trial.binary_blob is not None
+            }
+            if batch.kind == "reference":
+                return _Work(requests, _blob(session, batch.binary_blob), _setup(session, task))
+            anchor = trials.anchor_of(session, task.id)
+            key = task.id, task.reference_blob, anchor.binary_blob if anchor else None
+            if not self._device.has_loaded(key):
+                self._device.load(_setup(session, task, *key[1:]), key)
+            return _Work(requests, None, None)
+
+
+def _setup(
+    session: Session, task: Task, reference: str | None = None, anchor: str | None = None
+) -> Setup:
+    contents = (_blob(session, key) for key in (task.inputs_blob, reference, anchor))
+    return Setup(task.workload.signature, task.conditions, *contents)
+
+
+def _blob(session: Session, key: str | None) -> bytes | None:
+    return None if key is None else blobs.get(session, key)

@@ -1,0 +1,72 @@
+"""What a measure worker asks of its runner, the child that touches kernels."""
+
+from dataclasses import dataclass, field
+
+from tunefleet.child.protocol import Step
+from tunefleet.kernel import Conditions, Signature, Tolerance
+
+_RUNNER = "tunefleet_workers.measure.runner"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A task's data, loaded once for each runner process."""
+
+    signature: Signature
+    conditions: Conditions
+    samples: bytes | None
+    reference: bytes | None
+    anchor: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The errors are None if no tolerance could accept the result."""
+
+    relative_error: float | None
+    absolute_error: float | None
+    detail: str
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    binary: bytes
+    limit_s: float
+    tolerance: Tolerance
+    best_ratio: float = 1.0
+    """The leader's time over the anchor's. It decides how carefully a candidate is timed."""
+    timed: bool = True
+
+
+@dataclass(frozen=True)
+class TrialReply:
+    verdict: Verdict
+    samples_s: list[float] = field(default_factory=list)
+    anchor_samples_s: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ReferenceRequest:
+    binary: bytes
+    widened: bool
+    limit_s: float
+
+
+@dataclass(frozen=True)
+class RaceRequest:
+    binaries: list[bytes]
+    seed: int
+
+
+@dataclass(frozen=True)
+class RaceReply:
+    """One sample a round for each finalist, in the order given."""
+
+    samples_s: list[list[float]]
+    anchor_samples_s: list[float]
+
+
+SET_UP = Step[Setup, None](_RUNNER, "set_up")
+RUN_TRIAL = Step[TrialRequest, TrialReply](_RUNNER, "run_trial")
+COMPUTE_REFERENCE = Step[ReferenceRequest, bytes](_RUNNER, "compute_reference")
+RACE = Step[RaceRequest, RaceReply](_RUNNER, "race")

@@ -1,0 +1,141 @@
+"""The measure worker's child. It needs only TVM's runtime."""
+
+import math
+import random
+import statistics
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from tunefleet.child.serve import time_limit
+from tunefleet_workers.measure import timing
+from tunefleet_workers.measure.buffers import Buffers, Recipe, Reference
+from tunefleet_workers.measure.messages import (
+    RaceReply,
+    RaceRequest,
+    ReferenceRequest,
+    Setup,
+    TrialReply,
+    TrialRequest,
+)
+
+_RECIPES = (Recipe(), Recipe(positive=True), Recipe(fill_outputs=True), Recipe(True, True))
+
+_SAMPLE_S = 0.001
+_COLD_START_S = 0.002
+_HOPELESS = 3.0
+_ROUNDS_AND_MARGINS = ((1, 2.0), (3, 1.15), (5, 1.05), (9, 0.0))
+"""After so many rounds, a candidate goes on only while within this factor of the leader."""
+_TRIAL_BUDGET_S = 0.25
+
+_RACE_SAMPLE_S = 0.002
+_RACE_ROUNDS = range(3, 22)
+_RACE_BUDGET_S = 1.5
+
+
+@dataclass
+class _Bench:
+    setup: Setup
+    reference: Reference
+    buffers: Buffers
+    anchor: timing.Kernel | None = None
+    fastest_s: float = math.inf
+    """Stands in for the anchor while a task has none."""
+
+    def load(self, binary: bytes) -> timing.Kernel:
+        return timing.Kernel(binary, self.buffers, self.setup.conditions.flush_cache)
+
+
+_setup: Setup
+_bench: _Bench
+
+
+def set_up(setup: Setup) -> None:
+    global _setup, _bench
+    _setup = setup
+    timing.start_thread_pool()
+    if setup.reference is not None:
+        reference = Reference.from_bytes(setup.reference)
+        _bench = _Bench(setup, reference, Buffers(setup, reference.recipe))
+        if setup.anchor is not None:
+            _bench.anchor = _bench.load(setup.anchor)
+            _bench.anchor.run()
+
+
+def compute_reference(request: ReferenceRequest) -> bytes:
+    """Find inputs on which the function gives numbers: NaN would match anything unwritten."""
+    best, best_share = None, 0.0
+    for recipe in _RECIPES:
+        buffers = Buffers(_setup, recipe, request.widened)
+        with time_limit(request.limit_s):
+            timing.Kernel(request.binary, buffers).run()
+        reference = Reference(recipe, buffers.outputs())
+        share = min(float(np.mean(~np.isnan(output))) for output in reference.outputs.values())
+        if share > best_share:
+            best, best_share = reference, share
+        if share == 1:
+            break
+    if best is None:
+        raise ValueError(
+            "an output is NaN everywhere, so no result could be checked; "
+            "give input_ranges or sample inputs that suit the function"
+        )
+    return best.to_bytes()
+
+
+def run_trial(request: TrialRequest) -> TrialReply:
+    bench = _bench
+    bench.buffers.reset("output", "inout")
+    with time_limit(request.limit_s):
+        kernel = bench.load(request.binary)
+        first_s = kernel.run()
+    verdict = bench.buffers.check(bench.reference)
+    if verdict.relative_error is None or not request.timed:
+        return TrialReply(verdict)
+
+    anchor = bench.anchor
+    leader_s = anchor.latest_s * request.best_ratio if anchor else bench.fastest_s
+    if first_s > min(_HOPELESS * leader_s + _COLD_START_S, math.inf if anchor else _TRIAL_BUDGET_S):
+        reply = TrialReply(verdict, [first_s], [anchor.latest_s] if anchor else [])
+    else:
+        reply = TrialReply(verdict)
+        _time_while_promising(kernel, reply, request.best_ratio)
+    if request.tolerance.accepts(verdict.relative_error, verdict.absolute_error):
+        bench.fastest_s = min(bench.fastest_s, statistics.median(reply.samples_s))
+    return reply
+
+
+def _time_while_promising(kernel: timing.Kernel, reply: TrialReply, best_ratio: float) -> None:
+    anchor, deadline = _bench.anchor, time.monotonic() + _TRIAL_BUDGET_S
+    for rounds, margin in _ROUNDS_AND_MARGINS:
+        while len(reply.samples_s) < rounds:
+            reply.samples_s.append(kernel.sample(_SAMPLE_S))
+            if anchor:
+                reply.anchor_samples_s.append(anchor.sample(_SAMPLE_S))
+            if time.monotonic() > deadline:
+                return
+        if anchor:
+            pairs = zip(reply.samples_s, reply.anchor_samples_s, strict=True)
+            behind = statistics.median(ours / theirs for ours, theirs in pairs) / best_ratio
+        else:
+            behind = statistics.median(reply.samples_s) / _bench.fastest_s
+        if behind > margin:
+            return
+
+
+def race(request: RaceRequest) -> RaceReply:
+    """Time every finalist and the anchor once a round, in a new order each round."""
+    kernels = [_bench.load(binary) for binary in request.binaries]
+    for kernel in kernels:
+        kernel.run()
+        kernel.sample(0)
+    runners = [*kernels, *([_bench.anchor] if _bench.anchor else [])]
+    samples: dict[timing.Kernel | None, list[float]] = {kernel: [] for kernel in runners}
+    rng, deadline = random.Random(request.seed), time.monotonic() + _RACE_BUDGET_S
+    for finished in range(1, _RACE_ROUNDS.stop):
+        for kernel in rng.sample(runners, len(runners)):
+            samples[kernel].append(kernel.sample(_RACE_SAMPLE_S))
+        if finished in _RACE_ROUNDS and time.monotonic() > deadline:
+            break
+    return RaceReply([samples[kernel] for kernel in kernels], samples.get(_bench.anchor, []))

@@ -1,0 +1,67 @@
+"""Loads kernels and times them on the runner's cores."""
+
+import math
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import tvm
+
+from tunefleet_workers.measure.buffers import Buffers
+
+_LONG_RUN_S = 0.01
+"""Past this, a run warms the caches itself, and a run before it would double the cost."""
+_MAX_RUNS = 100_000
+_SPIN_COUNT = 20_000
+"""TVM's own 300,000 would keep the cores busy well into the next build."""
+
+
+def start_thread_pool() -> None:
+    """Give each of this process's cores one of TVM's threads.
+
+    Left alone, TVM takes half the machine's CPUs, and pins its threads from core 0 whatever the
+    process's affinity.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    os.environ["TVM_NUM_THREADS"] = str(len(cores))
+    os.environ["TVM_BIND_THREADS"] = "0"
+    os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = str(_SPIN_COUNT)
+    tvm.get_global_func("runtime.NumThreads")()
+    threads = sorted(int(task.name) for task in Path("/proc/self/task").iterdir())
+    for position, thread in enumerate(threads):
+        os.sched_setaffinity(thread, {cores[position % len(cores)]})
+
+
+class Kernel:
+    def __init__(self, binary: bytes, buffers: Buffers, flush_cache: bool = False) -> None:
+        # The name is new each time, because the loader would answer an old one from its cache.
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            self._module = tvm.runtime.load_module(file.name)
+        self._main = self._module["main"]
+        self._buffers = buffers
+        self._flush_cache = flush_cache
+        self.latest_s = math.inf
+
+    def run(self) -> float:
+        """One run on the buffers as they are. Returns its time."""
+        tensors = self._buffers.tensors
+        if self._flush_cache:
+            # TVM's flush leaves out its first argument.
+            tvm.get_global_func("cache_flush_cpu_non_first_arg")(tensors[0], *tensors)
+        started = time.perf_counter()
+        self._main(*tensors)
+        self.latest_s = time.perf_counter() - started
+        return self.latest_s
+
+    def sample(self, at_least_s: float) -> float:
+        """The mean time of as many runs as fill the interval."""
+        self._buffers.reset("inout")
+        if self._flush_cache or self.latest_s > _LONG_RUN_S:
+            return self.run()
+        count = min(math.ceil(at_least_s / self.latest_s), _MAX_RUNS)
+        timer = self._module.time_evaluator("main", tvm.cpu(), number=count, repeat=1)
+        self.latest_s = max(float(timer(*self._buffers.tensors).mean), 1e-10)
+        return self.latest_s
