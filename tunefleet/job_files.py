@@ -99,8 +99,9 @@ class _Reader:
                 "tvm.ir.save_json; this is neither"
             )
         for name, value in document.items():
-            if name != "workloads" and self.fields.setdefault(name, value) != value:
+            if name != "workloads" and name in self.fields and self.fields[name] != value:
                 self.disputed.add(name)
+        self.fields |= document
         for entry in document["workloads"]:
             if isinstance(entry, str):
                 self.read(entry, path.parent, inside_job_file=True)

@@ -51,7 +51,7 @@ def _as_text(value: object) -> object:
 Number = Annotated[_T, BeforeValidator(catalog.refuse_bool)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_printable), BeforeValidator(_as_text)]
 Source = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
-Seconds = Annotated[Number[float], Field(gt=0, le=30 * 86400)]
+Seconds = Number[Annotated[float, Field(gt=0, le=30 * 86400)]]
 DimValues = Annotated[
     list[Annotated[Number[int], Field(ge=1, lt=2**31)]],
     Field(min_length=1),

@@ -52,6 +52,10 @@ class Child:
             self.close()
         return cast(Result, result)
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
     def set_up_with(self, step: Step[Request, None], request: Request, limit_s: float) -> None:
         """Start afresh, and run this step first in every process from now on."""
         self.close()
@@ -109,7 +113,8 @@ class _Process:
                 self._control.settimeout(_FORK_TIMEOUT_S)
                 self._control.connect(f"\0{nursery}")
                 socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-            self._watched = psutil.Process(int(self._control.recv(32)))
+            self.pid = int(self._control.recv(32))
+            self._watched = psutil.Process(self.pid)
             self._initial_size = self._size()
             self._pipe.send(options)
         except (OSError, ValueError, psutil.Error) as error:

@@ -2,9 +2,9 @@
 
 import __future__
 
-import linecache
 import re
 import sys
+import tempfile
 import traceback
 import types
 from pathlib import Path
@@ -27,17 +27,17 @@ Functions = list[tuple[str, tirx.PrimFunc]]
 
 def read_script(source: str, label: str) -> Functions:
     """Run a Python file, or TVM's printed form, and collect the functions that it defines."""
-    path = Path(f"{_MODULE}.py").absolute()
-    path.write_text(source, encoding="utf-8")
-    linecache.clearcache()
-    try:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{_MODULE}.py")
+        path.write_text(source, encoding="utf-8")
         try:
-            namespace = _execute(path, flags=0)
-        except NameError:
-            # Printed scripts use a symbolic dimension in the signature before they declare it.
-            namespace = _execute(path, flags=__future__.annotations.compiler_flag)
-    except (Exception, SystemExit) as error:
-        raise BadInput(_explain(error, path, source, label)) from None
+            try:
+                namespace = _execute(path, flags=0)
+            except (NameError, AssertionError):
+                # Printed signatures name symbolic dimensions in ways that only TVM can evaluate.
+                namespace = _execute(path, flags=__future__.annotations.compiler_flag)
+        except (Exception, SystemExit) as error:
+            raise BadInput(_explain(error, path, source, label)) from None
     functions: Functions = []
     for name, value in namespace.items():
         for found in _functions_in(name, value):

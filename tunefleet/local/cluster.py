@@ -117,14 +117,18 @@ class LocalCluster:
         # One nursery for all, so that TVM is imported once.
         preload = (*service.MEASURING, *service.PARSING, *service.SEARCHING, *service.BUILDING)
         nursery = cleanup.enter_context(Nursery(preload))
-        # Messages of an earlier run mean nothing: the scheduler sends again what is still due.
-        shutil.rmtree(self.home.path / "broker", ignore_errors=True)
+        # An earlier run's messages mean nothing: the scheduler sends again what is still due.
+        # And a killed Celery worker leaves temporary files.
+        for name in ("broker", "tmp"):
+            shutil.rmtree(self.home.path / name, ignore_errors=True)
+            (self.home.path / name).mkdir()
+            cleanup.callback(shutil.rmtree, self.home.path / name, ignore_errors=True)
         if self._temporary:
             self.home.log_file.unlink(missing_ok=True)
             self._log = cleanup.enter_context(self.home.log_file.open("ab"))
         token = self.home.admin_token()
         settings = settings.model_copy(update={"admin_token": SecretStr(token)})
-        self._environment = settings.as_environment()
+        self._environment = settings.as_environment() | {"TMPDIR": str(self.home.path / "tmp")}
 
         def member(of: Service, **options: object) -> _Member:
             shared = {"supervisor_pid": os.getpid(), "nursery": nursery.address}

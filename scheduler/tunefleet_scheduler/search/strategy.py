@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
+import tvm_ffi
+
 from tunefleet.compiler import traces
 from tunefleet.compiler.ir import load_module
 from tunefleet.kernel import Hardware, content_key
@@ -52,6 +54,7 @@ def _open(
 class _Search:
     def __init__(self, space: Space, request: SearchRequest) -> None:
         self._space = space
+        self._module = load_module(request.module_json)
         self._rng = random.Random(f"{request.seed} {len(request.known_traces)}")
         self._observations = [o for o in request.observations if o.point.space == space.name]
         self._pending = [point for point in request.pending if point.space == space.name]
@@ -73,10 +76,12 @@ class _Search:
         proposals: list[Proposal] = []
         for candidate in itertools.islice(self._picks(nearby), count * _REFUSALS_PER_PROPOSAL):
             try:
-                trace = traces.encode(self._space.schedule(candidate).trace)
+                schedule = self._space.schedule(candidate)
             except Exception:
                 continue
-            if trace[0] and (key := content_key(trace)) not in known:
+            trace = traces.encode(schedule.trace)
+            is_default = tvm_ffi.structural_equal(schedule.mod, self._module)
+            if not is_default and (key := content_key(trace)) not in known:
                 known.add(key)
                 point = Point(self._space.name, candidate.decisions, candidate.features)
                 predicted_s = math.exp(self._scores[candidate.key]) if self._model.trained else None

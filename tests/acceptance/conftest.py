@@ -1,0 +1,19 @@
+import pytest
+
+from tests.support.program import Site
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory, postgres, redis_url):
+    """On PostgreSQL and Redis, with two build workers. Each test tunes shapes of its own."""
+    site = Site(tmp_path_factory.mktemp("cluster"), build_memory_mb=600, run_memory_mb=300)
+    url = postgres.create_database("cluster")
+    with site.up("--database", url, "--broker", f"{redis_url}/0", "--build-workers", 2) as running:
+        running.database_url = url
+        yield running
+        assert "Traceback" not in running.process.log.read_text()

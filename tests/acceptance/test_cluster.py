@@ -1,0 +1,198 @@
+"""Jobs on PostgreSQL and Redis, over HTTP."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import psycopg
+import pytest
+
+from tests.support import kernels
+from tests.support.program import EXAMPLES, matmul
+from tests.support.waiting import wait_for
+from tunefleet import host
+from tunefleet.job_files import read_operator
+
+RNG = np.random.default_rng(0)
+
+
+def query(cluster, statement, *values):
+    with psycopg.connect(cluster.database_url) as connection:
+        return connection.execute(statement, values).fetchall()
+
+
+def test_a_job_sent_with_curl_succeeds_and_its_trials_are_rows(cluster):
+    body = json.dumps({"workloads": [matmul(128, 128, 128)], "trials": 43})
+    curl = ["curl", "-sS", "--fail-with-body", "--noproxy", "*", f"{cluster.url}/v1/jobs"]
+    answer = subprocess.check_output(
+        [*curl, "-H", f"Authorization: Bearer {cluster.token}", "-d", body]
+    )
+
+    job = cluster.wait(json.loads(answer)["id"])
+
+    (task,) = job["tasks"]
+    assert (job["state"], job["stop_reason"], job["trials"]) == ("succeeded", "trials", 43)
+    assert (task["source"], task["file"], task["outcomes"]["ok"]) == ("tuned", "matmul.so", 43)
+    assert task["flop_count"] == 2 * 128**3
+    assert task["target"]["num-cores"] == len(host.usable_cores())
+    assert task["best_latency_s"] <= task["default_latency_s"]
+    ((rows, distinct, guided),) = query(
+        cluster,
+        "SELECT count(*), count(DISTINCT trace_hash), count(predicted_s) FROM trials"
+        " WHERE job_id = %s AND id IN (SELECT trial_id FROM measurements)",
+        job["id"],
+    )
+    assert rows == distinct == 43
+    assert guided > 0
+    assert query(cluster, "SELECT count(*) FROM workers WHERE stage = 'build'") == [(2,)]
+
+    use_export = [sys.executable, EXAMPLES / "use_export.py", cluster.export(job["id"])]
+    assert subprocess.check_output(use_export, text=True).count("matches NumPy") == 2
+
+
+def test_every_catalog_operator_tunes_in_one_job(cluster):
+    job = cluster.tune(*map(read_operator, kernels.SMALL_OPERATORS.values()), trials=18)
+
+    assert (job["state"], job["warnings"]) == ("succeeded", [])
+    assert [task["outcomes"]["ok"] for task in job["tasks"]] == [2] * 9
+    folder = cluster.export(job["id"])
+    assert {path.stem for path in folder.glob("*.so")} == kernels.SMALL_OPERATORS.keys()
+    result = json.loads((folder / "result.json").read_text())
+    ids = {"name": "ids", "shape": [16], "dtype": "int32", "role": "input"}
+    assert result["kernels"][-1]["arguments"][1] == ids
+
+
+def test_correct_kernels_that_round_or_update_in_place_all_pass(cluster):
+    long_sum = kernels.script(
+        'A: T.Buffer((1 << 24,), "float32"), C: T.Buffer((), "float32")',
+        """
+        for x in range(1 << 24):
+            with T.sblock("sum"):
+                i = T.axis.reduce(1 << 24, x)
+                with T.init():
+                    C[()] = T.float32(0)
+                C[()] += A[i]
+        """,
+    )
+    workloads = [
+        {"tvmscript": kernels.plain_matmul(32, 64, 4096, "float16"), "name": "half"},
+        {"tvmscript": long_sum, "name": "sum"},
+        {"tvmscript": kernels.elementwise("C[i] += A[i]", 1 << 20), "name": "add"},
+    ]
+
+    job = cluster.tune(*workloads, trials=12)
+
+    assert [(task["trials"], task["outcomes"]["ok"]) for task in job["tasks"]] == [(4, 4)] * 3
+    for trial in cluster.trials(job["id"]):
+        if trial["task"] != job["tasks"][0]["id"] and kernels.HARDWARE.cores > 1:
+            assert "Parallel" in [instruction[0] for instruction in trial["trace"][0]]
+    a, c = RNG.random((2, 1 << 20), "float32")
+    add = kernels.load(cluster.export(job["id"]) / "add.so")
+    np.testing.assert_array_equal(kernels.run(add, a, c), a + c)
+
+
+def test_the_cli_tunes_files_with_dimensions_and_sample_inputs(cluster):
+    site = cluster.site
+    np.savez(site.folder / "inputs.npz", ids=np.arange(6))
+    function = kernels.parse_operator("embedding:n=6,vocab=9,dim=16")
+    (site.folder / "lookup.json").write_text(function.module_json)
+
+    job = site.json(
+        *("tune", EXAMPLES / "attention_scores.py", "lookup.json", "--dim", "seq=1,16"),
+        *("--inputs", "inputs.npz", "--trials", 6, "--out", "files", "--name", "[bold]x; $(y)"),
+    )
+
+    names = ["attention_scores_seq1", "attention_scores_seq16", "lookup"]
+    assert [task["name"] for task in job["tasks"]] == names
+    assert "[bold]x; $(y)" in site.run("jobs").stdout
+    q, k = RNG.random((2, 12, 16, 64), "float32")
+    kernel = kernels.load(site.folder / "files" / f"{names[1]}.so")
+    scores = kernels.run(kernel, q, k, np.zeros((12, 16, 16), "float32"))
+    np.testing.assert_allclose(scores, q @ k.transpose(0, 2, 1) / 8, rtol=1e-5)
+
+
+def test_a_repeated_job_is_answered_from_the_database(cluster):
+    first = cluster.tune(matmul(32, 48, 16), trials=5)
+
+    again = cluster.tune(matmul(32, 48, 16, name="other"), trials=4)
+    forced = cluster.tune(matmul(32, 48, 16), trials=3, reuse=False)
+
+    assert (again["stop_reason"], again["trials"], again["trials_reused"]) == ("reused", 0, 5)
+    assert again["tasks"][0]["best_latency_s"] == first["tasks"][0]["best_latency_s"]
+    assert (cluster.export(again["id"]) / "other.so").exists()
+    assert (forced["stop_reason"], forced["trials"], forced["trials_reused"]) == ("trials", 3, 5)
+
+
+def test_cancel_keeps_the_best_so_far(cluster):
+    site = cluster.site
+    job_id = site.run("submit", "matmul:m=96,n=96,k=96", "--trials", 100000).stdout.strip()
+    cluster.wait(job_id, until=lambda job: job["trials"])
+
+    job = site.json("cancel", job_id)
+
+    assert (job["state"], job["stop_reason"]) == ("cancelled", "cancelled")
+    assert "matmul.so" in site.json("export", job_id, "--out", "cancelled")["files"]
+    assert site.json("status", job_id)["trials"] == job["trials"] == len(cluster.trials(job_id))
+    site.run("export", job_id, "--out", "cancelled", status=2)
+
+
+def test_seconds_ends_the_search(cluster):
+    job = cluster.tune(matmul(160, 160, 160), seconds=1)
+
+    assert (job["state"], job["stop_reason"]) == ("succeeded", "seconds")
+    assert query(cluster, "SELECT id FROM trials WHERE outcome IS NULL") == []
+
+
+def test_a_function_with_no_blocks_is_kept_as_submitted(cluster):
+    source = kernels.script("A: T.Buffer((8,))", "for i in range(8):\n    A[i] = T.float32(3)")
+
+    job = cluster.tune({"tvmscript": source})
+
+    assert (job["stop_reason"], job["tasks"][0]["source"]) == ("exhausted", "default")
+    assert "T.sblock" in job["warnings"][0]
+    kernel = kernels.load(cluster.export(job["id"]) / "main.so")
+    assert kernels.run(kernel, np.zeros(8, "float32")).tolist() == [3] * 8
+
+
+@pytest.mark.parametrize("service", ["tunefleet_workers.measure", "tunefleet_scheduler"])
+def test_a_job_spends_its_exact_budget_though_a_service_is_killed(cluster, service):
+    job_id = cluster.submit(matmul(64, 64, 32 + len(service)), trials=30)
+    cluster.wait(job_id, until=lambda job: job["trials"])
+
+    next(process for process in cluster.processes() if service in process.cmdline()).kill()
+
+    job = cluster.wait(job_id)
+    assert (job["state"], job["tasks"][0]["outcomes"]["ok"]) == ("succeeded", 30)
+
+
+def test_ten_shapes_in_turn_then_together_leave_nothing_behind(cluster):
+    def footprint():
+        processes = cluster.processes()
+        folders = cluster.site.temporary, cluster.site.home / "tmp"
+        return {
+            "processes": len(processes),
+            "temporary files": sum(1 for folder in folders for _ in folder.rglob("*")),
+            "open files": sum(process.num_fds() for process in processes),
+        }
+
+    def is_back_to_where_it_was():
+        # Connection pools may hold a few more. One leak for each job or batch would exceed this.
+        spare = {"open files": 8}
+        return all(size <= before[name] + spare.get(name, 0) for name, size in footprint().items())
+
+    shapes = [matmul(16 + 8 * n, 32, 24 + n) for n in range(10)]
+    cluster.tune(*(matmul(16, 16, 17 + n) for n in range(4)), trials=16)
+    before = footprint()
+
+    jobs = [cluster.tune(shape, trials=2) for shape in shapes]
+    jobs.append(cluster.tune(*shapes, trials=20))
+
+    tasks = [task for job in jobs for task in job["tasks"]]
+    assert [(task["trials"], task["outcomes"]["ok"]) for task in tasks] == [(2, 2)] * 20
+    wait_for(is_back_to_where_it_was, f"the footprint to return to {before}", 10)
+    orphans = (
+        "SELECT key FROM blobs WHERE NOT uploaded EXCEPT SELECT binary_blob FROM trials"
+        " EXCEPT SELECT reference_blob FROM tasks"
+    )
+    assert query(cluster, orphans) == []

@@ -1,0 +1,86 @@
+"""`tune` and `up` with nothing else installed: SQLite and the file-system broker."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+from tests.support.program import EXAMPLES, matmul, still_running
+from tests.support.servers import free_port
+from tests.support.waiting import wait_for
+
+
+def test_tune_writes_files_that_stock_tvm_uses(site):
+    job = site.json("tune", "matmul:m=96,n=80,k=64", "--trials", 10)
+
+    folder = site.folder / "tunefleet-out" / job["id"]
+    assert (job["state"], job["stop_reason"], job["trials"]) == ("succeeded", "trials", 10)
+    assert json.loads((folder / "result.json").read_text()).items() >= job.items()
+    lines = (folder / "database_tuning_record.json").read_text().splitlines()
+    fastest_s = min(json.loads(line)[1][1][0] for line in lines)
+    assert abs(fastest_s / job["tasks"][0]["best_latency_s"] - 1) < 1e-6
+    use_export = [sys.executable, EXAMPLES / "use_export.py", folder]
+    assert subprocess.check_output(use_export, text=True).count("matches NumPy") == 2
+    assert [*site.temporary.iterdir(), *site.home.glob("tmp")] == []
+    assert "tunefleet up" in site.run("jobs", status=3).stderr
+
+
+def test_ctrl_c_stops_every_process_and_keeps_what_was_measured(site):
+    with site.start("tune", "matmul:m=64,n=64,k=64", "--trials", 9999, "--out", "so-far") as tune:
+        cluster = site.cluster_of(tune)
+        (job,) = wait_for(lambda: cluster.get("/v1/jobs")["items"], "the job")
+        measured = cluster.wait(job["id"], until=lambda job: job["trials"])["trials"]
+        processes = cluster.processes()
+
+        tune.send_signal(signal.SIGINT)
+
+        assert tune.wait(60) == 130
+    assert still_running(processes) == []
+    assert "Traceback" not in tune.log.read_text()
+    assert (site.folder / "so-far" / "matmul.so").exists()
+    assert site.json("tune", "matmul:m=64,n=64,k=64", "--trials", 1)["trials_reused"] >= measured
+
+
+def test_up_resumes_a_killed_clusters_job_and_tune_leaves_it_alone(site):
+    with site.up() as cluster:
+        job_id = cluster.submit(matmul(48, 64, 80), trials=40)
+        cluster.wait(job_id, until=lambda job: job["trials"])
+        before, processes = cluster.trials(job_id), cluster.processes()
+        assert "already running" in site.run("up", "--port", 0, status=2).stderr
+        cluster.process.kill()
+    wait_for(lambda: not still_running(processes), "the services to die with their supervisor")
+
+    site.run("tune", "softmax:m=8,n=64", "--trials", 2)
+
+    with site.up() as cluster:
+        job = cluster.wait(job_id)
+        other = cluster.get("/v1/jobs")["items"][0]
+        trials, processes = cluster.trials(job_id), cluster.processes()
+    assert (job["state"], job["tasks"][0]["outcomes"]["ok"]) == ("succeeded", 40)
+    assert all(trial in trials for trial in before)
+    assert not any(other["created_at"] < t["finished_at"] < other["finished_at"] for t in trials)
+    assert (cluster.process.returncode, still_running(processes)) == (130, [])
+
+
+def test_bad_input_is_refused_before_any_cluster_starts(site):
+    (site.folder / "full").mkdir()
+    (site.folder / "full" / "file").touch()
+
+    assert "did you mean" in site.run("tune", "matmu:m=1", status=2).stderr
+    assert "--overwrite" in site.run("tune", "softmax:m=1,n=1", "--out", "full", status=2).stderr
+    assert "TUNEFLEET_PORT" in site.run("up", status=2, TUNEFLEET_PORT="eighty").stderr
+    assert not site.home.exists()
+
+
+def test_up_says_why_it_cannot_start(site):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in site.run("up", "--port", taken.getsockname()[1], status=2).stderr
+    nowhere = f"user:hunter2@127.0.0.1:{free_port()}"
+    for flag, url in (
+        ("--database", f"postgresql://{nowhere}/x"),
+        ("--broker", f"redis://{nowhere}"),
+    ):
+        message = site.run("up", "--port", 0, flag, url, status=3).stderr
+        assert flag in message
+        assert "hunter2" not in message

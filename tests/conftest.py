@@ -1,0 +1,58 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import settings
+
+# Kernels run in this process too, and TVM would otherwise narrow the affinity that servers inherit.
+os.environ["TVM_BIND_THREADS"] = "0"
+for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
+    del os.environ[name]
+
+from tests.support import servers  # noqa: E402
+from tunefleet.child.nursery import Nursery  # noqa: E402
+from tunefleet_db import schema  # noqa: E402
+from tunefleet_db.engine import Database  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    with servers.redis() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def empty_database(request, tmp_path):
+    if request.param == "sqlite":
+        url = f"sqlite:///{tmp_path / 'test.db'}"
+    else:
+        url = request.getfixturevalue("postgres").create_database(f"t{uuid.uuid4().hex}")
+    database = Database(url)
+    yield database
+    database.close()
+
+
+@pytest.fixture
+def database(empty_database):
+    schema.migrate(empty_database)
+    return empty_database
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    modules = [
+        "tunefleet.compiler.workloads",
+        "tunefleet.compiler.build",
+        "tunefleet_workers.measure.runner",
+    ]
+    with Nursery(modules) as running:
+        yield running.address

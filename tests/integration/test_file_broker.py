@@ -1,0 +1,36 @@
+from concurrent.futures import ThreadPoolExecutor
+from queue import Empty
+from threading import Event
+
+from tunefleet.queues import create_app
+
+
+def test_each_message_arrives_whole_and_once_under_contention(tmp_path):
+    all_sent = Event()
+
+    def publish(numbers):
+        with create_app(f"file://{tmp_path}").connection() as connection:
+            queue = connection.SimpleQueue("measure.cpu-x.1-2c")
+            for number in numbers:
+                queue.put({"number": number, "padding": "x" * 20_000})
+
+    def consume():
+        received = []
+        with create_app(f"file://{tmp_path}").connection() as connection:
+            queue = connection.SimpleQueue("measure.cpu-x.1-2c", no_ack=True)
+            while True:
+                is_last_look = all_sent.is_set()
+                try:
+                    received.append(queue.get_nowait().payload["number"])
+                except Empty:
+                    if is_last_look:
+                        return received
+
+    with ThreadPoolExecutor(4) as threads:
+        consumers = [threads.submit(consume) for _ in range(2)]
+        try:
+            list(threads.map(publish, [range(250), range(250, 500)]))
+        finally:
+            all_sent.set()
+
+    assert sorted(n for consumer in consumers for n in consumer.result()) == list(range(500))

@@ -1,0 +1,145 @@
+"""The measure worker's child, on real kernels."""
+
+import os
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support import kernels
+from tests.support.kernels import HARDWARE, elementwise, script
+from tunefleet import steps
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import ChildOptions, Fault
+from tunefleet.kernel import EMPTY_TRACE, Conditions, Tolerance
+from tunefleet_workers.measure import baseline
+from tunefleet_workers.measure.device import Device
+from tunefleet_workers.measure.messages import Setup, TrialRequest
+
+CORES = tuple(sorted(os.sched_getaffinity(0)))
+
+
+class Bench:
+    """Establishes a baseline for one script, then measures others against it."""
+
+    def __init__(self, nursery, folder, cores=CORES):
+        self.builder = Child(nursery, ChildOptions(4 << 30, folder))
+        self.runner = Child(nursery, ChildOptions(4 << 30, folder, "exclusive", cores))
+        self.device = Device(self.runner)
+
+    def build(self, source, step=steps.BUILD):
+        (function,) = kernels.parse(tvmscript=source)
+        request = steps.BuildRequest(function.module_json, HARDWARE.target, EMPTY_TRACE)
+        return self.builder.run(step, request, 60)
+
+    def establish(self, source, **conditions):
+        signature = kernels.parse(tvmscript=source)[0].signature
+        try:
+            widened = self.build(source, steps.BUILD_REFERENCE)
+        except Fault:
+            widened = None
+        setup = Setup(signature, Conditions(**conditions), None, None)
+        self.baseline = baseline.establish(self.device, setup, 0, self.build(source), widened, 30)
+        return self.baseline
+
+    def measure(self, source):
+        request = TrialRequest(self.build(source), 30, Tolerance(rtol=self.baseline.rtol))
+        return self.device.measure(1, request)
+
+    def close(self):
+        self.builder.close()
+        self.runner.close()
+
+
+@pytest.fixture
+def bench(nursery, tmp_path, request):
+    made = Bench(nursery, tmp_path, getattr(request, "param", CORES))
+    yield made
+    made.close()
+
+
+@pytest.mark.parametrize("bench", [CORES[-1:], CORES], indirect=True, ids=["last", "all"])
+def test_after_a_parallel_kernel_every_thread_is_inside_the_devices_cores(bench, request):
+    cores = request.node.callspec.params["bench"]
+    source = elementwise("C[i] = A[i] + T.float32(1)")
+    bench.establish(source)
+
+    assert bench.measure(source.replace("range(", "T.parallel(")).outcome == "ok"
+
+    threads = psutil.Process(bench.runner.pid).threads()
+    pinned = sorted(tuple(os.sched_getaffinity(thread.id)) for thread in threads)
+    assert pinned == [(core,) for core in cores]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "statement", "error"),
+    [
+        ("float32", "C[i] = A[i] * T.float32(2.001)", "relative error"),
+        ("float32", "C[T.min(i, 4094)] = A[T.min(i, 4094)] * T.float32(2)", "1 of the 4096"),
+        ("float32", "C[i] += A[i] * T.float32(2)", "unwritten or not finite"),
+        ("float32", "A[i] = A[i] * T.float32(2); C[i] = A[i]", "overwrote its input A"),
+        ("int32", "C[T.min(i, 4094)] = A[T.min(i, 4094)] * 2", "integers must be exact"),
+    ],
+)
+def test_a_wrong_kernel_is_caught_and_leaves_nothing_behind(bench, dtype, statement, error):
+    right = elementwise(f"C[i] = A[i] * T.{dtype}(2)", dtype=dtype)
+    bench.establish(right)
+
+    wrong = bench.measure(elementwise(statement, dtype=dtype))
+
+    assert wrong.outcome == "wrong_result"
+    assert error in wrong.error
+    assert bench.measure(right).outcome == "ok"
+
+
+def test_an_in_place_buffer_is_restored_between_kernels(bench):
+    bench.establish(elementwise("C[i] += A[i]"))
+
+    assert [bench.measure(elementwise("C[i] += A[i]")).outcome for _ in "12"] == ["ok", "ok"]
+    assert bench.measure(elementwise("C[i] = A[i]")).outcome == "wrong_result"
+
+
+def test_half_precision_gets_room_for_rounding_but_not_for_a_missing_term(bench):
+    source = kernels.plain_matmul(32, 32, 4096, "float16")
+
+    found = bench.establish(source)
+
+    assert 1e-2 < found.default.relative_error < found.rtol < 0.25
+    assert bench.measure(source.replace("32, 32, 4096", "32, 32, 3900")).outcome == "wrong_result"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "C[i] = T.log(A[i])",
+        "C[i // 2] = A[i // 2]",
+        "C[i] = T.sin(A[i] * T.float32(123456789))",
+        'C[i] = T.call_pure_extern("float32", "cosf", A[i])',
+    ],
+    ids=["needs positive inputs", "writes half", "differs when widened", "cannot be widened"],
+)
+def test_awkward_functions_still_get_a_reference_that_tells_right_from_wrong(bench, statement):
+    assert bench.establish(elementwise(statement)).default.outcome == "ok"
+    assert bench.measure(elementwise("C[i] = A[i] * A[i]")).outcome == "wrong_result"
+
+
+def test_a_function_that_gives_only_nan_has_no_reference_until_its_range_is_given(bench):
+    source = elementwise("C[i] = T.sqrt(A[i] - T.float32(5))")
+
+    assert "NaN everywhere" in bench.establish(source).default.error
+    assert bench.establish(source, ranges={0: (5, 6)}, flush_cache=True).default.outcome == "ok"
+
+
+def test_the_reference_is_computed_in_float64(bench):
+    source = script(
+        'A: T.Buffer((1 << 22,), "float32"), C: T.Buffer((1,), "float32")',
+        """
+        C[0] = T.float32(0)
+        for i in range(1 << 22):
+            C[0] += A[i]
+        """,
+    )
+
+    found = bench.establish(source, ranges={0: (0.999, 1.0)})
+
+    assert found.default.relative_error > 1000 * np.finfo("float32").eps

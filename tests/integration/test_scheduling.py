@@ -1,0 +1,74 @@
+"""What the scheduler orders and sends, given the rows."""
+
+from datetime import timedelta
+
+from tests.support import rows
+from tunefleet_db import batches
+from tunefleet_db.models import Batch
+from tunefleet_scheduler.allocation import next_orders
+from tunefleet_scheduler.dispatch import due_batches
+from tunefleet_scheduler.snapshot import Snapshot
+
+
+def due(database, later_s=0):
+    with database.read() as session:
+        snapshot = Snapshot.take(session, None)
+        snapshot.now += timedelta(seconds=later_s)
+        return [batch.id for batch in due_batches(snapshot)]
+
+
+def orders(database):
+    with database.read() as session:
+        return [(o.job_id, o.count) for o in next_orders(Snapshot.take(session, None), [])]
+
+
+def add_batches(database, job_id, count, **job):
+    link_id = rows.add_job(database, job_id, **job)
+    return [rows.add_batch(database, link_id, [rows.trial((job_id, n))])[0] for n in range(count)]
+
+
+def test_nothing_is_ordered_or_sent_without_a_live_device(database):
+    add_batches(database, "job", 1)
+    rows.add_workers(database, devices=0)
+
+    assert (orders(database), due(database)) == ([], [])
+
+
+def test_queues_stay_shallow_and_go_by_priority_then_share(database):
+    large, small = add_batches(database, "large", 5), add_batches(database, "small", 2)
+    urgent = add_batches(database, "urgent", 1, priority=1)
+    rows.add_workers(database, builders=2)
+
+    assert due(database) == [urgent[0], large[0], small[0], large[1]]
+
+
+def test_an_unclaimed_batch_is_sent_again_only_while_a_consumer_is_idle(database):
+    lost, other = add_batches(database, "job", 2)
+    rows.add_workers(database)
+    with database.write() as session:
+        batches.mark_sent(session, session.get(Batch, lost))
+
+    assert due(database) == [other]
+    assert due(database, later_s=60) == [lost, other]
+    rows.claim(database, other, "build")
+    assert due(database, later_s=60) == []
+
+
+def test_a_task_without_an_anchor_is_measured_one_batch_at_a_time(database):
+    link_id = rows.add_job(database)
+    built = [rows.add_batch(database, link_id, [rows.trial(n)]) for n in range(2)]
+    for batch in built:
+        rows.build(database, *batch)
+    rows.add_workers(database, devices=4)
+
+    assert due(database) == [built[0][0]]
+    rows.measure(database, link_id, [rows.trial(9)], lambda _, trial: rows.timed(trial, 1.0))
+    assert due(database) == [built[0][0], built[1][0]]
+
+
+def test_orders_keep_within_the_budget_and_favour_priority(database):
+    rows.add_job(database, "low", "softmax:m=2,n=2", trial_budget=100)
+    rows.add_job(database, "high", trial_budget=3, priority=5)
+    rows.add_workers(database, builders=4)
+
+    assert orders(database) == [("high", 3), ("low", 8)]

@@ -1,0 +1,140 @@
+"""Drives the installed `tunefleet` command, as a user would."""
+
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.waiting import wait_for
+
+TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+class Site:
+    """A working folder with a TUNEFLEET_HOME and a TMPDIR of its own."""
+
+    def __init__(self, folder, **settings):
+        self.folder = folder
+        self.home, self.temporary = folder / "home", folder / "tmp"
+        self.temporary.mkdir()
+        self.environment = os.environ | {"TMPDIR": str(self.temporary)}
+        for name, value in {"home": self.home, **settings}.items():
+            self.environment[f"TUNEFLEET_{name.upper()}"] = str(value)
+
+    def run(self, *arguments, status=0, **environment):
+        done = subprocess.run(
+            [TUNEFLEET, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment | environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.run(*arguments, "--json", **options).stdout)
+
+    @contextmanager
+    def start(self, *arguments):
+        log = self.folder / f"{arguments[0]}-{len(list(self.folder.glob('*.log')))}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [TUNEFLEET, *map(str, arguments)],
+                cwd=self.folder,
+                env=self.environment,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        process.log = log
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+    @contextmanager
+    def up(self, *arguments):
+        with self.start("up", "--port", "0", *arguments) as process:
+            yield self.cluster_of(process)
+
+    def cluster_of(self, process):
+        def record():
+            assert process.poll() is None, process.log.read_text()
+            path = self.home / "cluster.json"
+            found = json.loads(path.read_text()) if path.exists() else None
+            # One left by a killed cluster names a port that this process does not have.
+            ports = [c.laddr.port for c in psutil.Process(process.pid).net_connections()]
+            return found and int(found["url"].rpartition(":")[2]) in ports and found
+
+        running = wait_for(record, "the cluster's record")
+        cluster = Cluster(running["url"], running["token"], self, process)
+        assert cluster.http.get("/readyz").status_code == 200
+        return cluster
+
+
+class Cluster:
+    def __init__(self, url, token, site, process=None):
+        self.url, self.token, self.site, self.process = url, token, site, process
+        headers = {"Authorization": f"Bearer {token}"}
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
+
+    def get(self, path, **query):
+        response = self.http.get(path, params=query)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def submit(self, *workloads, **fields):
+        response = self.http.post("/v1/jobs", json={"workloads": list(workloads), **fields})
+        assert response.status_code == 201, response.text
+        return response.json()["id"]
+
+    def job(self, job_id):
+        return self.get(f"/v1/jobs/{job_id}")
+
+    def wait(self, job_id, until=lambda job: job["finished_at"]):
+        return wait_for(lambda: until(job := self.job(job_id)) and job, f"job {job_id}", 240)
+
+    def tune(self, *workloads, **fields):
+        return self.wait(self.submit(*workloads, **fields))
+
+    def trials(self, job_id):
+        return self.get(f"/v1/jobs/{job_id}/trials", limit=1000)["items"]
+
+    def export(self, job_id):
+        response = self.http.get(f"/v1/jobs/{job_id}/export")
+        assert response.status_code == 200, response.text
+        folder = self.site.folder / f"export-{job_id}"
+        zipfile.ZipFile(io.BytesIO(response.content)).extractall(folder)
+        return folder
+
+    def processes(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def matmul(m, n, k, **fields):
+    return {"op": "matmul", "params": {"m": m, "n": n, "k": k}, **fields}
+
+
+def still_running(processes):
+    def is_running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if is_running(process)]

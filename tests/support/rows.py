@@ -1,0 +1,88 @@
+"""Puts jobs and results into a database without running any service."""
+
+from contextlib import contextmanager
+
+from tests.support import kernels
+from tunefleet import queues
+from tunefleet.kernel import Conditions, content_key
+from tunefleet.spec import parse_job
+from tunefleet_db import batches, blobs, fleet, results, tasks
+from tunefleet_db.models import Batch, Job, Link, Trial, Worker
+
+CLASS = "cpu-test-2c"
+
+
+def add_job(
+    database, job_id="job", operator="matmul:m=8,n=8,k=8", hardware=kernels.HARDWARE, **job
+):
+    """A job with one task, whose reference exists. Returns its link's id."""
+    function = kernels.parse_operator(operator)
+    with database.write() as session:
+        fleet.register_device(session, CLASS, hardware, "host", "cpu:0-1", [0, 1])
+        stored = tasks.workloads_like(session, function)
+        workload_id = next(iter(stored), None) or tasks.add_workload(session, function, 0)
+        task = tasks.find_or_add(session, workload_id, CLASS, Conditions())
+        task.reference_blob, task.default_rtol = blobs.put(session, b"reference"), 1e-4
+        link = Link(task=task, name="kernel", weight=1, alternatives=0)
+        link.argument_names, link.own_traces = [], []
+        fields = {"priority": 0, "atol": 0, "build_timeout_s": 30, "run_timeout_s": 10} | job
+        spec = parse_job({"workloads": [{"tvmscript": "unused"}]})
+        session.add(Job(id=job_id, name=job_id, spec=spec, task_set=job_id, links=[link], **fields))
+        session.flush()
+        return link.id
+
+
+def add_workers(database, builders=1, devices=1):
+    queue_of = {
+        "build": (queues.build_queue(kernels.HARDWARE.architecture), builders),
+        "measure": (queues.measure_queue(CLASS), devices),
+    }
+    with database.write() as session:
+        for stage, (queue, slots) in queue_of.items():
+            worker = Worker(id=stage, stage=stage, queue=queue, slots=slots, host="host", pid=1)
+            fleet.beat(session, worker, 600)
+
+
+def trial(label, **fields):
+    trace = [[["GetSBlock", [], [str(label), "main"], ["b0"]]], []]
+    return Trial(origin="search", trace=trace, trace_hash=content_key(trace), **fields)
+
+
+def add_batch(database, link_id, trials):
+    """Returns the batch's id and its trials'."""
+    with database.write() as session:
+        batches.add_trials(session, session.get_one(Link, link_id), trials)
+    return trials[0].batch_id, [each.id for each in trials]
+
+
+def claim(database, batch_id, stage, lease_s=600):
+    with database.write() as session:
+        assert batches.mark_sent(session, session.get_one(Batch, batch_id))
+        return batches.claim(session, batch_id, stage, "worker", lease_s)
+
+
+@contextmanager
+def holding(database, held):
+    with database.write() as session:
+        yield session, batches.hold(session, held)
+
+
+def build(database, batch_id, trial_ids):
+    with holding(database, claim(database, batch_id, "build")) as (session, batch):
+        builds = [results.Built(n, 0.1, f"binary {n}".encode()) for n in trial_ids]
+        results.record_builds(session, batch, builds)
+
+
+def timed(trial_id, latency_s, anchor_s=None, outcome="ok", relative_error=1e-6):
+    error = None if outcome == "ok" else "it went wrong"
+    anchor = [] if anchor_s is None else [anchor_s]
+    return results.Measured(trial_id, outcome, error, relative_error, 1.0, [latency_s], anchor)
+
+
+def measure(database, link_id, trials, result_for):
+    """Take a batch through both stages. `result_for(position, id)` gives each `Measured`."""
+    batch_id, trial_ids = add_batch(database, link_id, trials)
+    build(database, batch_id, trial_ids)
+    with holding(database, claim(database, batch_id, "measure")) as (session, batch):
+        results.record_trials(session, batch, 1, [result_for(*p) for p in enumerate(trial_ids)])
+    return trial_ids

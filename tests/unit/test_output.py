@@ -1,0 +1,75 @@
+import io
+import json
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+
+from tunefleet import output
+from tunefleet.errors import BadInput
+from tunefleet.spec import WorkloadSpec
+from tunefleet_scheduler.api.naming import task_names
+
+
+def export(*libraries):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr("result.json", json.dumps({"kernels": [{"file": n} for n in libraries]}))
+        for name in libraries:
+            archive.writestr(name, "code")
+    return stream.getvalue()
+
+
+def test_overwriting_replaces_the_earlier_export_and_nothing_else(tmp_path):
+    output.write_export(export("old.so"), tmp_path)
+    (tmp_path / "mine.so").write_text("mine")
+
+    output.write_export(export("new.so"), tmp_path)
+
+    assert {path.name for path in tmp_path.iterdir()} == {"mine.so", "new.so", "result.json"}
+
+
+def test_an_export_cannot_write_outside_its_folder(tmp_path):
+    assert output.write_export(export("../escape.so"), tmp_path / "out") == ["result.json"]
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_folder_in_use_needs_overwrite(tmp_path):
+    (tmp_path / "file").touch()
+
+    output.check_folder(tmp_path, overwrite=True)
+    output.check_folder(tmp_path / "new" / "deeper", overwrite=False)
+    with pytest.raises(BadInput, match=r"not empty.*--overwrite"):
+        output.check_folder(tmp_path, overwrite=False)
+    with pytest.raises(BadInput, match="not a folder"):
+        output.check_folder(tmp_path / "file" / "out", overwrite=True)
+
+
+def test_task_names_are_unique_and_safe():
+    def named(function="main", dims=None, **workload):
+        spec = WorkloadSpec(**(workload if "op" in workload else {"tvmscript": "x", **workload}))
+        return spec, SimpleNamespace(name=function, dims=dims or {})
+
+    names = task_names(
+        [
+            named("softmax", op="softmax", params={"m": 1, "n": 2}),
+            named("softmax", op="softmax", params={"m": 1, "n": 2}, dtype="fp16"),
+            named(name="../../etc/passwd"),
+            named(name="Model"),
+            named(name="***"),
+            named(filename="blur.py"),
+            named("attend", {"seq": 1}),
+            named("attend", {"seq": 1}),
+        ]
+    )
+
+    assert names == [
+        "softmax_m1_n2",
+        "softmax_m1_n2_float16",
+        "etc_passwd",
+        "Model_2",
+        "kernel",
+        "blur",
+        "attend_seq1",
+        "attend_seq1_2",
+    ]

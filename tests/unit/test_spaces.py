@@ -1,0 +1,131 @@
+"""What the search proposes must replay anywhere, and compute the right thing."""
+
+import json
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tvm
+
+from tests.support import kernels
+from tests.support.kernels import HARDWARE
+from tunefleet import catalog, tensors
+from tunefleet.compiler import traces
+from tunefleet.kernel import content_key
+from tunefleet_scheduler.search.choices import Chooser
+from tunefleet_scheduler.search.device_space import DeviceSpace
+from tunefleet_scheduler.search.messages import Observation, SearchRequest
+from tunefleet_scheduler.search.stock_space import StockSpace
+from tunefleet_scheduler.search.strategy import propose
+
+REPLAY_WITH_STOCK_TVM = """
+import json, sys, tvm, tvm_ffi
+for name, module, trace, expected in json.load(sys.stdin):
+    schedule = tvm.s_tir.Schedule(tvm.ir.load_json(module))
+    tvm.s_tir.Trace.apply_json_to_schedule(trace, schedule)
+    print(name, tvm_ffi.structural_equal(schedule.mod, tvm.ir.load_json(expected)))
+assert not any(name.startswith("tunefleet") for name in sys.modules)
+"""
+
+TWO_CORES = HARDWARE.model_copy(update={"cores": 2})
+
+
+def random_schedules(space, count):
+    rng = random.Random(0)
+    return [space.schedule(space.candidate(Chooser(rng))) for _ in range(count)]
+
+
+def test_traces_survive_json_and_replay_in_a_fresh_process():
+    cases = []
+    for name, text in kernels.SMALL_OPERATORS.items():
+        function = kernels.parse_operator(text)
+        module = kernels.module_of(function)
+        for space in (DeviceSpace(module, TWO_CORES), StockSpace(module, TWO_CORES)):
+            for schedule in random_schedules(space, 3):
+                trace, expected = traces.encode(schedule.trace), tvm.ir.save_json(schedule.mod)
+                assert trace[0]
+                cases.append((name, function.module_json, trace, expected))
+
+    replay = [sys.executable, "-c", REPLAY_WITH_STOCK_TVM]
+    done = subprocess.run(replay, input=json.dumps(cases), capture_output=True, text=True)
+
+    assert done.stdout.splitlines() == [f"{case[0]} True" for case in cases], done.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *kernels.SMALL_OPERATORS.values(),
+        "matmul:m=1,n=1,k=300007",
+        "matmul:m=1,n=37,k=128",
+        "dense:m=13,n=29,k=96,bias=true,dtype=int8",
+        "conv2d:h=8,w=8,ci=64,co=32,kh=3,kw=3,padding=2,dilation=2,groups=2,relu=true",
+        "depthwise_conv2d:h=12,w=20,c=6,kh=3,kw=3,padding=1,layout=NCHW",
+        "softmax:m=1,n=70001",
+    ],
+)
+def test_schedules_of_the_device_space_keep_the_result(text):
+    function = kernels.parse_operator(text)
+    module = kernels.module_of(function)
+    arrays = [
+        tensors.random_array(argument, seed, *tensors.default_range(argument, positive=False))
+        for seed, argument in enumerate(function.signature.arguments)
+    ]
+    expected = kernels.run(tvm.tirx.build(module, HARDWARE.target), *arrays)
+
+    for schedule in random_schedules(DeviceSpace(module, TWO_CORES), 4):
+        actual = kernels.run(tvm.tirx.build(schedule.mod, HARDWARE.target), *arrays)
+        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4 * abs(expected).max())
+
+
+@pytest.mark.parametrize("operator", catalog.OPERATORS.values(), ids=lambda o: o.name)
+def test_first_proposals_are_vectorised_and_parallel(operator):
+    text = operator.example.replace("n=128,vocab", "n=2048,vocab")
+    function = kernels.parse_operator(text)
+
+    proposals = propose(SearchRequest(function.module_json, TWO_CORES, count=4, seed=0))
+
+    assert len(proposals) == 4
+    for proposal in proposals:
+        scheduled = traces.replay(kernels.module_of(function), proposal.trace).mod.script()
+        assert "T.parallel" in scheduled
+        assert "T.vectorized" in scheduled
+
+
+def test_a_seed_fixes_the_proposals():
+    module_json = kernels.parse_operator("matmul:m=64,n=64,k=64").module_json
+
+    first, again, other = (propose(SearchRequest(module_json, HARDWARE, 4, s)) for s in (1, 1, 2))
+
+    assert first == again != other
+
+
+def test_a_small_space_is_used_up_without_repeats():
+    module_json = kernels.parse(tvmscript=kernels.elementwise("C[i] = A[i]", 8))[0].module_json
+    observations, known = [], []
+    while found := propose(
+        SearchRequest(module_json, HARDWARE, 8, 0, observations, [], frozenset(known))
+    ):
+        observations += [Observation(proposal.point, 1e-6) for proposal in found]
+        known += [content_key(proposal.trace) for proposal in found]
+        assert len(known) < 50
+
+    assert len(known) == len(set(known)) > 0
+
+
+def test_an_unrecognised_function_gets_stocks_rules():
+    swapped = kernels.plain_matmul(32, 32, 32).replace("[x, y, z]", "[y, x, z]")
+    (function,) = kernels.parse(tvmscript=swapped)
+
+    proposals = propose(SearchRequest(function.module_json, HARDWARE, 3, 0))
+
+    assert [proposal.point.space for proposal in proposals] == [StockSpace.name] * 3
+
+
+def test_a_chooser_refits_kept_decisions_to_the_nearest_option():
+    chooser = Chooser(random.Random(0), {"tile": 12, "other": 4})
+
+    assert chooser.choose("tile", [1, 2, 7, 14, 28]) == 14
+    assert chooser.choose("other", [2, 4, 8]) == 4
