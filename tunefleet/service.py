@@ -1,5 +1,6 @@
 """How a service process is started, and what each does first."""
 
+import gc
 import logging
 import os
 import sys
@@ -45,11 +46,13 @@ class Launch(BaseModel):
     cores: tuple[int, ...] = ()
     device_class: str | None = None
 
-    def command(self, service: Service) -> list[str]:
-        return processes.python_module(service.value, self.model_dump_json(exclude_defaults=True))
+    def arguments(self, service: Service) -> tuple[str, str]:
+        return service.value, self.model_dump_json(exclude_defaults=True)
 
 
 def run_service(main: Callable[[Settings, Launch], None], preload: Sequence[str] = ()) -> None:
+    gc.freeze()
+    gc.enable()
     launch = Launch.model_validate_json(sys.argv[1] if len(sys.argv) > 1 else "{}")
     if launch.supervisor_pid is not None:
         processes.die_with(launch.supervisor_pid)

@@ -22,6 +22,7 @@ class ParsedFunction:
     dims: dict[str, int]
     module_json: str
     structural_hash: str
+    family: str
     tvm_version: str
     signature: Signature
     sample_names: dict[int, str]

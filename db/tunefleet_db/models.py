@@ -78,6 +78,8 @@ class Workload(Row):
     plugin_set: Mapped[str] = mapped_column(default="")
     ordinal: Mapped[int]
     """Tells apart unequal functions with one hash."""
+    family: Mapped[str] = mapped_column(index=True)
+    """Equal for functions with one outline, such as two shapes of an operator."""
     module_json: Mapped[str] = mapped_column(deferred=True)
     signature: Mapped[Signature] = mapped_column(Document(Signature))
     created_at: Mapped[datetime] = mapped_column(default=Now())

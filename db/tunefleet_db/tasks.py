@@ -28,6 +28,7 @@ def add_workload(session: Session, function: ParsedFunction, ordinal: int) -> in
         structural_hash=function.structural_hash,
         tvm_version=function.tvm_version,
         ordinal=ordinal,
+        family=function.family,
         module_json=function.module_json,
         signature=function.signature,
     )

@@ -43,6 +43,12 @@ def leaders(session: Session, link: Link, count: int, built: bool = False) -> Se
     return session.scalars(query.order_by(Trial.anchor_ratio).limit(count)).all()
 
 
+def quickest(session: Session, link: Link, count: int) -> Sequence[Trial]:
+    """Like `leaders`, but by the time on the clock."""
+    query = select(Trial).where(Trial.task_id == link.task_id, _is_acceptable(link.tolerance))
+    return session.scalars(query.order_by(Trial.latency_s).limit(count)).all()
+
+
 def acceptable_default(session: Session, link: Link) -> Trial | None:
     default = default_of(session, link.task_id)
     if default is None or default.outcome != "ok":
@@ -84,6 +90,15 @@ def outcome_counts(session: Session, links: Sequence[Link]) -> dict[int, Counter
         if link_id is not None and outcome is not None:
             counts[link_id][outcome] = count
     return counts
+
+
+def best_before_latest(session: Session, link: Link, count: int) -> float | None:
+    """The leading ratio as it stood before the link's latest `count` trials were proposed."""
+    own = select(Trial.id).where(Trial.job_id == link.job_id, Trial.link_id == link.id)
+    cut = session.scalar(own.order_by(Trial.id.desc()).offset(count - 1).limit(1))
+    earlier = select(Trial.anchor_ratio).where(Trial.task_id == link.task_id, Trial.id < (cut or 0))
+    query = earlier.where(_is_acceptable(link.tolerance)).order_by(Trial.anchor_ratio)
+    return session.scalar(query.limit(1))
 
 
 def count_finished(session: Session, task_ids: Sequence[int]) -> int:

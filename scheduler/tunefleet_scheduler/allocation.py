@@ -9,7 +9,9 @@ from tunefleet_db import trials
 from tunefleet_db.models import Job, Link
 from tunefleet_scheduler.snapshot import Snapshot, queue_of
 
-_FIRST_BATCH = 8
+_FIRST_BATCH = 4
+"""Small, so that the first result and the anchor come soon."""
+_SMALLEST_LATER_BATCH = 8
 _LARGEST_BATCH = 16
 _GAIN_HALVES_AFTER = 16
 """Trials. The more a task has had, the less the next one is likely to gain."""
@@ -76,7 +78,9 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order]) -> Order | Non
         count = min(_FIRST_BATCH, math.ceil(remaining / len(untried)))
     else:
         link = links[0] if len(links) == 1 else max(links, key=lambda it: _gain(snapshot, it))
-        count = min(max(_FIRST_BATCH, link.trials_reserved // 4), _LARGEST_BATCH, remaining)
+        count = min(
+            max(_SMALLEST_LATER_BATCH, link.trials_reserved // 4), _LARGEST_BATCH, remaining
+        )
     return Order(job.id, link.id, link.task_id, link.task.class_name, count)
 
 

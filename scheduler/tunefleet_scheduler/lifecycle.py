@@ -11,6 +11,9 @@ from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Job, Link, Trial
 
 _FINALISTS = 6
+_FINALISTS_BY_RAW_TIME = 3
+_PATIENCE = 160
+_WORTHWHILE_GAIN = 0.01
 _FAILURES_TO_GIVE_UP = 16
 _DEFAULT_MAY_WIN_WITHIN = 3.0
 
@@ -51,13 +54,27 @@ def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
     if link.error is not None:
         link.state = "failed"
         _cancel(session, own)
-    elif link.state == "searching" and _keeps_failing(session, link, own):
-        link.state, link.stop_reason = "stopped", "exhausted"
-        _cancel(session, [batch for batch in own if batch.kind == "trials"])
+    elif link.state == "searching":
+        searches = [batch for batch in own if batch.kind == "trials"]
+        pending = sum(batch.size for batch in searches)
+        if _keeps_failing(session, link, link.trials_reserved - pending):
+            link.state, link.stop_reason = "stopped", "exhausted"
+            _cancel(session, searches)
+        elif _has_converged(session, link, pending):
+            link.state, link.stop_reason = "stopped", "converged"
 
 
-def _keeps_failing(session: Session, link: Link, own: Sequence[Batch]) -> bool:
-    finished = link.trials_reserved - sum(batch.size for batch in own if batch.kind == "trials")
+def _has_converged(session: Session, link: Link, pending: int) -> bool:
+    """Whether the later half of a long search has gained next to nothing."""
+    finished = link.trials_reserved - pending
+    if finished < 2 * _PATIENCE:
+        return False
+    before = trials.best_before_latest(session, link, pending + finished // 2)
+    latest = [trial.anchor_ratio or 0 for trial in trials.leaders(session, link, 1)]
+    return before is not None and latest[0] > before * (1 - _WORTHWHILE_GAIN)
+
+
+def _keeps_failing(session: Session, link: Link, finished: int) -> bool:
     if finished < _FAILURES_TO_GIVE_UP or trials.leaders(session, link, 1):
         return False
     return finished >= _FAILURES_TO_GIVE_UP + len(link.own_traces)
@@ -84,6 +101,9 @@ def _start_race(session: Session, link: Link) -> None:
     if not finalists:
         link.state = "done"
         return
+    # On a contended machine ratios mislead too, and the best raw times come from quiet spells.
+    quickest = trials.quickest(session, link, _FINALISTS_BY_RAW_TIME)
+    finalists += [trial for trial in quickest if trial not in finalists]
     # The anchor's ratio is exact while the others' are lucky, so it may be better than it ranks.
     anchor = trials.anchor_of(session, link.task_id)
     if anchor and anchor not in finalists and link.tolerance.accepts(*anchor.errors):

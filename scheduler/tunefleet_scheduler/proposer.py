@@ -1,14 +1,15 @@
 """Fills an order: reads the task's rows, searches in a child, and stores the batch."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sqlalchemy.orm import Session
 
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
-from tunefleet.kernel import content_key
-from tunefleet_db import batches, jobs, tasks, trials
+from tunefleet.kernel import Tolerance, content_key
+from tunefleet_db import batches, jobs, neighbours, tasks, trials
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Link, Trial
 from tunefleet_scheduler.allocation import Order
@@ -16,6 +17,8 @@ from tunefleet_scheduler.search.messages import PROPOSE, Observation, Point, Pro
 
 _SEARCH_LIMIT_S = 120
 _SEARCH_ATTEMPTS = 3
+_ENOUGH_OF_ITS_OWN = 128
+"""Past this many trials, related tasks teach a task too little to be worth reading."""
 
 log = logging.getLogger(__name__)
 
@@ -54,26 +57,43 @@ def fill(database: Database, child: Child, scheduler: str, order: Order) -> None
 
 def search_request(session: Session, link: Link, count: int) -> SearchRequest:
     """Everything that the search knows about a task, from rows alone."""
-    anchor = trials.anchor_of(session, link.task_id)
-    scale, tolerance = (anchor and anchor.latency_s) or 0, link.tolerance
-    observations, pending = [], []
-    for trial in trials.history(session, link):
-        point = Point(trial.space or "", trial.decisions, trial.features)
-        if trial.outcome is None:
-            pending.append(point)
-        elif trial.anchor_ratio is not None and tolerance.accepts(*trial.errors):
-            observations.append(Observation(point, trial.anchor_ratio * scale))
-        else:
-            observations.append(Observation(point, None))
+    history = trials.history(session, link)
+    finished = [trial for trial in history if trial.outcome is not None]
+    related = []
+    if len(finished) < _ENOUGH_OF_ITS_OWN:
+        for task in neighbours.nearest_tasks(session, link.task):
+            tolerance = Tolerance(rtol=task.default_rtol or 0)
+            related.append(_observe(session, task.id, neighbours.lessons(session, task), tolerance))
     return SearchRequest(
         module_json=link.task.workload.module_json,
         hardware=link.task.device_class.hardware,
         count=count,
         seed=link.job.spec.seed,
-        observations=observations,
-        pending=pending,
+        observations=_observe(session, link.task_id, finished, link.tolerance),
+        pending=[_point(trial) for trial in history if trial.outcome is None],
         known_traces=trials.known_traces(session, link),
+        related=related,
     )
+
+
+def _observe(
+    session: Session, task_id: int, finished: Sequence[Trial], tolerance: Tolerance
+) -> list[Observation]:
+    anchor = trials.anchor_of(session, task_id)
+    scale = (anchor and anchor.latency_s) or 0
+    return [
+        Observation(
+            _point(trial),
+            trial.anchor_ratio * scale
+            if trial.anchor_ratio is not None and tolerance.accepts(*trial.errors)
+            else None,
+        )
+        for trial in finished
+    ]
+
+
+def _point(trial: Trial) -> Point:
+    return Point(trial.space or "", trial.decisions, trial.features)
 
 
 def _search(child: Child, request: SearchRequest) -> list[Proposal]:

@@ -112,6 +112,36 @@ def test_the_cli_tunes_files_with_dimensions_and_sample_inputs(cluster):
     np.testing.assert_allclose(scores, q @ k.transpose(0, 2, 1) / 8, rtol=1e-5)
 
 
+def test_only_children_and_their_parent_load_tvm(cluster):
+    cluster.tune(matmul(64, 48, 40), trials=14)
+
+    loaders = [
+        process.cmdline()
+        for process in cluster.processes()
+        if any("libtvm" in region.path for region in process.memory_maps())
+    ]
+
+    assert loaders
+    assert all("tunefleet.child.zygote" in command for command in loaders)
+
+
+def test_a_new_shape_starts_from_its_neighbours_winner(cluster):
+    def dense(m):
+        return {"op": "dense", "params": {"m": m, "n": 64, "k": 48}, "dtype": "float64"}
+
+    tuned = cluster.tune(dense(32), trials=8)
+    new = cluster.tune(dense(64), trials=1)
+
+    columns = "features->>'width', features->>'rows', features->>'vector_pack', features->>'width0'"
+    raced = f"SELECT {columns} FROM trials JOIN finalists ON trial_id = id WHERE job_id = %s"
+    leaders = query(cluster, f"{raced} ORDER BY finalists.latency_s LIMIT 2", tuned["id"])
+    ((*first, predicted_s),) = query(
+        cluster, f"SELECT {columns}, predicted_s FROM trials WHERE job_id = %s", new["id"]
+    )
+    assert predicted_s is not None
+    assert (first[0], *first[2:]) in [(leader[0], *leader[2:]) for leader in leaders]
+
+
 def test_a_repeated_job_is_answered_from_the_database(cluster):
     first = cluster.tune(matmul(32, 48, 16), trials=5)
 

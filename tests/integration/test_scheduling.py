@@ -71,4 +71,4 @@ def test_orders_keep_within_the_budget_and_favour_priority(database):
     rows.add_job(database, "high", trial_budget=3, priority=5)
     rows.add_workers(database, builders=4)
 
-    assert orders(database) == [("high", 3), ("low", 8)]
+    assert orders(database) == [("high", 3), ("low", 4)]

@@ -1,6 +1,7 @@
 """A service's handle on one supervised child."""
 
 import json
+import logging
 import signal
 import socket
 import time
@@ -18,6 +19,8 @@ _WATCH_INTERVAL_S = 0.1
 _KILL_GRACE_S = 5.0
 _FORK_TIMEOUT_S = 120.0
 _ALLOWED_GROWTH_BYTES = 400 << 20
+
+log = logging.getLogger(__name__)
 
 
 class Aborted(Exception):
@@ -123,6 +126,7 @@ class _Process:
             raise Unreachable(f"no child process could be started ({error})") from error
 
     def call(self, step: Step[Any, Any], request: object, limit_s: float) -> tuple[object, float]:
+        asked = time.monotonic()
         try:
             self._pipe.send((step, request, limit_s))
             self._pipe.recv()
@@ -133,7 +137,9 @@ class _Process:
             raise self._explain_death() from None
         if isinstance(reply, Fault | TunefleetError):
             raise reply
-        return reply, time.monotonic() - started
+        ran_s = time.monotonic() - started
+        log.debug("%s waited %.3f s and ran %.3f s", step.function, started - asked, ran_s)
+        return reply, ran_s
 
     def has_ended(self) -> bool:
         """An idle child has nothing to say, so a readable pipe is a closed one."""

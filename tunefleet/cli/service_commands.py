@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tunefleet import host as machine
+from tunefleet import processes
 from tunefleet.connection import Connection
 from tunefleet.errors import BadInput
 from tunefleet.local.cluster import LocalCluster
@@ -154,5 +155,5 @@ def _require_linux() -> None:
 
 
 def _become(service: Service, launch: Launch, settings: Settings) -> NoReturn:
-    command = launch.command(service)
+    command = processes.python_module(*launch.arguments(service))
     os.execve(command[0], command, settings.as_environment())

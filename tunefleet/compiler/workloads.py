@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from tunefleet import catalog, tensors
 from tunefleet.compiler import scripts, signatures, traces
-from tunefleet.compiler.ir import block_names
+from tunefleet.compiler.ir import block_names, find_all
 from tunefleet.compiler.operators import build_operator
 from tunefleet.errors import BadInput, suggest
+from tunefleet.kernel import Signature, content_key
 from tunefleet.spec import MAX_TASKS, WorkloadSpec
 from tunefleet.steps import Match, MatchRequest, Parsed, ParsedFunction, ParseRequest
 
@@ -32,6 +33,7 @@ def parse_workload(request: ParseRequest) -> Parsed:
                     dims=dims,
                     module_json=tvm.ir.save_json(module),
                     structural_hash=f"{tvm_ffi.structural_hash(module) % 2**64:016x}",
+                    family=_family(module, signature),
                     tvm_version=tvm.__version__,
                     signature=signature,
                     sample_names=tensors.match_samples(signature, samples, label),
@@ -91,6 +93,15 @@ def _bindings(
         raise BadInput(f"{label}: these dims give {count} tasks, and a job takes {MAX_TASKS}")
     for values in itertools.product(*choices):
         yield dict(zip(names, values, strict=True))
+
+
+def _family(module: tvm.IRModule, signature: Signature) -> str:
+    """The function's outline: its parameters' types and ranks, and which axes its sums run over."""
+    blocks = find_all(module["main"].body, s_tir.SBlock)
+    kinds = [[int(iterator.iter_type) for iterator in block.iter_vars] for block in blocks]
+    reductions = [each for each in kinds if tirx.IterVar.CommReduce in each]
+    parameters = [(argument.dtype, len(argument.shape)) for argument in signature.arguments]
+    return content_key([parameters, reductions])[:16]
 
 
 def _entry_module(function: tirx.PrimFunc) -> tvm.IRModule:

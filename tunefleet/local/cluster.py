@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import IO, Self
@@ -33,13 +33,32 @@ _DRAIN_S = 3.0
 class _Member:
     service: Service
     launch: Launch
-    process: subprocess.Popen[bytes] | None = None
+    pid: int | None = None
+    status: int | None = None
     started: float = 0.0
     quick_deaths: int = 0
 
+    def has_ended(self) -> bool:
+        if self.pid is not None and self.status is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            self.status = os.waitstatus_to_exitcode(status) if pid else None
+        return self.status is not None
+
+    def kill(self) -> None:
+        if self.pid is not None and not self.has_ended():
+            os.kill(self.pid, signal.SIGKILL)
+        if self.pid is not None:
+            processes.kill_group(self.pid)
+
+    def reap(self) -> None:
+        """Its pool processes too, which this process has adopted."""
+        if self.pid is not None:
+            processes.reap_group(self.pid)
+        self.pid = self.status = None
+
 
 class LocalCluster:
-    """Start and check it from one thread: the services die with the thread that started them.
+    """Use it from the main thread, which the services die with.
 
     A temporary cluster is `tune`'s. It leaves earlier jobs alone, logs to a file, and stops
     without draining.
@@ -72,13 +91,8 @@ class LocalCluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # A second Ctrl-C must not leave the clean-up half done.
-        signals = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-        previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-        try:
+        with _signals_held():
             self._cleanup.close()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
     def wait_until_ready(self, connection: Connection) -> None:
         deadline = time.monotonic() + _START_LIMIT_S
@@ -94,13 +108,14 @@ class LocalCluster:
     def check(self) -> None:
         """Restart what has died. Raises for a service that cannot start, or keeps dying."""
         for member in self._members:
-            if member.process is None or (status := member.process.poll()) is None:
+            if not member.has_ended():
                 continue
             lived_s = time.monotonic() - member.started
             if lived_s < _RESTART_PAUSE_S and self._is_ready:
                 continue
-            _end_group(member.process)
-            member.process = None
+            status = member.status or 0
+            member.kill()
+            member.reap()
             member.quick_deaths = member.quick_deaths + 1 if lived_s < _QUICK_DEATH_S else 0
             name = member.service.name.lower()
             if not self._is_ready or member.quick_deaths > _MAX_QUICK_DEATHS:
@@ -108,7 +123,7 @@ class LocalCluster:
                 raise kind(f"the {name} service stopped with status {status}{self._log_tail()}")
             notice = f"the {name} service stopped with status {status}; restarting it\n"
             os.write(self._log.fileno() if self._log else 2, notice.encode())
-            self._spawn(member)
+            self._spawn([[member]])
 
     def _start(self, cleanup: ExitStack) -> None:
         settings = self._settings
@@ -146,8 +161,8 @@ class LocalCluster:
             *workers,
         ]
         cleanup.callback(self._stop)
-        for each in self._members:
-            self._spawn(each)
+        # Forked together they start sooner, but `ps` cannot tell them apart.
+        self._spawn([self._members] if self._temporary else [[each] for each in self._members])
         self.running = Running(
             url=_url_of(*listener.getsockname()[:2]),
             token=token,
@@ -157,35 +172,43 @@ class LocalCluster:
         self.home.announce(self.running)
         cleanup.callback(self.home.withdraw)
 
-    def _spawn(self, member: _Member) -> None:
-        descriptor = member.launch.listener_fd
-        member.started = time.monotonic()
-        member.process = subprocess.Popen(
-            member.launch.command(member.service),
+    def _spawn(self, groups: Sequence[Sequence[_Member]]) -> None:
+        """One launcher for each group."""
+        with _signals_held():
+            launchers = [self._launch(group) for group in groups]
+            for group, launcher in zip(groups, launchers, strict=True):
+                for member, pid in zip(group, launcher.communicate()[0].split(), strict=False):
+                    member.pid, member.started = int(pid), time.monotonic()
+        if any(launcher.returncode for launcher in launchers):
+            raise TunefleetError(f"the services could not be started{self._log_tail()}")
+
+    def _launch(self, group: Sequence[_Member]) -> subprocess.Popen[bytes]:
+        arguments = [word for member in group for word in member.launch.arguments(member.service)]
+        return subprocess.Popen(
+            processes.python_module("tunefleet.local.launcher", *arguments),
             env=self._environment,
-            pass_fds=[] if descriptor is None else [descriptor],
+            pass_fds=[fd for member in group if (fd := member.launch.listener_fd) is not None],
             stdin=subprocess.DEVNULL,
-            stdout=self._log or sys.stderr,
+            stdout=subprocess.PIPE,
             stderr=self._log,
             # Ctrl-C then reaches only this process, which stops the rest in order.
             start_new_session=True,
         )
 
     def _stop(self) -> None:
-        alive = [member.process for member in self._members if member.process is not None]
         # Killing is safe at any moment, since the database is the truth. Draining only saves
         # the results of the batches in hand.
         if self._is_ready and not self._temporary:
             deadline = time.monotonic() + _DRAIN_S
-            for process in alive:
-                process.terminate()
-            for process in alive:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(max(0, deadline - time.monotonic()))
-        for process in alive:
-            processes.kill_group(process.pid)
-        for process in alive:
-            _end_group(process)
+            alive = [m for m in self._members if m.pid is not None and not m.has_ended()]
+            for pid in filter(None, (member.pid for member in alive)):
+                os.kill(pid, signal.SIGTERM)
+            while time.monotonic() < deadline and not all(member.has_ended() for member in alive):
+                time.sleep(0.02)
+        for member in self._members:
+            member.kill()
+        for member in self._members:
+            member.reap()
 
     def _log_tail(self) -> str:
         if self._log is None:
@@ -195,10 +218,21 @@ class LocalCluster:
         return f": {(reasons or lines or ['no message'])[-1]} (see {self.home.log_file})"
 
 
-def _end_group(process: subprocess.Popen[bytes]) -> None:
-    processes.kill_group(process.pid)
-    process.wait()
-    processes.reap_group(process.pid)
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Put off Ctrl-C, which must not leave processes half started or half stopped."""
+    held: list[int] = []
+    previous = {
+        number: signal.signal(number, lambda number, _: held.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
 
 
 def _url_of(host: str, port: int) -> str:

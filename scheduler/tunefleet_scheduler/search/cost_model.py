@@ -17,7 +17,8 @@ ESTIMATE = "log_cycles"
 Floats = np.ndarray[Any, np.dtype[np.float64]]
 Features = Mapping[str, float]
 
-_MIN_OBSERVATIONS = 6
+_MIN_OBSERVATIONS = 4
+_RELATED_WEIGHT = 0.3
 _ROUNDS = 40
 _SLOWEST_THAT_MATTERS = 8.0
 _SECONDS_PER_CYCLE = 1 / 3e9
@@ -34,13 +35,22 @@ _PARAMETERS = {
 
 
 class CostModel:
-    def __init__(self, observations: Sequence[Observation], seed: int) -> None:
+    """`related` holds other tasks' observations, one list a task. They count for less."""
+
+    def __init__(
+        self,
+        observations: Sequence[Observation],
+        seed: int,
+        related: Sequence[Sequence[Observation]] = (),
+    ) -> None:
         self._booster: Any = None
         self._columns: list[str] = []
         self._offset = float(np.log(_SECONDS_PER_CYCLE))
-        measured = [o.latency_s for o in observations if o.latency_s is not None]
-        if measured and len(observations) >= _MIN_OBSERVATIONS:
-            self._train(observations, min(measured), seed)
+        groups = [(observations, 1.0), *((group, _RELATED_WEIGHT) for group in related)]
+        lessons = [_Lesson(g, weight) for g, weight in groups if any(o.latency_s for o in g)]
+        if sum(len(lesson.features) for lesson in lessons) >= _MIN_OBSERVATIONS:
+            self._offset = lessons[0].offset
+            self._train(lessons, seed)
 
     @property
     def trained(self) -> bool:
@@ -53,26 +63,38 @@ class CostModel:
             predicted += self._booster.inplace_predict(self._matrix(candidates))
         return predicted
 
-    def _train(self, observations: Sequence[Observation], fastest_s: float, seed: int) -> None:
+    def _train(self, lessons: Sequence["_Lesson"], seed: int) -> None:
         # Imported here so that a task's first batch does not wait for it.
         import xgboost
 
-        features = [observation.point.features for observation in observations]
-        # How slow a hopeless candidate is does not matter, and a failure counts as hopeless.
-        ceiling = _SLOWEST_THAT_MATTERS * fastest_s
-        seconds = np.array([min(o.latency_s or ceiling, ceiling) for o in observations])
-        errors = np.log(seconds) - _estimates(features)
-        weights = np.sqrt(fastest_s / seconds)
-        self._offset = float(np.average(errors, weights=weights))
+        features = [row for lesson in lessons for row in lesson.features]
         self._columns = sorted({name for row in features for name in row})
         data = xgboost.DMatrix(
-            self._matrix(features), label=errors - self._offset, weight=weights, nthread=1
+            self._matrix(features),
+            label=np.concatenate([lesson.errors for lesson in lessons]),
+            weight=np.concatenate([lesson.weights for lesson in lessons]),
+            nthread=1,
         )
         parameters = _PARAMETERS | {"seed": seed % 2**31, "base_score": 0.0}
         self._booster = xgboost.train(parameters, data, _ROUNDS)
 
     def _matrix(self, rows: Sequence[Features]) -> Floats:
         return np.array([[row.get(name, np.nan) for name in self._columns] for row in rows], float)
+
+
+class _Lesson:
+    """One task's errors of the estimate, about their own mean, so that tasks can be mixed."""
+
+    def __init__(self, observations: Sequence[Observation], weight: float) -> None:
+        self.features = [observation.point.features for observation in observations]
+        fastest_s = min(o.latency_s for o in observations if o.latency_s)
+        # How slow a hopeless candidate is does not matter, and a failure counts as hopeless.
+        ceiling = _SLOWEST_THAT_MATTERS * fastest_s
+        seconds = np.array([min(o.latency_s or ceiling, ceiling) for o in observations])
+        errors = np.log(seconds) - _estimates(self.features)
+        self.weights = weight * np.sqrt(fastest_s / seconds)
+        self.offset = float(np.average(errors, weights=self.weights))
+        self.errors = errors - self.offset
 
 
 def _estimates(rows: Sequence[Features]) -> Floats:

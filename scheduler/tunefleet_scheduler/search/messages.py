@@ -33,6 +33,8 @@ class SearchRequest:
     observations: list[Observation] = field(default_factory=list)
     pending: list[Point] = field(default_factory=list)
     known_traces: frozenset[str] = frozenset()
+    related: list[list[Observation]] = field(default_factory=list)
+    """The trials of similar tasks on this device class: nearest task first, and its best first."""
 
 
 @dataclass(frozen=True)

@@ -57,8 +57,10 @@ class RowStage:
     def decide(self, chooser: Chooser) -> "RowPlan":
         cores = rewrite.choose_cores(chooser, self.hardware, sum(b.size for b in self.blocks))
         tiles = [1] * self.depth
+        room = self.hardware.vector_registers
         for axis in self._tiled_axes():
-            tiles[axis] = chooser.choose(f"rows{axis}", divisors(self.rows[axis], 8))
+            tiles[axis] = chooser.choose(f"rows{axis}", divisors(self.rows[axis], min(room, 16)))
+            room //= tiles[axis]
         widths = [
             chooser.choose(f"width{position}", self._widths(block))
             for position, block in enumerate(self.blocks)
@@ -136,7 +138,9 @@ class RowPlan:
                     for read in block.reads
                 )
                 step = max(4 / tile, vectors * loaded / tile, vectors / 2)
-                cycles += 24 * rows * self.chunks
+                step *= 1.5 if vectors * tile > stage.hardware.vector_registers else 1
+                # Folding the lanes is a chain of dependent steps, which only other rows can hide.
+                cycles += (10 + 20 / tile) * rows * self.chunks
             tail = block.extents[-1] % width if len(block.extents) > stage.depth else 0
             cycles += block.size / width * step + rows * tail * 2
             features |= {f"width{position}": float(width), f"tail{position}": float(tail)}
@@ -220,7 +224,6 @@ class RowPlan:
             count = 1 if nests else first.reduction_loops
             _, lane = schedule.split(schedule.get_loops(handle)[-1], [None, width])
             partial = schedule.rfactor(lane, -1)
-            schedule.set_scope(partial, 0, "local")
             _, *loops, lane = schedule.get_loops(partial)
             schedule.reorder(*loops[-count:], *loops[:-count], lane)
             nests.append(_Nest(first.source, partial, width, count, first.has_tail and not nests))

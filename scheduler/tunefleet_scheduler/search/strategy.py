@@ -23,6 +23,7 @@ _GENERATIONS = 3
 _PARENTS = 32
 _OFFSPRING = 200
 _LEADERS = 3
+_REFITS_PER_NEIGHBOUR = 2
 _SHORTLIST = 256
 _REFUSALS_PER_PROPOSAL = 12
 _FAILURES_TO_LEAVE_A_SPACE = 8
@@ -51,6 +52,13 @@ def _open(
     return None
 
 
+def _point(space: Space, candidate: Candidate) -> Point:
+    """In plain numbers: unpickling one of a space's enums would import TVM into the scheduler."""
+    decisions = {name: int(value) for name, value in candidate.decisions.items()}
+    features = {name: round(float(value), 4) for name, value in candidate.features.items()}
+    return Point(space.name, decisions, features)
+
+
 class _Search:
     def __init__(self, space: Space, request: SearchRequest) -> None:
         self._space = space
@@ -58,7 +66,10 @@ class _Search:
         self._rng = random.Random(f"{request.seed} {len(request.known_traces)}")
         self._observations = [o for o in request.observations if o.point.space == space.name]
         self._pending = [point for point in request.pending if point.space == space.name]
-        self._model = CostModel(self._observations, request.seed)
+        self._related = [
+            [o for o in group if o.point.space == space.name] for group in request.related
+        ]
+        self._model = CostModel(self._observations, request.seed, self._related)
         points = [*self._pending, *(o.point for o in self._observations)]
         self._tried = {decisions_key(point.decisions) for point in points}
         self._scores: dict[tuple[tuple[str, int], ...], float] = {}
@@ -71,10 +82,14 @@ class _Search:
         measured.sort(key=lambda observation: observation.latency_s or 0)
         leaders = [self._candidate(o.point.decisions) for o in measured[:_LEADERS]]
         nearby = self._add(step for leader in leaders for step in self._single_steps(leader))
-        self._evolve(leaders)
+        winners = (o for group in self._related for o in group[:_REFITS_PER_NEIGHBOUR])
+        refitted = self._add(self._candidate(o.point.decisions) for o in winners if not measured)
+        self._evolve([*leaders, *refitted])
 
         proposals: list[Proposal] = []
-        for candidate in itertools.islice(self._picks(nearby), count * _REFUSALS_PER_PROPOSAL):
+        for candidate in itertools.islice(
+            self._picks(refitted, nearby), count * _REFUSALS_PER_PROPOSAL
+        ):
             try:
                 schedule = self._space.schedule(candidate)
             except Exception:
@@ -83,7 +98,7 @@ class _Search:
             is_default = tvm_ffi.structural_equal(schedule.mod, self._module)
             if not is_default and (key := content_key(trace)) not in known:
                 known.add(key)
-                point = Point(self._space.name, candidate.decisions, candidate.features)
+                point = _point(self._space, candidate)
                 predicted_s = math.exp(self._scores[candidate.key]) if self._model.trained else None
                 proposals.append(Proposal(trace, point, predicted_s))
             if len(proposals) == count:
@@ -127,7 +142,7 @@ class _Search:
     def _ranked(self, candidates: list[Candidate]) -> list[Candidate]:
         return sorted(candidates, key=lambda candidate: self._scores[candidate.key])
 
-    def _picks(self, nearby: list[Candidate]) -> Iterator[Candidate]:
+    def _picks(self, refitted: list[Candidate], nearby: list[Candidate]) -> Iterator[Candidate]:
         """Candidates in the order to try them, drawn in turn from each way of choosing."""
         ranked = self._ranked(self._pool)
         varied, steps = self._varied(ranked[:_SHORTLIST]), iter(self._ranked(nearby))
@@ -136,7 +151,7 @@ class _Search:
         turns = (varied, steps, varied, steps, varied, steps, varied, lucky)
         drawn = (next(source, None) for _ in range(_SHORTLIST) for source in turns)
         seen = set()
-        for candidate in itertools.chain(drawn, ranked):
+        for candidate in itertools.chain(self._ranked(refitted), drawn, ranked):
             if candidate is not None and candidate.key not in seen:
                 seen.add(candidate.key)
                 yield candidate

@@ -16,6 +16,8 @@ _LOADS_PER_CYCLE = 2
 _MULTIPLY_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 32
 _FAR_BYTES_PER_CYCLE = 12
+_CYCLES_PER_PRODUCED_VECTOR = {Placement.UP_FRONT: 4, Placement.IN_PANEL: 3, Placement.IN_TILE: 0.7}
+_MULTIPLIES_IN_DECODED_CACHE = 256
 _CACHE_LINE = 64
 _PAGE = 4096
 
@@ -33,31 +35,42 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
     passes = work.reduction // depth
 
     features: dict[str, float] = {}
+    placed = zip(work.producers, tiling.producers, strict=True)
+    in_registers = [producer for producer, where in placed if where is Placement.IN_TILE]
     loads = copying = near_bytes = far_bytes = 0.0
     for read, pack in zip(block.reads, tiling.packs, strict=True):
         streamed = work.streams(read, vector_axis)
-        loads += _loads_per_step(work, tiling, read, pack, vectors)
+        if not any(read in block.reads_of(producer) for producer in in_registers):
+            loads += _loads_per_step(work, tiling, read, pack, vectors)
         copying += _copy_cycles(work, tiling, read, pack, panels * passes)
         near, far = _traffic(work, tiling, read, pack, tiles * passes, panels * passes)
         near_bytes, far_bytes = near_bytes + near, far_bytes + far
         side = "vector" if streamed else "scalar"
         features[f"{side}_pack"] = pack
         features[f"{side}_panel_bytes"] = read.footprint(tiling.panel) * read.item_size
-    for producer, in_panel in zip(work.producers, tiling.producers_in_panel, strict=True):
+    for producer, placement in zip(work.producers, tiling.producers, strict=True):
         read = block.reads_of(producer)[0]
-        produced = read.footprint(tiling.panel) * panels * passes if in_panel else producer.size
-        copying += produced / work.lanes * (1.5 if in_panel else 3)
-        features["producer_in_panel"] = in_panel
+        produced = {
+            Placement.UP_FRONT: producer.size,
+            Placement.IN_PANEL: read.footprint(tiling.panel) * panels * passes,
+            Placement.IN_TILE: read.footprint(tiling.strip(block)) * tiles * passes,
+        }[placement]
+        copying += produced / work.lanes * _CYCLES_PER_PRODUCED_VECTOR[placement]
+        features["producer_placement"] = placement
         features["producer_repeats"] = produced / producer.size
 
-    step = max(accumulators / _MULTIPLIES_PER_CYCLE, loads / _LOADS_PER_CYCLE, _MULTIPLY_LATENCY)
-    step += 0.1 * loads + 0.5 / tiling.unroll
+    # A short sum's wait for its own results overlaps with the next tile's work.
+    latency = min(_MULTIPLY_LATENCY, work.reduction / 8)
+    step = max(accumulators / _MULTIPLIES_PER_CYCLE, loads / _LOADS_PER_CYCLE, latency)
+    step += 0.1 * loads + 0.25 / tiling.unroll
+    if tiling.unroll * accumulators > _MULTIPLIES_IN_DECODED_CACHE:
+        step *= 1.1
     if width % work.lanes and width & (width - 1):
         step *= 1.3
     padded = tiling.extents != list(block.extents)
     scatters = vector_axis != work.output.plain[-1]
     store = rows * width if scatters else accumulators * (3 if padded else 1)
-    compute = tiles * (work.reduction * step + store + 20 + (passes - 1) * 3 * accumulators)
+    compute = tiles * (work.reduction * step + store + 8 + (passes - 1) * 3 * accumulators)
     memory = near_bytes / _L2_BYTES_PER_CYCLE + far_bytes / _FAR_BYTES_PER_CYCLE
     uneven = imbalance(panels, tiling.cores)
     cycles = (max(compute, memory) + 0.3 * min(compute, memory) + copying) * uneven / tiling.cores
@@ -127,7 +140,7 @@ def _traffic(
 ) -> tuple[float, float]:
     """Bytes of this operand that come from the L2 cache, and from beyond it."""
     hardware, vector_axis = work.hardware, tiling.vector_axis
-    strip = [tiling.panel[a] if a in work.block.reduced else t for a, t in enumerate(tiling.tile)]
+    strip = tiling.strip(work.block)
     strip_bytes = read.footprint(strip) * read.item_size
     panel_bytes = read.footprint(tiling.panel) * read.item_size
     streamed = work.streams(read, vector_axis)
@@ -135,7 +148,7 @@ def _traffic(
     scatter = 1.0
     if streamed and not pack and len(read.shape) > 1:
         row_bytes, tile_bytes = (n * read.item_size for n in (read.shape[-1], strip[vector_axis]))
-        if row_bytes > tile_bytes:
+        if row_bytes > tile_bytes and strip_bytes > _PAGE:
             scatter = 1.3 * max(1, _CACHE_LINE / tile_bytes)
             scatter *= max(1.0, math.sqrt(math.gcd(row_bytes, _PAGE) / tile_bytes))
     one_column = tiling.panel[vector_axis] == tiling.tile[vector_axis]
@@ -143,6 +156,9 @@ def _traffic(
     stays = streamed == rows_run_innermost
     fits_l1 = strip_bytes * scatter <= hardware.l1_bytes / 2
     near = panel_bytes * panel_passes if stays and fits_l1 else strip_bytes * tile_passes
+    if fits_l1 and any(len(terms) > 1 for terms in read.terms) and streamed:
+        # Neighbouring windows overlap, so most of a strip is in L1 already.
+        near = min(near, 1.5 * panel_bytes * panel_passes)
     whole_bytes = math.prod(read.shape) * read.item_size
     if whole_bytes * scatter <= hardware.l2_bytes / 2:
         far = whole_bytes * (tiling.cores if pack is Placement.UP_FRONT else 0)

@@ -1,4 +1,8 @@
-"""Turns a tiling into schedule instructions."""
+"""Turns a tiling into schedule instructions.
+
+Every buffer is in the `global` scope. On a CPU that is the only one that TVM puts on the stack,
+when it is small; `local` always costs a call to the allocator.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -71,12 +75,8 @@ class _Scheduler:
         for _, handle, placement in packs:
             if placement is Placement.IN_PANEL:
                 schedule.compute_at(handle, loops.panel_body, preserve_unit_loops=True)
-        for producer, in_panel in zip(self.work.producers, tiling.producers_in_panel, strict=True):
-            copied_up_front = any(
-                placement is Placement.UP_FRONT and read in self.block.reads_of(producer)
-                for read, _, placement in packs
-            )
-            self._place_producer(producer, loops if in_panel and not copied_up_front else None)
+        for producer, placement in zip(self.work.producers, tiling.producers, strict=True):
+            self._place_producer(producer, placement, loops)
 
         if tiling.cores > 1 and rewrite.extent_of(schedule, loops.panels) > 1:
             schedule.parallel(loops.panels)
@@ -104,8 +104,7 @@ class _Scheduler:
             if epilogue is not None:
                 schedule.compute_inline(store)
         elif epilogue is None:
-            return schedule.cache_write(self.handle, 0, "local")
-        schedule.set_scope(self.handle, 0, "local")
+            return schedule.cache_write(self.handle, 0, "global")
         return store if epilogue is None else schedule.get_sblock(epilogue.name)
 
     def _tile_loops(self) -> _Loops:
@@ -154,15 +153,22 @@ class _Scheduler:
             steps = parts + steps
         return steps, unrolled
 
-    def _place_producer(self, producer: Block, loops: _Loops | None) -> None:
+    def _place_producer(self, producer: Block, placement: Placement, loops: _Loops) -> None:
         schedule = self.schedule
         handle = schedule.get_sblock(producer.name)
-        if loops is not None:
-            schedule.compute_at(handle, loops.panel_body, preserve_unit_loops=True)
-        *outer, last = schedule.get_loops(handle)
-        if loops is None:
+        if placement is not Placement.UP_FRONT:
+            home = loops.tiles[-1] if placement is Placement.IN_TILE else loops.panel_body
+            schedule.compute_at(handle, home, preserve_unit_loops=True)
+        *outer, last = schedule.get_loops(handle)[-len(producer.extents) :]
+        if placement is Placement.UP_FRONT:
             rewrite.parallelize_outer(schedule, outer, self.tiling.cores)
-        rewrite.vectorize_block(schedule, producer, last, 4 * self.work.lanes)
+        elif placement is Placement.IN_TILE:
+            # Unrolled, its values can stay in registers.
+            for loop in outer:
+                if rewrite.extent_of(schedule, loop) > 1:
+                    schedule.unroll(loop)
+        vectors = 1 if self.width & (self.width - 1) else 4
+        rewrite.vectorize_block(schedule, producer, last, vectors * self.work.lanes)
 
     def _shape_store(self, store: Any) -> None:
         schedule, output, vector_axis = self.schedule, self.work.output, self.tiling.vector_axis

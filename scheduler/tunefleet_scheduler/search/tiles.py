@@ -23,11 +23,12 @@ _MIN_REDUCTION_BLOCK = 32
 
 
 class Placement(IntEnum):
-    """Where a copy of an operand is made."""
+    """Where an operand is copied or computed."""
 
     NOWHERE = 0
     UP_FRONT = 1
     IN_PANEL = 2
+    IN_TILE = 3
 
 
 @dataclass
@@ -88,7 +89,11 @@ class Tiling:
     """Steps of the reduction that are unrolled, counted from its innermost axis."""
     packs: list[Placement]
     """For each of the block's reads."""
-    producers_in_panel: list[bool]
+    producers: list[Placement]
+
+    def strip(self, block: Block) -> list[int]:
+        """What one register tile covers in one pass of its reduction."""
+        return [self.panel[a] if a in block.reduced else size for a, size in enumerate(self.tile)]
 
 
 def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
@@ -110,7 +115,7 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
         blocked_axis, panel[longest] = longest, chooser.choose("reduction_block", sizes)
 
     has_rows = len(work.long_axes) > 1
-    return Tiling(
+    tiling = Tiling(
         cores=cores,
         vector_axis=vector_axis,
         tile=tile,
@@ -126,8 +131,26 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
             Placement(chooser.choose(f"pack{n}", _placements(work, read, vector_axis, extents)))
             for n, read in enumerate(block.reads)
         ],
-        producers_in_panel=[chooser.flag(f"producer{n}") for n in range(len(work.producers))],
+        producers=[],
     )
+    for n, producer in enumerate(work.producers):
+        places = _producer_placements(work, tiling, producer)
+        tiling.producers.append(Placement(chooser.choose(f"producer{n}", places)))
+    return tiling
+
+
+def _producer_placements(work: Contraction, tiling: Tiling, producer: Block) -> list[int]:
+    """A producer runs before any copy of what it writes."""
+    reads = work.block.reads_of(producer)
+    packs = {
+        pack for read, pack in zip(work.block.reads, tiling.packs, strict=True) if read in reads
+    }
+    if Placement.UP_FRONT in packs:
+        return [Placement.UP_FRONT]
+    elements = max(read.footprint(tiling.strip(work.block)) for read in reads)
+    if Placement.IN_PANEL in packs or elements > work.hardware.vector_registers * work.lanes:
+        return [Placement.UP_FRONT, Placement.IN_PANEL]
+    return [Placement.UP_FRONT, Placement.IN_PANEL, Placement.IN_TILE]
 
 
 def _register_tile(work: Contraction, chooser: Chooser, vector_axis: int) -> list[int]:

@@ -90,6 +90,7 @@ def upgrade() -> None:
         sa.Column("tvm_version", sa.Text(), nullable=False),
         sa.Column("plugin_set", sa.Text(), nullable=False),
         sa.Column("ordinal", sa.Integer(), nullable=False),
+        sa.Column("family", sa.Text(), nullable=False),
         sa.Column("module_json", sa.Text(), nullable=False),
         sa.Column("signature", sa.JSON(), nullable=False),
         sa.Column("created_at", TIME, nullable=False),
@@ -102,6 +103,7 @@ def upgrade() -> None:
             name=op.f("workloads_unique_structural_hash"),
         ),
     )
+    op.create_index(op.f("workloads_by_family"), "workloads", ["family"], unique=False)
     op.create_table(
         "devices",
         sa.Column("id", ID, nullable=False),
