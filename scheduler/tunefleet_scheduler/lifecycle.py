@@ -67,7 +67,7 @@ def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
 def _has_converged(session: Session, link: Link, pending: int) -> bool:
     """Whether the later half of a long search has gained next to nothing."""
     finished = link.trials_reserved - pending
-    if finished < 2 * _PATIENCE:
+    if finished < 2 * _PATIENCE or finished < len(link.own_traces):
         return False
     before = trials.best_before_latest(session, link, pending + finished // 2)
     latest = [trial.anchor_ratio or 0 for trial in trials.leaders(session, link, 1)]

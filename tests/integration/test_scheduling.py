@@ -2,9 +2,12 @@
 
 from datetime import timedelta
 
+import pytest
+
 from tests.support import rows
-from tunefleet_db import batches
-from tunefleet_db.models import Batch
+from tunefleet_db import batches, jobs
+from tunefleet_db.models import Batch, Link
+from tunefleet_scheduler import lifecycle
 from tunefleet_scheduler.allocation import next_orders
 from tunefleet_scheduler.dispatch import due_batches
 from tunefleet_scheduler.snapshot import Snapshot
@@ -72,3 +75,31 @@ def test_orders_keep_within_the_budget_and_favour_priority(database):
     rows.add_workers(database, builders=4)
 
     assert orders(database) == [("high", 3), ("low", 4)]
+
+
+@pytest.mark.parametrize(("late_time", "stop_reason"), [(0.995, "converged"), (0.9, None)])
+def test_a_search_ends_when_its_later_half_gains_nothing(database, late_time, stop_reason):
+    link_id = rows.add_job(database)
+    times = [1.0] * 300 + [late_time] * 20
+    many = [rows.trial(n) for n in range(len(times))]
+    rows.measure(database, link_id, many[:1], lambda n, trial: rows.timed(trial, 1.0))
+    rows.measure(database, link_id, many[1:], lambda n, t: rows.timed(t, times[n + 1], 1.0))
+
+    with database.write() as session:
+        lifecycle.advance(session, "job")
+        assert jobs.find(session, "job").stop_reason == stop_reason
+
+
+@pytest.mark.parametrize(("weight", "winner"), [(1, 0), (1000, 1)])
+def test_the_budget_goes_to_the_task_with_most_to_gain(database, weight, winner):
+    links = [rows.add_job(database), rows.add_job(database, "donor", "softmax:m=2,n=2")]
+    with database.write() as session:
+        moved = session.get(Link, links[1])
+        moved.job_id, moved.name, moved.weight = "job", "quick", weight
+        jobs.cancel(session, "donor")
+    rows.measure(database, links[0], [rows.trial(0)], lambda _, trial: rows.timed(trial, 1.0))
+    rows.measure(database, links[1], [rows.trial(1)], lambda _, trial: rows.timed(trial, 0.01))
+    rows.add_workers(database)
+
+    with database.read() as session:
+        assert next(next_orders(Snapshot.take(session, None), [])).link_id == links[winner]

@@ -20,9 +20,11 @@ Features = Mapping[str, float]
 _MIN_OBSERVATIONS = 4
 _RELATED_WEIGHT = 0.3
 _ROUNDS = 40
-_SLOWEST_THAT_MATTERS = 8.0
+_SLOWEST_THAT_MATTERS = 30.0
 _SECONDS_PER_CYCLE = 1 / 3e9
 _PARAMETERS = {
+    # A timing that another process disturbed is far off, and squared errors would chase it.
+    "objective": "reg:absoluteerror",
     "max_depth": 4,
     "eta": 0.15,
     "min_child_weight": 0.5,

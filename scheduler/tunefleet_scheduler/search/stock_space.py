@@ -45,6 +45,8 @@ class StockSpace:
             features |= {f"{position}.{n}": value for n, value in enumerate(values)}
             if len(values) > 2:
                 features[f"{position}.inner"] = math.prod(values[-2:])
+        tiles = [answer for answer in answers.values() if isinstance(answer, list)]
+        features |= _tile_features([tile for tile in tiles if len(tile) > 2])
         return Candidate(chooser.decisions, chooser.options, 1.0, features)
 
     def schedule(self, candidate: Candidate) -> s_tir.Schedule:
@@ -77,6 +79,16 @@ class StockSpace:
                     extent //= factors[-1]
                 answers[position] = [extent, *reversed(factors)]
         return answers
+
+
+def _tile_features(spatial_tiles: list[list[int]]) -> dict[str, float]:
+    """Sizes across all the axes, which mean the same in every sketch."""
+    if not spatial_tiles:
+        return {}
+    levels = zip(*(reversed(tile) for tile in spatial_tiles), strict=False)
+    features = {f"level{n}": float(math.prod(sizes)) for n, sizes in enumerate(levels)}
+    innermost = spatial_tiles[-1][-1]
+    return features | {"vector": innermost, "vector_alignment": innermost & -innermost}
 
 
 def _questions(sketch: s_tir.Trace) -> dict[int, tuple[str, Decisions]]:

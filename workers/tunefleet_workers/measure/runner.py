@@ -23,9 +23,10 @@ from tunefleet_workers.measure.messages import (
 _RECIPES = (Recipe(), Recipe(positive=True), Recipe(fill_outputs=True), Recipe(True, True))
 
 _SAMPLE_S = 0.001
-_COLD_START_S = 0.002
+_COLD_START_S = 0.015
+"""A first run may lose this much to page faults, waking threads and other processes."""
 _HOPELESS = 3.0
-_ROUNDS_AND_MARGINS = ((1, 2.0), (3, 1.15), (5, 1.05), (9, 0.0))
+_ROUNDS_AND_MARGINS = ((1, 3.0), (3, 1.15), (5, 1.05), (9, 0.0))
 """After so many rounds, a candidate goes on only while within this factor of the leader."""
 _TRIAL_BUDGET_S = 0.25
 
@@ -108,6 +109,9 @@ def run_trial(request: TrialRequest) -> TrialReply:
 
 def _time_while_promising(kernel: timing.Kernel, reply: TrialReply, best_ratio: float) -> None:
     anchor, deadline = _bench.anchor, time.monotonic() + _TRIAL_BUDGET_S
+    if kernel.latest_s < _COLD_START_S:
+        # Only to learn how many runs fill a sample.
+        kernel.sample(0)
     for rounds, margin in _ROUNDS_AND_MARGINS:
         while len(reply.samples_s) < rounds:
             reply.samples_s.append(kernel.sample(_SAMPLE_S))

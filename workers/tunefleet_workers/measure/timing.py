@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from tunefleet_workers.measure.buffers import Buffers
 
 _LONG_RUN_S = 0.01
 """Past this, a run warms the caches itself, and a run before it would double the cost."""
+_ATTEMPTS = 4
 _MAX_RUNS = 100_000
 _SPIN_COUNT = 20_000
 """TVM's own 300,000 would keep the cores busy well into the next build."""
@@ -31,6 +33,10 @@ def start_thread_pool() -> None:
     threads = sorted(int(task.name) for task in Path("/proc/self/task").iterdir())
     for position, thread in enumerate(threads):
         os.sched_setaffinity(thread, {cores[position % len(cores)]})
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 class Kernel:
@@ -57,7 +63,21 @@ class Kernel:
         return self.latest_s
 
     def sample(self, at_least_s: float) -> float:
-        """The mean time of as many runs as fill the interval."""
+        """The mean time of as many runs as fill the interval.
+
+        Another process that takes a core, even to answer a poll, stalls a short kernel for many
+        times its length. Such a sample is taken again.
+        """
+        fastest_s = math.inf
+        for _ in range(_ATTEMPTS):
+            preemptions = _preemptions()
+            fastest_s = min(fastest_s, self._mean_time(at_least_s))
+            if _preemptions() == preemptions or fastest_s > _LONG_RUN_S:
+                break
+        self.latest_s = fastest_s
+        return fastest_s
+
+    def _mean_time(self, at_least_s: float) -> float:
         self._buffers.reset("inout")
         if self._flush_cache or self.latest_s > _LONG_RUN_S:
             return self.run()
