@@ -1,5 +1,6 @@
 """A job, as users write it."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
 
@@ -165,6 +166,10 @@ def describe_problem(problem: Mapping[str, Any]) -> str:
 
 def _is_trace(trace: TraceJson) -> bool:
     if len(trace) != 2 or not all(isinstance(part, list) for part in trace):
+        return False
+    try:
+        json.dumps(trace, allow_nan=False)
+    except (TypeError, ValueError):
         return False
     instructions, decisions = trace
     return all(

@@ -66,6 +66,8 @@ def end(session: Session, job: Job, state: JobState, error: JobError | None = No
     for batch in batches.open_batches(session, job.id):
         batches.cancel(session, batch.id)
     job.finished_at, job.state = now(session), state
+    if state == "succeeded" and job.started_at is None:
+        job.started_at = job.finished_at
     if error is not None:
         job.error_code, job.error_message = error.code, error.message
 

@@ -10,7 +10,8 @@ from tunefleet_db import batches, jobs, trials
 from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Job, Link, Trial
 
-_FINALISTS = 6
+_FEWEST_FINALISTS, _MOST_FINALISTS = 6, 14
+_TRIALS_PER_FINALIST = 50
 _FINALISTS_BY_RAW_TIME = 3
 _PATIENCE = 160
 _WORTHWHILE_GAIN = 0.01
@@ -97,7 +98,8 @@ def _cancel(session: Session, unwanted: Sequence[Batch]) -> None:
 
 
 def _start_race(session: Session, link: Link) -> None:
-    finalists: list[Trial] = list(trials.leaders(session, link, _FINALISTS))
+    count = min(_FEWEST_FINALISTS + link.trials_reserved // _TRIALS_PER_FINALIST, _MOST_FINALISTS)
+    finalists: list[Trial] = list(trials.leaders(session, link, count))
     if not finalists:
         link.state = "done"
         return

@@ -92,6 +92,7 @@ def test_a_bad_argument_is_refused_with_its_remedy(argument, message):
         (JOB + "  - [\n", "line 7: not valid YAML"),
         (JOB + "    tvmscript: x\n", "exactly one of"),
         (JOB + "    traces: [[1, 2]]\n", r"trace 0 is not \[instructions, decisions\]"),
+        (JOB + "    traces: [[[[Split, [.nan], [], []]], []]]\n", "trace 0 is not"),
         (JOB + "  - job.yaml\n", "cannot include another"),
         ("- matmul", "needs a 'workloads' list"),
     ],

@@ -13,7 +13,6 @@ from tunefleet.errors import BadInput, suggest
 from tunefleet.kernel import Conditions, content_key
 from tunefleet.spec import DEFAULT_TRIALS_PER_TASK, MAX_TASKS, JobSpec, ToleranceSpec, WorkloadSpec
 from tunefleet_db import blobs, fleet, jobs, tasks, trials
-from tunefleet_db.columns import now
 from tunefleet_db.models import Finalist, Job, Link
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.naming import task_names
@@ -185,5 +184,5 @@ def _answer_from(session: Session, job: Job, earlier: Job) -> None:
             if f.latency_s is not None
         )
         link.state = "done"
-    job.started_at, job.stop_reason, job.warnings = now(session), "reused", earlier.warnings
+    job.stop_reason, job.warnings = "reused", earlier.warnings
     jobs.end(session, job, "succeeded")

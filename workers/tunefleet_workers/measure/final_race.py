@@ -9,8 +9,18 @@ from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import RaceRequest, TrialRequest
 
+_SECONDS_PER_TRIAL = 0.01
+_LONGEST_RACE_S = 6.0
 
-def run_race(device: Device, finalists: dict[int, TrialRequest], seed: int) -> list[Placing]:
+
+def duration_after(trials: int) -> float:
+    """A longer search leaves closer finalists, and can afford to tell them apart."""
+    return min(trials * _SECONDS_PER_TRIAL, _LONGEST_RACE_S)
+
+
+def run_race(
+    device: Device, finalists: dict[int, TrialRequest], seed: int, duration_s: float
+) -> list[Placing]:
     checked = []
     for trial_id, request in finalists.items():
         # In a used process, TVM's scratch memory may still hold another kernel's right answers.
@@ -23,14 +33,17 @@ def run_race(device: Device, finalists: dict[int, TrialRequest], seed: int) -> l
     limit_s = finalists[verified[0].trial_id].limit_s
     try:
         binaries = [finalists[result.trial_id].binary for result in verified]
-        reply = device.race(RaceRequest(binaries, seed), limit_s)
+        reply = device.race(RaceRequest(binaries, seed, duration_s), limit_s)
     except Fault as fault:
         if len(verified) == 1:
             failure = Measured(verified[0].trial_id, *faults.while_running(fault, limit_s))
             return [*placings, Placing(failure)]
         # One of them faults only now and then. Racing them apart shows which.
         alone = ({result.trial_id: finalists[result.trial_id]} for result in verified)
-        return [*placings, *(placing for one in alone for placing in run_race(device, one, seed))]
+        return [
+            *placings,
+            *(placing for one in alone for placing in run_race(device, one, seed, 0)),
+        ]
     for result, samples in zip(verified, reply.samples_s, strict=True):
         result.samples_s, result.anchor_samples_s = samples, reply.anchor_samples_s
     return [*placings, *place(verified)]

@@ -101,7 +101,10 @@ class Measurer:
         return f"reference stored; default {found.default.outcome}"
 
     def _race(self, lease: Lease) -> str:
-        placings = final_race.run_race(self._device, self._fetch(lease).requests, lease.batch_id)
+        with self._database.read() as session:
+            spent = session.get_one(Batch, lease.batch_id).link.trials_reserved
+        finalists, duration_s = self._fetch(lease).requests, final_race.duration_after(spent)
+        placings = final_race.run_race(self._device, finalists, lease.batch_id, duration_s)
         lease.write(partial(results.record_race, device_id=self._device_id, placings=placings))
         return f"raced {len(placings)} finalists"
 

@@ -56,6 +56,8 @@ class ReferenceRequest:
 class RaceRequest:
     binaries: list[bytes]
     seed: int
+    duration_s: float
+    """How long to go on, so that no single spell of the machine decides the race."""
 
 
 @dataclass(frozen=True)

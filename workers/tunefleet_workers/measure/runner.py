@@ -1,5 +1,6 @@
 """The measure worker's child. It needs only TVM's runtime."""
 
+import itertools
 import math
 import random
 import statistics
@@ -31,7 +32,7 @@ _ROUNDS_AND_MARGINS = ((1, 3.0), (3, 1.15), (5, 1.05), (9, 0.0))
 _TRIAL_BUDGET_S = 0.25
 
 _RACE_SAMPLE_S = 0.002
-_RACE_ROUNDS = range(3, 22)
+_FEWEST_ROUNDS, _USUAL_ROUNDS = 3, 21
 _RACE_BUDGET_S = 1.5
 
 
@@ -136,10 +137,12 @@ def race(request: RaceRequest) -> RaceReply:
         kernel.sample(0)
     runners = [*kernels, *([_bench.anchor] if _bench.anchor else [])]
     samples: dict[timing.Kernel | None, list[float]] = {kernel: [] for kernel in runners}
-    rng, deadline = random.Random(request.seed), time.monotonic() + _RACE_BUDGET_S
-    for finished in range(1, _RACE_ROUNDS.stop):
+    rng, started = random.Random(request.seed), time.monotonic()
+    for rounds in itertools.count(1):
         for kernel in rng.sample(runners, len(runners)):
             samples[kernel].append(kernel.sample(_RACE_SAMPLE_S))
-        if finished in _RACE_ROUNDS and time.monotonic() > deadline:
+        elapsed_s = time.monotonic() - started
+        needed = _FEWEST_ROUNDS if elapsed_s > _RACE_BUDGET_S else _USUAL_ROUNDS
+        if rounds >= needed and elapsed_s >= request.duration_s:
             break
     return RaceReply([samples[kernel] for kernel in kernels], samples.get(_bench.anchor, []))
