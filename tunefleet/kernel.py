@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -13,6 +13,8 @@ TraceJson = list[Any]
 """`[instructions, decisions]`, as stock TVM writes a trace, in plain JSON values."""
 
 EMPTY_TRACE: TraceJson = [[], []]
+
+PACK_ENTRY, PACKED_ENTRY = "pack", "main_packed"
 
 Outcome = Literal["ok", "build_error", "build_timeout", "run_error", "run_timeout", "wrong_result"]
 
@@ -49,6 +51,13 @@ class Signature(BaseModel, frozen=True):
         return sum(argument.nbytes for argument in self.arguments)
 
 
+class Library(NamedTuple):
+    """A shared library. With packed tensors, it has `pack` and `main_packed` beside `main`."""
+
+    content: bytes
+    packed: tuple[Argument, ...] = ()
+
+
 class Conditions(BaseModel, frozen=True):
     """What a task's trials run on. Results under other conditions are not comparable.
 
@@ -58,6 +67,7 @@ class Conditions(BaseModel, frozen=True):
     inputs_blob: str | None = None
     sample_names: dict[int, str] = {}
     ranges: dict[int, tuple[float, float]] = {}
+    constants: tuple[int, ...] = ()
     flush_cache: bool = False
 
 

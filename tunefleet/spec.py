@@ -94,6 +94,7 @@ class WorkloadSpec(_Strict):
     input_ranges: dict[Label, tuple[float, float]] = Field(
         {}, description="For each parameter, [low, high), where its values are drawn from."
     )
+    constants: list[Label] = Field([], description="Parameters that may be packed ahead of time.")
     traces: list[TraceJson] = Field([], description="Your own schedules, measured first.")
 
     @field_validator("input_ranges")

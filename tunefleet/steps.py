@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunefleet.child.protocol import Step
-from tunefleet.kernel import Hardware, Signature, TraceJson
+from tunefleet.kernel import Hardware, Library, Signature, TraceJson
 from tunefleet.spec import WorkloadSpec
 
 
@@ -27,6 +27,7 @@ class ParsedFunction:
     signature: Signature
     sample_names: dict[int, str]
     ranges: dict[int, tuple[float, float]]
+    constants: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class BuildRequest:
     module_json: str
     target: dict[str, Any]
     trace: TraceJson
+    constants: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,8 @@ class Records:
 
 PARSE = Step[ParseRequest, Parsed]("tunefleet.compiler.workloads", "parse_workload")
 MATCH = Step[MatchRequest, Match]("tunefleet.compiler.workloads", "match_workload")
-BUILD = Step[BuildRequest, bytes]("tunefleet.compiler.build", "build_candidate")
-BUILD_REFERENCE = Step[BuildRequest, bytes]("tunefleet.compiler.build", "build_reference")
+BUILD = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_candidate")
+BUILD_REFERENCE = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_reference")
 DESCRIBE_CPU = Step[tuple[int, ...], Hardware]("tunefleet.compiler.targets", "describe_cpu")
 WRITE_DATABASE = Step[list[Records], dict[str, bytes]](
     "tunefleet.compiler.export", "write_database"

@@ -324,6 +324,8 @@ class Trial(Row):
     features: Mapped[dict[str, float]] = mapped_column(JSON, default=dict, deferred=True)
     predicted_s: Mapped[float | None]
     binary_blob: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+    packed: Mapped[list[dict[str, Any]]] = mapped_column(JSON, default=list)
+    """The tensors that its binary packs the task's constants into."""
     build_s: Mapped[float | None]
     outcome: Mapped[Outcome | None] = mapped_column(Text)
     """Judged by the tolerance of the job that paid. Other jobs go by the errors below."""

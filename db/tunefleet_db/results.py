@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import exists, select, update
 from sqlalchemy.orm import Session
 
-from tunefleet.kernel import Outcome
+from tunefleet.kernel import Library, Outcome
 from tunefleet_db import batches, blobs, trials
 from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Finalist, Measurement, Task, Trial
@@ -19,7 +19,7 @@ _BINARIES_KEPT = 16
 class Built:
     trial_id: int
     build_s: float | None
-    binary: bytes | None = None
+    binary: Library | None = None
     outcome: Outcome | None = None
     error: str | None = None
 
@@ -61,7 +61,8 @@ def record_builds(
     for built in builds:
         trial = waiting[built.trial_id]
         if built.binary is not None:
-            trial.binary_blob = blobs.put(session, built.binary)
+            trial.binary_blob = blobs.put(session, built.binary.content)
+            trial.packed = [tensor.model_dump(mode="json") for tensor in built.binary.packed]
             trial.build_s = trial.build_s or built.build_s
         elif batch.kind == "race":
             # Not the trace's fault, as it has been built before: it only sits this race out.

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, and_, exists, func, or_, select
 from sqlalchemy.orm import Session, undefer
 
-from tunefleet.kernel import Outcome, Tolerance
+from tunefleet.kernel import Argument, Library, Outcome, Tolerance
+from tunefleet_db import blobs
 from tunefleet_db.models import TIMEOUTS, Finalist, Link, Trial
 
 _STANDINGS_SO_FAR = 4
@@ -22,6 +23,13 @@ class Standing:
     trial: Trial
     latency_s: float
     spread: float | None = None
+
+
+def library_of(session: Session, trial: Trial | None) -> Library | None:
+    if trial is None or trial.binary_blob is None:
+        return None
+    packed = tuple(Argument.model_validate(tensor) for tensor in trial.packed)
+    return Library(blobs.get(session, trial.binary_blob), packed)
 
 
 def anchor_of(session: Session, task_id: int) -> Trial | None:

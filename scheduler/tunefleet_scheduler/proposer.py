@@ -67,6 +67,7 @@ def search_request(session: Session, link: Link, count: int) -> SearchRequest:
     return SearchRequest(
         module_json=link.task.workload.module_json,
         hardware=link.task.device_class.hardware,
+        constants=link.task.conditions.constants,
         count=count,
         seed=link.job.spec.seed,
         observations=_observe(session, link.task_id, finished, link.tolerance),

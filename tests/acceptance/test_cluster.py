@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import psycopg
 import pytest
+import tvm
 
 from tests.support import kernels
 from tests.support.program import EXAMPLES, matmul
@@ -140,6 +141,26 @@ def test_a_new_shape_starts_from_its_neighbours_winner(cluster):
     )
     assert predicted_s is not None
     assert (first[0], *first[2:]) in [(leader[0], *leader[2:]) for leader in leaders]
+
+
+def test_constants_are_packed_ahead_of_time_and_main_still_takes_them_plain(cluster):
+    dense = {"op": "dense", "params": {"m": 48, "n": 70, "k": 96}, "constants": ["W"]}
+
+    job = cluster.tune(dense, trials=4)
+
+    assert job["tasks"][0]["outcomes"]["ok"] == 4
+    folder = cluster.export(job["id"])
+    (kernel,) = json.loads((folder / "result.json").read_text())["kernels"]
+    library = kernels.load(folder / kernel["file"])
+    x, w = RNG.random((48, 96), "float32"), RNG.random((70, 96), "float32")
+    y = np.zeros((48, 70), "float32")
+    np.testing.assert_allclose(kernels.run(library, x, w, y), x @ w.T, rtol=1e-5)
+    packed = [tvm.runtime.empty(tensor["shape"], tensor["dtype"]) for tensor in kernel["packed"]]
+    library["pack"](tvm.runtime.tensor(w), *packed)
+    # The plain weights are no longer read.
+    tensors = [tvm.runtime.tensor(array) for array in (x, w * np.nan, y)]
+    library["main_packed"](*tensors, *packed)
+    np.testing.assert_allclose(tensors[-1].numpy(), x @ w.T, rtol=1e-5)
 
 
 def test_a_repeated_job_is_answered_from_the_database(cluster):

@@ -35,7 +35,7 @@ class Bench:
     def establish(self, source, **conditions):
         signature = kernels.parse(tvmscript=source)[0].signature
         try:
-            widened = self.build(source, steps.BUILD_REFERENCE)
+            widened = self.build(source, steps.BUILD_REFERENCE).content
         except Fault:
             widened = None
         setup = Setup(signature, Conditions(**conditions), None, None)

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from tests.support import kernels
 from tunefleet import queues
-from tunefleet.kernel import Conditions, content_key
+from tunefleet.kernel import Conditions, Library, content_key
 from tunefleet.spec import parse_job
 from tunefleet_db import batches, blobs, fleet, results, tasks
 from tunefleet_db.models import Batch, Job, Link, Trial, Worker
@@ -69,7 +69,7 @@ def holding(database, held):
 
 def build(database, batch_id, trial_ids):
     with holding(database, claim(database, batch_id, "build")) as (session, batch):
-        builds = [results.Built(n, 0.1, f"binary {n}".encode()) for n in trial_ids]
+        builds = [results.Built(n, 0.1, Library(f"binary {n}".encode())) for n in trial_ids]
         results.record_builds(session, batch, builds)
 
 

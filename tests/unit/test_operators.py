@@ -75,6 +75,16 @@ CASES = [
 ]
 
 
+def test_softmax_handles_masked_and_widely_spread_inputs():
+    x = np.linspace(-120, 30, 4 * 64, dtype="float32").reshape(64, 4).T.copy()
+    x[0, :5] = -np.inf
+    module = kernels.module_of(kernels.parse_operator("softmax:m=4,n=64"))
+
+    actual = kernels.run(tvm.tirx.build(module, "llvm"), x, x)
+
+    np.testing.assert_allclose(actual, scipy.special.softmax(x, axis=1), rtol=2e-6, atol=1e-37)
+
+
 @pytest.mark.parametrize("text", CASES)
 def test_operator_computes_what_its_name_says(text):
     workload = read_operator(text)

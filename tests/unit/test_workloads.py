@@ -117,6 +117,8 @@ def test_an_equal_function_with_other_names_is_found_and_its_traces_are_translat
         ({"tvmscript": script("A: T.Buffer((4,))", "T.evaluate(0)")}, "writes none"),
         ({"ir_json": '{"root_index": 9}'}, "not IR that TVM .* can load.*save_json"),
         ({"op": "matmul", "params": {"m": 99999, "n": 99999, "k": 1}}, "limit is 8 GiB"),
+        ({**EMBEDDING, "constants": ["tabel"]}, "constants names 'tabel'.*did you mean 'table'"),
+        ({**EMBEDDING, "constants": ["Y"]}, "it writes to 'Y'"),
         ({**EMBEDDING, "input_ranges": {"id": [0, 5]}}, "did you mean 'ids'"),
         ({**EMBEDDING, "input_ranges": {"ids": [0, 51]}}, "reaches 50.*keep it below 50"),
         ({**EMBEDDING, "samples": b"PK nonsense"}, "not a whole .npz"),

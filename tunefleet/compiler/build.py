@@ -8,10 +8,12 @@ import tvm
 
 from tunefleet.compiler import reference, traces
 from tunefleet.compiler.ir import load_module
+from tunefleet.compiler.packing import split_off_packing
+from tunefleet.kernel import Argument, Library
 from tunefleet.steps import BuildRequest
 
 
-def build_candidate(request: BuildRequest) -> bytes:
+def build_candidate(request: BuildRequest) -> Library:
     module = load_module(request.module_json)
     if request.trace[0]:
         scheduled = traces.replay(module, request.trace).mod
@@ -21,19 +23,22 @@ def build_candidate(request: BuildRequest) -> bytes:
                 f"to {changed}; copy a parameter with cache_read before changing its layout"
             )
         module = scheduled
-    return _library(module, request.target)
+    packed: tuple[Argument, ...] = ()
+    if request.constants:
+        module, packed = split_off_packing(module, request.constants)
+    return Library(_compile(module, request.target), packed)
 
 
-def build_reference(request: BuildRequest) -> bytes:
+def build_reference(request: BuildRequest) -> Library:
     module = reference.widen(request.module_json)
-    return _library(reference.schedule_simply(module), request.target)
+    return Library(_compile(reference.schedule_simply(module), request.target))
 
 
 def _parameters(module: tvm.IRModule) -> list[str]:
     return [f"{p.dtype}[{', '.join(map(str, p.shape))}]" for p in module["main"].params]
 
 
-def _library(module: tvm.IRModule, target: dict[str, Any]) -> bytes:
+def _compile(module: tvm.IRModule, target: dict[str, Any]) -> bytes:
     compiled = tvm.tirx.build(module, target=target)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.so")

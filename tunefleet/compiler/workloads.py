@@ -38,15 +38,17 @@ def parse_workload(request: ParseRequest) -> Parsed:
                     signature=signature,
                     sample_names=tensors.match_samples(signature, samples, label),
                     ranges=tensors.match_ranges(signature, workload.input_ranges, label),
+                    constants=_constants(signature, workload.constants, label),
                 )
             )
     parameters = dict.fromkeys(a.name for found in parsed for a in found.signature.arguments)
-    for name in workload.input_ranges:
-        if name not in parameters:
-            raise BadInput(
-                f"{request.label}: input_ranges names '{name}', which is no parameter "
-                f"({suggest(name, parameters)})"
-            )
+    for field in ("input_ranges", "constants"):
+        for name in getattr(workload, field):
+            if name not in parameters:
+                raise BadInput(
+                    f"{request.label}: {field} names '{name}', which is no parameter "
+                    f"({suggest(name, parameters)})"
+                )
     if workload.traces and len(parsed) > 1:
         raise BadInput(
             f"{request.label}: 'traces' needs a workload of one function, and this one gives "
@@ -93,6 +95,14 @@ def _bindings(
         raise BadInput(f"{label}: these dims give {count} tasks, and a job takes {MAX_TASKS}")
     for values in itertools.product(*choices):
         yield dict(zip(names, values, strict=True))
+
+
+def _constants(signature: Signature, names: list[str], label: str) -> tuple[int, ...]:
+    named = {n: a for n, a in enumerate(signature.arguments) if a.name in names}
+    for argument in named.values():
+        if argument.role != "input":
+            raise BadInput(f"{label}: it writes to '{argument.name}'; take that out of constants")
+    return tuple(named)
 
 
 def _family(module: tvm.IRModule, signature: Signature) -> str:

@@ -7,7 +7,8 @@ import zipfile
 from tunefleet import steps
 from tunefleet.child.protocol import Fault
 from tunefleet.errors import Conflict, TunefleetError
-from tunefleet_db import blobs, jobs, trials
+from tunefleet.kernel import Library
+from tunefleet_db import jobs, trials
 from tunefleet_db.models import Link
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.presentation import job_view
@@ -24,10 +25,10 @@ def build_archive(context: Services, job_id: str) -> bytes:
         job = jobs.find(session, job_id)
         for link in job.links:
             standings = trials.standings(session, link)
-            if not standings or not (binary := standings[0].trial.binary_blob):
+            if not standings or not (library := trials.library_of(session, standings[0].trial)):
                 continue
-            files[f"{link.name}.so"] = blobs.get(session, binary)
-            kernels.append(_describe_kernel(link))
+            files[f"{link.name}.so"] = library.content
+            kernels.append(_describe_kernel(link, library))
             records[link.task_id] = steps.Records(
                 link.task.workload.module_json,
                 link.task.device_class.hardware.target,
@@ -55,7 +56,7 @@ def build_archive(context: Services, job_id: str) -> bytes:
     return stream.getvalue()
 
 
-def _describe_kernel(link: Link) -> dict[str, object]:
+def _describe_kernel(link: Link, library: Library) -> dict[str, object]:
     arguments = zip(link.argument_names, link.task.workload.signature.arguments, strict=True)
     return {
         "name": link.name,
@@ -65,4 +66,6 @@ def _describe_kernel(link: Link) -> dict[str, object]:
             {"name": name, "shape": argument.shape, "dtype": argument.dtype, "role": argument.role}
             for name, argument in arguments
         ],
+        "constants": [link.argument_names[position] for position in link.task.conditions.constants],
+        "packed": [{"shape": tensor.shape, "dtype": tensor.dtype} for tensor in library.packed],
     }

@@ -161,6 +161,7 @@ def _link(
         inputs_blob=workload.inputs if function.sample_names else None,
         sample_names=function.sample_names,
         ranges=function.ranges,
+        constants=function.constants,
         flush_cache=spec.flush_cache,
     )
     workload_id = match.workload_id or tasks.add_workload(session, function, ordinal=len(stored))

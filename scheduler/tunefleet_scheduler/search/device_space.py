@@ -1,6 +1,8 @@
 """The schedule space made for the device: it cuts a function into stages by their structure."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import tvm
 from tvm import s_tir
@@ -26,10 +28,13 @@ class DeviceSpace:
 
     name = "device/1"
 
-    def __init__(self, module: tvm.IRModule, hardware: Hardware) -> None:
+    def __init__(
+        self, module: tvm.IRModule, hardware: Hardware, constants: Sequence[int] = ()
+    ) -> None:
         self._hardware = hardware
         self._inlined = s_tir.Schedule(module, seed=1, error_render_level="fast")
         self._blocks = _inline_cheap_blocks(self._inlined)
+        self._constants = frozenset(self._inlined.mod["main"].params[n] for n in constants)
         tileable = {b.name: work for b in self._blocks if (work := self._contraction(b))}
         needed = {name: work for name, work in tileable.items() if not _is_dot(work.block)}
         self._sketches = [self._stages(tileable)]
@@ -68,11 +73,13 @@ class DeviceSpace:
             for other in earlier
             if self._only_consumer(other) is block and other.extents and not other.reduced
         ]
-        work = Contraction(block, producers, self._epilogue(block, earlier), self._hardware)
+        work = Contraction(
+            block, producers, self._epilogue(block, earlier), self._hardware, self._constants
+        )
         reuses = any(
             axis not in read.axes for read in block.reads for axis in work.long_axes
         ) and any(read.axes.issuperset(block.reduced) for read in block.reads)
-        if not work.vector_axes or (_is_dot(block) and not (reuses and _is_product(block))):
+        if not work.vector_axes or (_is_dot(block) and not (reuses and _has_two_operands(block))):
             return None
         return work
 
@@ -102,9 +109,7 @@ class DeviceSpace:
         for block in self._blocks:
             if work := tiled.get(block.name):
                 producers = [b for b in work.producers if b.name not in epilogues]
-                stages.append(
-                    TileStage(Contraction(block, producers, work.epilogue, work.hardware))
-                )
+                stages.append(TileStage(replace(work, producers=producers)))
             elif block.name in absorbed:
                 continue
             elif stages and isinstance(stages[-1], RowStage) and self._joins(stages[-1], block):
@@ -134,7 +139,7 @@ def _is_dot(block: Block) -> bool:
     return last in block.reduced and not windowed and all(r.stride(last) == 1 for r in along)
 
 
-def _is_product(block: Block) -> bool:
+def _has_two_operands(block: Block) -> bool:
     """Whether two different operands run along the reduction, unlike in a row's statistics."""
     return len({read.name for read in block.reads if block.reduced[-1] in read.axes}) > 1
 

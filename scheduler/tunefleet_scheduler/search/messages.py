@@ -30,6 +30,7 @@ class SearchRequest:
     hardware: Hardware
     count: int
     seed: int
+    constants: tuple[int, ...] = field(default=(), kw_only=True)
     observations: list[Observation] = field(default_factory=list)
     pending: list[Point] = field(default_factory=list)
     known_traces: frozenset[str] = frozenset()

@@ -33,8 +33,9 @@ def propose(request: SearchRequest) -> list[Proposal]:
     """Up to `count` traces that were never tried. None at all means that there are no more."""
     proposals: list[Proposal] = []
     known = set(request.known_traces)
-    for space_type in (DeviceSpace, StockSpace):
-        space = _open(space_type, request.module_json, request.hardware.model_dump_json())
+    task = request.module_json, request.hardware.model_dump_json(), request.constants
+    for use_stock_rules in (False, True):
+        space = _open(use_stock_rules, *task)
         if space is not None:
             search = _Search(space, request)
             proposals += search.propose(request.count - len(proposals), known)
@@ -45,10 +46,13 @@ def propose(request: SearchRequest) -> list[Proposal]:
 
 @lru_cache(maxsize=128)
 def _open(
-    space_type: type[DeviceSpace | StockSpace], module_json: str, hardware_json: str
+    use_stock_rules: bool, module_json: str, hardware_json: str, constants: tuple[int, ...]
 ) -> Space | None:
+    module, hardware = load_module(module_json), Hardware.model_validate_json(hardware_json)
     with suppress(Exception):
-        return space_type(load_module(module_json), Hardware.model_validate_json(hardware_json))
+        if use_stock_rules:
+            return StockSpace(module, hardware)
+        return DeviceSpace(module, hardware, constants)
     return None
 
 

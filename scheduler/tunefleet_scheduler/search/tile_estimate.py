@@ -47,6 +47,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         near_bytes, far_bytes = near_bytes + near, far_bytes + far
         side = "vector" if streamed else "scalar"
         features[f"{side}_pack"] = pack
+        features[f"{side}_is_constant"] = work.is_constant(read)
         features[f"{side}_panel_bytes"] = read.footprint(tiling.panel) * read.item_size
     for producer, placement in zip(work.producers, tiling.producers, strict=True):
         read = block.reads_of(producer)[0]
@@ -75,7 +76,10 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
     uneven = imbalance(panels, tiling.cores)
     cycles = (max(compute, memory) + 0.3 * min(compute, memory) + copying) * uneven / tiling.cores
     if tiling.cores > 1:
-        cycles += LAUNCH_CYCLES * (1 + tiling.packs.count(Placement.UP_FRONT))
+        copies = [
+            p for r, p in zip(block.reads, tiling.packs, strict=True) if not work.is_constant(r)
+        ]
+        cycles += LAUNCH_CYCLES * (1 + copies.count(Placement.UP_FRONT))
 
     features |= {
         "width": width,
@@ -120,7 +124,7 @@ def _loads_per_step(
 def _copy_cycles(
     work: Contraction, tiling: Tiling, read: Access, pack: Placement, panel_passes: int
 ) -> float:
-    if not pack:
+    if not pack or work.is_constant(read):
         return 0.0
     in_panel = pack is Placement.IN_PANEL
     copied = read.footprint(tiling.panel) * panel_passes if in_panel else math.prod(read.shape)
@@ -155,13 +159,15 @@ def _traffic(
     rows_run_innermost = tiling.vector_tiles_first or one_column
     stays = streamed == rows_run_innermost
     fits_l1 = strip_bytes * scatter <= hardware.l1_bytes / 2
-    near = panel_bytes * panel_passes if stays and fits_l1 else strip_bytes * tile_passes
+    near: float = panel_bytes * panel_passes if stays and fits_l1 else strip_bytes * tile_passes
     if fits_l1 and any(len(terms) > 1 for terms in read.terms) and streamed:
         # Neighbouring windows overlap, so most of a strip is in L1 already.
         near = min(near, 1.5 * panel_bytes * panel_passes)
     whole_bytes = math.prod(read.shape) * read.item_size
     if whole_bytes * scatter <= hardware.l2_bytes / 2:
-        far = whole_bytes * (tiling.cores if pack is Placement.UP_FRONT else 0)
+        far = whole_bytes * (
+            tiling.cores if pack is Placement.UP_FRONT and not work.is_constant(read) else 0
+        )
     elif (strip_bytes if stays else panel_bytes) * scatter <= hardware.l2_bytes / 2:
         far = panel_bytes * panel_passes
     else:

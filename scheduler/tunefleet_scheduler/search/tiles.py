@@ -10,6 +10,7 @@ The register tile is a few rows by a few vectors, and stays in registers for the
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 from tunefleet.kernel import Hardware
 from tunefleet_scheduler.search import loops as rewrite
@@ -39,6 +40,8 @@ class Contraction:
     producers: list[Block]
     epilogue: Block | None
     hardware: Hardware
+    constants: frozenset[Any]
+    """The parameters whose copies are made ahead of time, for nothing."""
 
     def __post_init__(self) -> None:
         block = self.block
@@ -55,6 +58,9 @@ class Contraction:
         """Whether the operand changes from lane to lane, rather than being broadcast."""
         return axis in read.axes and read.steps.get(axis, 1) == 1
 
+    def is_constant(self, read: Access) -> bool:
+        return read.buffer in self.constants
+
     def can_pack(self, read: Access, axis: int) -> bool:
         """Whether a copy can put the axis last, and would be used more than once."""
         same_buffer = [other for other in self.block.reads if other.buffer.same_as(read.buffer)]
@@ -62,7 +68,7 @@ class Contraction:
             len(same_buffer) == 1
             and axis in read.plain
             and sum(axis in terms for terms in read.terms) == 1
-            and any(other not in read.axes for other in self.long_axes)
+            and (self.is_constant(read) or any(other not in read.axes for other in self.long_axes))
         )
 
     def _can_vectorize(self, axis: int) -> bool:
@@ -206,7 +212,9 @@ def _unroll_steps(work: Contraction, panel: list[int]) -> list[int]:
 
 
 def _placements(work: Contraction, read: Access, vector_axis: int, extents: list[int]) -> list[int]:
-    copies: list[int] = [Placement.UP_FRONT, Placement.IN_PANEL]
+    copies: list[int] = [Placement.UP_FRONT]
+    if not work.is_constant(read):
+        copies.append(Placement.IN_PANEL)
     if any(extents[axis] != work.block.extents[axis] for axis in read.axes):
         return copies
     if not (work.streams(read, vector_axis) and work.can_pack(read, vector_axis)):

@@ -9,7 +9,7 @@ from typing import Any
 from tunefleet import steps
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Fault, Step
-from tunefleet.kernel import EMPTY_TRACE
+from tunefleet.kernel import EMPTY_TRACE, Library
 from tunefleet.queues import BuildMessage
 from tunefleet.settings import Settings
 from tunefleet_db import results
@@ -42,6 +42,7 @@ class Builder:
                 session.get_one(Workload, message.workload).module_json,
                 link.task.device_class.hardware.target,
                 EMPTY_TRACE,
+                link.task.conditions.constants,
             )
         with ThreadPoolExecutor(self._child_count) as threads:
             pending = [
@@ -52,7 +53,7 @@ class Builder:
             if message.kind == "reference":
                 # Some functions cannot be widened. The function as submitted then stands in.
                 with suppress(Fault):
-                    reference = self._run(steps.BUILD_REFERENCE, request, limit_s)[0]
+                    reference = self._run(steps.BUILD_REFERENCE, request, limit_s)[0].content
             builds = [future.result() for future in pending]
         lease.write(lambda session, batch: results.record_builds(session, batch, builds, reference))
         return f"built {sum(built.binary is not None for built in builds)} of {len(builds)}"
@@ -68,8 +69,8 @@ class Builder:
         return results.Built(trial_id, build_s, binary)
 
     def _run(
-        self, step: Step[steps.BuildRequest, bytes], request: steps.BuildRequest, limit_s: float
-    ) -> tuple[bytes, float]:
+        self, step: Step[steps.BuildRequest, Library], request: steps.BuildRequest, limit_s: float
+    ) -> tuple[Library, float]:
         child = self._idle.get()
         try:
             return child.run(step, request, limit_s), child.last_step_s

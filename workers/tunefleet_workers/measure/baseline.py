@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tunefleet import dtypes
 from tunefleet.child.protocol import Fault
-from tunefleet.kernel import Signature, Tolerance
+from tunefleet.kernel import Library, Signature, Tolerance
 from tunefleet_db.results import Measured
 from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
@@ -30,13 +30,13 @@ def establish(
     device: Device,
     setup: Setup,
     trial_id: int,
-    default: bytes,
+    default: Library,
     widened: bytes | None,
     limit_s: float,
 ) -> Baseline:
     """Prefer the float64 reference. Where it differs by more than rounding, as after `floor`
     or a cast to integers, the function as submitted defines the result."""
-    attempts = [(widened, True), (default, False)] if widened else [(default, False)]
+    attempts = [(Library(widened), True), (default, False)] if widened else [(default, False)]
     for binary, is_widened in attempts:
         device.load(setup)
         request = ReferenceRequest(binary, is_widened, _REFERENCE_TIME_FACTOR * limit_s)

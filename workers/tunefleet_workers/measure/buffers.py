@@ -64,6 +64,7 @@ class Buffers:
         shapes = [argument.shape for argument in self._arguments]
         self.tensors = [tvm.runtime.empty(*pair) for pair in zip(shapes, types, strict=True)]
         self._views = [_view(*pair) for pair in zip(self.tensors, types, strict=True)]
+        self.constants = [self.tensors[position] for position in setup.conditions.constants]
         self.reset("input", "inout", "output")
 
     def reset(self, *roles: str) -> None:

@@ -115,29 +115,25 @@ class Measurer:
             leader = next(iter(trials.leaders(session, link, 1)), None)
             best_ratio = (leader and leader.anchor_ratio) or 1.0
             requests = {
-                trial.id: TrialRequest(
-                    blobs.get(session, trial.binary_blob),
-                    link.job.run_timeout_s,
-                    link.tolerance,
-                    best_ratio,
-                )
+                trial.id: TrialRequest(library, link.job.run_timeout_s, link.tolerance, best_ratio)
                 for trial in batches.members(session, batch)
-                if trial.binary_blob is not None
+                if (library := trials.library_of(session, trial))
             }
             if batch.kind == "reference":
                 return _Work(requests, _blob(session, batch.binary_blob), _setup(session, task))
             anchor = trials.anchor_of(session, task.id)
             key = task.id, task.reference_blob, anchor.binary_blob if anchor else None
             if not self._device.has_loaded(key):
-                self._device.load(_setup(session, task, *key[1:]), key)
+                reference = _blob(session, task.reference_blob)
+                anchored = trials.library_of(session, anchor)
+                self._device.load(
+                    replace(_setup(session, task), reference=reference, anchor=anchored), key
+                )
             return _Work(requests, None, None)
 
 
-def _setup(
-    session: Session, task: Task, reference: str | None = None, anchor: str | None = None
-) -> Setup:
-    contents = (_blob(session, key) for key in (task.inputs_blob, reference, anchor))
-    return Setup(task.workload.signature, task.conditions, *contents)
+def _setup(session: Session, task: Task) -> Setup:
+    return Setup(task.workload.signature, task.conditions, _blob(session, task.inputs_blob), None)
 
 
 def _blob(session: Session, key: str | None) -> bytes | None:

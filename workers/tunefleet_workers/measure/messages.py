@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tunefleet.child.protocol import Step
-from tunefleet.kernel import Conditions, Signature, Tolerance
+from tunefleet.kernel import Conditions, Library, Signature, Tolerance
 
 _RUNNER = "tunefleet_workers.measure.runner"
 
@@ -16,7 +16,7 @@ class Setup:
     conditions: Conditions
     samples: bytes | None
     reference: bytes | None
-    anchor: bytes | None = None
+    anchor: Library | None = None
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class TrialRequest:
-    binary: bytes
+    binary: Library
     limit_s: float
     tolerance: Tolerance
     best_ratio: float = 1.0
@@ -47,14 +47,14 @@ class TrialReply:
 
 @dataclass(frozen=True)
 class ReferenceRequest:
-    binary: bytes
+    binary: Library
     widened: bool
     limit_s: float
 
 
 @dataclass(frozen=True)
 class RaceRequest:
-    binaries: list[bytes]
+    binaries: list[Library]
     seed: int
     duration_s: float
     """How long to go on, so that no single spell of the machine decides the race."""

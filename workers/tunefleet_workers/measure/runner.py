@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunefleet.child.serve import time_limit
-from tunefleet_workers.measure import timing
+from tunefleet.kernel import Library
+from tunefleet_workers.measure import accuracy, timing
 from tunefleet_workers.measure.buffers import Buffers, Recipe, Reference
 from tunefleet_workers.measure.messages import (
     RaceReply,
@@ -45,7 +46,7 @@ class _Bench:
     fastest_s: float = math.inf
     """Stands in for the anchor while a task has none."""
 
-    def load(self, binary: bytes) -> timing.Kernel:
+    def load(self, binary: Library) -> timing.Kernel:
         return timing.Kernel(binary, self.buffers, self.setup.conditions.flush_cache)
 
 
@@ -88,11 +89,15 @@ def compute_reference(request: ReferenceRequest) -> bytes:
 
 def run_trial(request: TrialRequest) -> TrialReply:
     bench = _bench
-    bench.buffers.reset("output", "inout")
-    with time_limit(request.limit_s):
-        kernel = bench.load(request.binary)
-        first_s = kernel.run()
-    verdict = bench.buffers.check(bench.reference)
+    verdicts = []
+    # A library that packs has two entries, and users may call either.
+    for binary in dict.fromkeys([Library(request.binary.content), request.binary]):
+        bench.buffers.reset("output", "inout")
+        with time_limit(request.limit_s):
+            kernel = bench.load(binary)
+            first_s = kernel.run()
+        verdicts.append(bench.buffers.check(bench.reference))
+    verdict = accuracy.worst_of(verdicts)
     if verdict.relative_error is None or not request.timed:
         return TrialReply(verdict)
 

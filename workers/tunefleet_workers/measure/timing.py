@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tvm
 
+from tunefleet.kernel import PACK_ENTRY, PACKED_ENTRY, Library
 from tunefleet_workers.measure.buffers import Buffers
 
 _LONG_RUN_S = 0.01
@@ -40,25 +41,32 @@ def _preemptions() -> int:
 
 
 class Kernel:
-    def __init__(self, binary: bytes, buffers: Buffers, flush_cache: bool = False) -> None:
+    """If the library packs constants, that is done once, here, and `main_packed` is timed."""
+
+    def __init__(self, binary: Library, buffers: Buffers, flush_cache: bool = False) -> None:
         # The name is new each time, because the loader would answer an old one from its cache.
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            file.write(binary)
+            file.write(binary.content)
             file.flush()
             self._module = tvm.runtime.load_module(file.name)
-        self._main = self._module["main"]
+        packed = [tvm.runtime.empty(tensor.shape, tensor.dtype) for tensor in binary.packed]
+        if packed:
+            self._module[PACK_ENTRY](*buffers.constants, *packed)
+        self._entry = PACKED_ENTRY if packed else "main"
+        self._function = self._module[self._entry]
+        self._tensors = [*buffers.tensors, *packed]
         self._buffers = buffers
         self._flush_cache = flush_cache
         self.latest_s = math.inf
 
     def run(self) -> float:
         """One run on the buffers as they are. Returns its time."""
-        tensors = self._buffers.tensors
+        tensors = self._tensors
         if self._flush_cache:
             # TVM's flush leaves out its first argument.
             tvm.get_global_func("cache_flush_cpu_non_first_arg")(tensors[0], *tensors)
         started = time.perf_counter()
-        self._main(*tensors)
+        self._function(*tensors)
         self.latest_s = time.perf_counter() - started
         return self.latest_s
 
@@ -82,6 +90,6 @@ class Kernel:
         if self._flush_cache or self.latest_s > _LONG_RUN_S:
             return self.run()
         count = min(math.ceil(at_least_s / self.latest_s), _MAX_RUNS)
-        timer = self._module.time_evaluator("main", tvm.cpu(), number=count, repeat=1)
-        self.latest_s = max(float(timer(*self._buffers.tensors).mean), 1e-10)
+        timer = self._module.time_evaluator(self._entry, tvm.cpu(), number=count, repeat=1)
+        self.latest_s = max(float(timer(*self._tensors).mean), 1e-10)
         return self.latest_s

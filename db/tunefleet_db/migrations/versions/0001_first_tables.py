@@ -266,6 +266,7 @@ def upgrade() -> None:
         sa.Column("features", sa.JSON(), nullable=False),
         sa.Column("predicted_s", sa.Double(), nullable=True),
         sa.Column("binary_blob", sa.Text(), nullable=True),
+        sa.Column("packed", sa.JSON(), nullable=False),
         sa.Column("build_s", sa.Double(), nullable=True),
         sa.Column("outcome", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),

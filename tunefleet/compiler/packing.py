@@ -1,0 +1,72 @@
+"""Moves the work that depends only on constant parameters into a function of its own."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from tunefleet.compiler.ir import find_all
+from tunefleet.kernel import PACK_ENTRY, PACKED_ENTRY, Argument
+
+
+def split_off_packing(
+    module: tvm.IRModule, constants: Sequence[int]
+) -> tuple[tvm.IRModule, tuple[Argument, ...]]:
+    """Add `pack(*constants, *packed)` and `main_packed(*parameters, *packed)` beside `main`.
+
+    Returns the packed tensors too. If there are none, the module is returned as it is.
+    """
+    function = module["main"]
+    root = function.body.block if isinstance(function.body, s_tir.SBlockRealize) else None
+    if root is None or not isinstance(root.body, tirx.SeqStmt):
+        return module, ()
+    nests = list(root.body.seq)
+    writers = Counter(buffer for nest in nests for buffer in _written(nest))
+    fixed = [function.params[position] for position in constants]
+    known, temporary = set(fixed), set(root.alloc_buffers)
+    ahead, at_each_call = [], []
+    for nest in nests:
+        written = _written(nest)
+        is_private = bool(written) and all(b in temporary and writers[b] == 1 for b in written)
+        if is_private and _read(nest) <= known | written:
+            known |= written
+            ahead.append(nest)
+        else:
+            at_each_call.append(nest)
+    still_read = {buffer for nest in at_each_call for buffer in _read(nest)}
+    packed = [buffer for buffer in root.alloc_buffers if buffer in known & still_read]
+    if not packed:
+        return module, ()
+
+    def entry(name: str, parameters: Sequence[Any], body: list[Any]) -> tirx.PrimFunc:
+        used = {buffer for nest in body for buffer in _written(nest)} - set(packed)
+        own = [buffer for buffer in root.alloc_buffers if buffer in used]
+        statement = tirx.SeqStmt(body) if len(body) > 1 else body[0]
+        block = s_tir.SBlock([], [], [], root.name_hint, statement, None, own, [], root.annotations)
+        realized = s_tir.SBlockRealize([], function.body.predicate, block)
+        made = tirx.PrimFunc([*parameters, *packed], realized, function.ret_type, function.attrs)
+        return s_tir.renew_defs(made.with_attr("global_symbol", name))
+
+    functions = {
+        "main": function.with_attr("tirx.is_entry_func", True),
+        PACK_ENTRY: entry(PACK_ENTRY, fixed, ahead),
+        PACKED_ENTRY: entry(PACKED_ENTRY, function.params, at_each_call),
+    }
+    return tvm.IRModule(functions), tuple(
+        Argument(
+            name=f"packed{n}", shape=tuple(map(int, b.shape)), dtype=str(b.dtype), role="input"
+        )
+        for n, b in enumerate(packed)
+    )
+
+
+def _written(nest: Any) -> set[Any]:
+    declared = (region.source for block in find_all(nest, s_tir.SBlock) for region in block.writes)
+    return {*declared, *(store.buffer for store in find_all(nest, tirx.BufferStore))}
+
+
+def _read(nest: Any) -> set[Any]:
+    declared = (region.source for block in find_all(nest, s_tir.SBlock) for region in block.reads)
+    return {*declared, *(load.source for load in find_all(nest, tvm.ir.TensorLoad))}
