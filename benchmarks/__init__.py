@@ -1,0 +1,1 @@
+"""Benchmarks. They take minutes and need an idle machine, so no test runs them."""

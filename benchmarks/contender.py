@@ -1,0 +1,93 @@
+"""One kernel in a process of its own, timed on request: python -m benchmarks.contender ...
+
+It prints `ready` once its result is checked, then a time in seconds for each line that it reads.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.s_tir.meta_schedule.database import JSONDatabase
+
+from benchmarks import suite, vendors
+from tunefleet.compiler import traces
+from tunefleet.compiler.operators import build_operator
+
+_WARM_UP_S = 0.01
+_SAMPLE_S = 0.02
+
+
+def from_database(folder: str, arrays: list[Any]) -> vendors.Kernel:
+    database = JSONDatabase(work_dir=folder, allow_missing=False)
+    record = database.get_all_tuning_records()[0]
+    schedule = database.query_schedule(record.workload.mod, record.target, "main")
+    return _compiled(schedule.mod, record.target, arrays)
+
+
+def from_trace(path: str, arrays: list[Any]) -> vendors.Kernel:
+    saved = json.loads(Path(path).read_text())
+    schedule = traces.replay(tvm.ir.load_json(saved["module"]), saved["trace"])
+    return _compiled(schedule.mod, saved["target"], arrays)
+
+
+def _compiled(module: Any, target: Any, arrays: list[Any]) -> vendors.Kernel:
+    library = tvm.tirx.build(module, target=target)
+    main = library["main"]
+    tensors = [tvm.runtime.tensor(array) for array in arrays]
+    return vendors.Kernel(lambda: main(*tensors), tensors[-1].numpy)
+
+
+def _mean_time(run: Callable[[], object], at_least_s: float) -> float:
+    started, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < at_least_s:
+        run()
+        count += 1
+    return elapsed / count
+
+
+def _pin_threads(run: Callable[[], object]) -> None:
+    """One busy thread to each core, for every library alike."""
+
+    def cpu_times() -> dict[int, int]:
+        tasks = Path("/proc/self/task").iterdir()
+        return {int(t.name): int((t / "schedstat").read_text().split()[0]) for t in tasks}
+
+    cores = sorted(os.sched_getaffinity(0))
+    _mean_time(run, 0.3)
+    before = cpu_times()
+    _mean_time(run, 0.2)
+    spent = {thread: total - before.get(thread, 0) for thread, total in cpu_times().items()}
+    busiest = sorted(spent, key=lambda thread: (thread != os.getpid(), -spent[thread]))
+    for thread, core in zip(busiest, cores, strict=False):
+        os.sched_setaffinity(thread, {core})
+
+
+def main(operator: str, kind: str, source: str = "") -> None:
+    call = suite.call_of(operator)
+    rng = np.random.default_rng(0)
+    shapes = [[int(size) for size in parameter.shape] for parameter in build_operator(call).params]
+    arrays = [rng.uniform(-1, 1, shape).astype(call.dtype) for shape in shapes]
+    if kind in vendors.LIBRARIES:
+        kernel = vendors.LIBRARIES[kind](call, arrays)
+    else:
+        kernel = {"database": from_database, "trace": from_trace}[kind](source, arrays)
+    kernel.run()
+    result = kernel.result().astype("float64")
+    _pin_threads(kernel.run)
+    # A weighted sum, so that the right values in the wrong places do not pass.
+    print(
+        "ready", np.sum(result * np.abs(arrays[-1]) * np.abs(result)), np.sum(result**2), flush=True
+    )
+    for _ in sys.stdin:
+        _mean_time(kernel.run, _WARM_UP_S)
+        print(_mean_time(kernel.run, _SAMPLE_S), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
