@@ -14,6 +14,8 @@ from tests.support.program import EXAMPLES, matmul
 from tests.support.waiting import wait_for
 from tunefleet import host
 from tunefleet.job_files import read_operator
+from tunefleet_scheduler.search.messages import SearchRequest
+from tunefleet_scheduler.search.strategy import propose
 
 RNG = np.random.default_rng(0)
 
@@ -145,10 +147,13 @@ def test_a_new_shape_starts_from_its_neighbours_winner(cluster):
 
 def test_constants_are_packed_ahead_of_time_and_main_still_takes_them_plain(cluster):
     dense = {"op": "dense", "params": {"m": 48, "n": 70, "k": 96}, "constants": ["W"]}
+    (function,) = kernels.parse(**dense)
+    request = SearchRequest(function.module_json, kernels.HARDWARE, 8, 0, constants=(1,))
+    packing = next(p for p in propose(request) if p.point.features.get("vector_is_constant"))
 
-    job = cluster.tune(dense, trials=4)
+    job = cluster.tune(dense | {"traces": [packing.trace]}, trials=1)
 
-    assert job["tasks"][0]["outcomes"]["ok"] == 4
+    assert job["tasks"][0]["source"] == "tuned"
     folder = cluster.export(job["id"])
     (kernel,) = json.loads((folder / "result.json").read_text())["kernels"]
     library = kernels.load(folder / kernel["file"])

@@ -9,10 +9,9 @@ def test_each_message_arrives_whole_and_once_under_contention(tmp_path):
     all_sent = Event()
 
     def publish(numbers):
-        with create_app(f"file://{tmp_path}").connection() as connection:
-            queue = connection.SimpleQueue("measure.cpu-x.1-2c")
-            for number in numbers:
-                queue.put({"number": number, "padding": "x" * 20_000})
+        app = create_app(f"file://{tmp_path}")
+        for number in numbers:
+            app.send_task("task", [number, "x" * 20_000], queue="measure.cpu-x.1-2c")
 
     def consume():
         received = []
@@ -21,7 +20,8 @@ def test_each_message_arrives_whole_and_once_under_contention(tmp_path):
             while True:
                 is_last_look = all_sent.is_set()
                 try:
-                    received.append(queue.get_nowait().payload["number"])
+                    (number, _), _, _ = queue.get_nowait().payload
+                    received.append(number)
                 except Empty:
                     if is_last_look:
                         return received
