@@ -1,6 +1,7 @@
 """A job, as users write it."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
 
@@ -27,7 +28,7 @@ _T = TypeVar("_T")
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable():
+    if any(unicodedata.category(character) in ("Cc", "Zl", "Zp") for character in text):
         raise ValueError("control characters and line breaks are not allowed")
     return text.strip()
 

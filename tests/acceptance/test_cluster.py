@@ -103,12 +103,12 @@ def test_the_cli_tunes_files_with_dimensions_and_sample_inputs(cluster):
 
     job = site.json(
         *("tune", EXAMPLES / "attention_scores.py", "lookup.json", "--dim", "seq=1,16"),
-        *("--inputs", "inputs.npz", "--trials", 6, "--out", "files", "--name", "[bold]x; $(y)"),
+        *("--inputs", "inputs.npz", "--trials", 6, "--out", "files", "--name", "[bold]x; $(y) é"),
     )
 
     names = ["attention_scores_seq1", "attention_scores_seq16", "lookup"]
     assert [task["name"] for task in job["tasks"]] == names
-    assert "[bold]x; $(y)" in site.run("jobs").stdout
+    assert "[bold]x; $(y) ?" in site.run("jobs", PYTHONIOENCODING="ascii").stdout
     q, k = RNG.random((2, 12, 16, 64), "float32")
     kernel = kernels.load(site.folder / "files" / f"{names[1]}.so")
     scores = kernels.run(kernel, q, k, np.zeros((12, 16, 16), "float32"))

@@ -38,6 +38,12 @@ def test_a_job_file_reads_the_same_however_it_was_saved(tmp_path, content):
     assert spec_of(tmp_path / "job.yaml") == spec_of(MATMUL, trials=5, name="nightly")
 
 
+def test_a_name_may_be_in_any_script():
+    name = "r\u00e9seau \U0001f469\u200d\U0001f4bb"
+
+    assert spec_of(MATMUL, name=name).name == name
+
+
 def test_paths_are_relative_to_the_job_file_and_flags_override_it(tmp_path):
     (tmp_path / "kernel.py").write_text("source")
     (tmp_path / "in.npz").write_bytes(b"arrays")

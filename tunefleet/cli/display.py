@@ -29,7 +29,7 @@ def console(stderr: bool = False) -> Console:
 def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
     """A list has the form of the API's."""
     if isinstance(value, BaseModel):
-        print(value.model_dump_json(indent=2))
+        print(json.dumps(value.model_dump(mode="json"), indent=2))
     else:
         items = [item.model_dump(mode="json") for item in value]
         print(json.dumps({"items": items, "next": None}, indent=2))

@@ -1,5 +1,6 @@
 """The command line's entry point. It imports neither TVM nor the services."""
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -45,6 +46,9 @@ def _root(
 def main() -> None:
     # A shell starts background jobs with SIGINT ignored, yet `kill -INT` should still stop them.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A job's name may hold characters that this terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="tunefleet")
     except TunefleetError as error:
