@@ -4,7 +4,6 @@ Narrow types are summed in a wider one: 16-bit floats in float32, with the resul
 and int8 in int32, which is also the result's type.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,6 @@ from tvm import te, tirx
 from tunefleet.catalog import OperatorCall, window_count
 
 _ACCUMULATORS = {"float16": "float32", "bfloat16": "float32", "int8": "int32"}
-_EXP_DEGREE = 6
-_EXP_UNDERFLOW = -87.0
-_LN2_HEAD = 355 / 512
 
 
 def build_operator(call: OperatorCall) -> tirx.PrimFunc:
@@ -163,35 +159,11 @@ def _row_sum(shape: tuple[int, int], term: Callable[[Any, Any], Any], name: str)
     return te.compute(shape[:1], lambda i: te.sum(term(i, r), r), name=name)
 
 
-def _exp_of_negative(x: Any) -> Any:
-    """e^x for x <= 0, within a few float32 roundings.
-
-    TVM's own `exp` becomes one call into the C library for each lane. Here x = n ln 2 + r, a
-    polynomial gives e^r, and n goes straight into the exponent's bits.
-    """
-    if str(x.ty.dtype) != "float32":
-        return te.exp(x)
-
-    def number(value: float) -> Any:
-        return tirx.const(value, "float32")
-
-    n = te.floor(te.max(x, number(_EXP_UNDERFLOW)) * number(1 / math.log(2)) + number(0.5))
-    # ln 2 in two parts: the first is short enough for its product with n to be exact.
-    r = x - n * number(_LN2_HEAD) - n * number(math.log(2) - _LN2_HEAD)
-    polynomial = number(1 / math.factorial(_EXP_DEGREE))
-    for degree in reversed(range(_EXP_DEGREE)):
-        polynomial = polynomial * r + number(1 / math.factorial(degree))
-    power_of_two = tirx.reinterpret("float32", (n.astype("int32") + 127) * (1 << 23))
-    return tirx.Select(x < number(_EXP_UNDERFLOW), number(0), polynomial * power_of_two)
-
-
 def _softmax(dtype: str, m: int, n: int) -> list[te.Tensor]:
     x, wide = te.placeholder((m, n), dtype, "X"), _wide(dtype)
     r = te.reduce_axis((0, n), "k")
     peak = te.compute((m,), lambda i: te.max(x[i, r].astype(wide), r), name="peak")
-    power = te.compute(
-        (m, n), lambda i, j: _exp_of_negative(x[i, j].astype(wide) - peak[i]), name="power"
-    )
+    power = te.compute((m, n), lambda i, j: te.exp(x[i, j].astype(wide) - peak[i]), name="power")
     total = _row_sum((m, n), power, "total")
     scale = te.compute((m,), lambda i: tirx.const(1, wide) / total[i], name="scale")
     return [x, te.compute((m, n), lambda i, j: (power[i, j] * scale[i]).astype(dtype), name="Y")]

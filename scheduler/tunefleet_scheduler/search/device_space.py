@@ -8,6 +8,7 @@ import tvm
 from tvm import s_tir
 
 from tunefleet.kernel import Hardware
+from tunefleet_scheduler.search import vector_math
 from tunefleet_scheduler.search.blocks import (
     Block,
     Unrecognised,
@@ -60,6 +61,8 @@ class DeviceSpace:
         schedule = self._inlined.copy()
         for plan in candidate.plans:
             plan.apply(schedule)
+        if any(block.costly for block in self._blocks):
+            vector_math.import_definitions(schedule)
         return schedule
 
     def _contraction(self, block: Block) -> Contraction | None:
