@@ -34,6 +34,11 @@ class Access:
     """Axes that appear only as `axis // step`, as the channels of a grouped convolution do."""
     axes: frozenset[int]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every index is one axis, unlike a convolution's window."""
+        return None not in self.plain
+
     def stride(self, axis: int) -> int | None:
         """Elements between neighbours along an axis; None if the distance varies."""
         total = 0

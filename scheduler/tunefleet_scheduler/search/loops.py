@@ -35,12 +35,13 @@ def extent_of(schedule: s_tir.Schedule, loop: Any) -> int:
     return int(getattr(extent, "value", 0))
 
 
-def peel_tail(schedule: s_tir.Schedule, loop: Any) -> None:
-    """Have lowering split off the last, partial step, so that the others need no bounds check."""
-    schedule.annotate(loop, "pragma_loop_partition_hint", 1)
+def peel_tail(schedule: s_tir.Schedule, steps: Any, lanes: Any) -> None:
+    """Have lowering make the last, partial step a shorter vector, so that none checks bounds."""
+    for loop in (steps, lanes):
+        schedule.annotate(loop, "pragma_loop_partition_hint", 1)
 
 
-def vectorize(schedule: s_tir.Schedule, loop: Any, width: int) -> None:
+def vectorize(schedule: s_tir.Schedule, loop: Any, width: int, unroll: bool = False) -> None:
     """Vectorise an innermost loop in steps of `width` elements."""
     extent = extent_of(schedule, loop)
     if extent <= 1:
@@ -50,8 +51,10 @@ def vectorize(schedule: s_tir.Schedule, loop: Any, width: int) -> None:
         return
     outer, inner = schedule.split(loop, [None, width])
     schedule.vectorize(inner)
+    if unroll:
+        schedule.unroll(outer)
     if extent % width:
-        peel_tail(schedule, outer)
+        peel_tail(schedule, outer, inner)
 
 
 def vectorize_block(schedule: s_tir.Schedule, block: Block, loop: Any, width: int) -> None:

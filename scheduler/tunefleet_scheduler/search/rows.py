@@ -142,7 +142,7 @@ class RowPlan:
                 # Folding the lanes is a chain of dependent steps, which only other rows can hide.
                 cycles += (10 + 20 / tile) * rows * self.chunks
             tail = block.extents[-1] % width if len(block.extents) > stage.depth else 0
-            cycles += block.size / width * step + rows * tail * 2
+            cycles += block.size / width * step + rows * (ceil_div(tail, stage.lanes(block)) + 2 * tail.bit_count())
             features |= {f"width{position}": float(width), f"tail{position}": float(tail)}
         cycles *= imbalance(jobs, self.cores) / self.cores
         features |= {"row_tile": tile, "jobs": jobs, "chunks": self.chunks, "cores": self.cores}
@@ -174,7 +174,7 @@ class RowPlan:
                 for row in loops[nest.reduction_loops : -1]:
                     schedule.unroll(row)
                 if nest.has_tail:
-                    rewrite.peel_tail(schedule, loops[nest.reduction_loops - 1])
+                    rewrite.peel_tail(schedule, loops[nest.reduction_loops - 1], loops[-1])
                 else:
                     schedule.decompose_reduction(nest.handle, loops[0])
 

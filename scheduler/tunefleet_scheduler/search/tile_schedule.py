@@ -62,7 +62,7 @@ class _Scheduler:
     def run(self) -> None:
         schedule, tiling = self.schedule, self.tiling
         if self.padded:
-            schedule.pad_einsum(self.handle, tiling.tile)
+            self._pad()
         packs = [
             (read, self._copy_of(read), placement)
             for read, placement in zip(self.block.reads, tiling.packs, strict=True)
@@ -89,12 +89,30 @@ class _Scheduler:
         first = loops.reduction[0] if loops.reduction_block is None else loops.reduction_block
         schedule.decompose_reduction(self.handle, first)
 
+    def _pad(self) -> None:
+        """`pad_einsum` takes only plain indices, so a window hides behind a copy meanwhile."""
+        schedule = self.schedule
+        stand_ins = [
+            schedule.reindex(self.handle, ("read", self._position_of(read)))
+            for read in self.block.reads
+            if not read.is_plain
+        ]
+        schedule.pad_einsum(self.handle, self.tiling.tile)
+        for read, placement in zip(self.block.reads, self.tiling.packs, strict=True):
+            if read.axes & self.padded and not placement:
+                name = f"{read.name}_pad" if read.is_plain else f"{read.name}_reindex_pad"
+                schedule.compute_inline(schedule.get_sblock(name))
+        for stand_in in stand_ins:
+            schedule.compute_inline(stand_in)
+
     def _copy_of(self, read: Access) -> Any:
         if read.axes & self.padded:
             return self.schedule.get_sblock(f"{read.name}_pad")
+        return self.schedule.cache_read(self.handle, self._position_of(read), "global")
+
+    def _position_of(self, read: Access) -> int:
         regions = self.schedule.get(self.handle).reads
-        position = next(n for n, r in enumerate(regions) if r.source.same_as(read.buffer))
-        return self.schedule.cache_read(self.handle, position, "global")
+        return next(n for n, region in enumerate(regions) if region.source.same_as(read.buffer))
 
     def _store(self) -> Any:
         """The block that moves finished sums from the accumulator to their destination."""
@@ -190,14 +208,11 @@ class _Scheduler:
 
     def _vectorize_tile(self, loop: Any) -> None:
         """LLVM keeps one wide vector in registers only if its width is a power of two."""
-        lanes = self.work.lanes
-        if self.width % lanes or not self.width & (self.width - 1):
+        is_one_tile = rewrite.extent_of(self.schedule, loop) == self.width
+        if self.width & (self.width - 1) and (is_one_tile or self.width % self.work.lanes == 0):
+            rewrite.vectorize(self.schedule, loop, self.work.lanes, unroll=is_one_tile)
+        else:
             rewrite.vectorize(self.schedule, loop, self.width)
-            return
-        vectors, lane = self.schedule.split(loop, [None, lanes])
-        self.schedule.vectorize(lane)
-        if rewrite.extent_of(self.schedule, vectors) * lanes == self.width:
-            self.schedule.unroll(vectors)
 
     def _shape_copy(self, read: Access, handle: Any, placement: Placement) -> None:
         """Lay a streamed operand out as strips one tile wide, in the order they are read."""

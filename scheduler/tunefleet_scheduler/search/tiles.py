@@ -20,7 +20,7 @@ from tunefleet_scheduler.search.choices import Chooser, ceil_div, divisors
 _MAX_VECTORS = 6
 _MAX_PANEL_BYTES = 1 << 20
 _MAX_UNROLLED_WINDOW = 49
-_MIN_REDUCTION_BLOCK = 32
+_MIN_REDUCTION_BLOCK = 8
 
 
 class Placement(IntEnum):
@@ -50,8 +50,17 @@ class Contraction:
         self.long_axes = [axis for axis in block.spatial if block.extents[axis] > 1]
         self.reduction = math.prod(block.extents[axis] for axis in block.reduced)
         self.vector_axes = [axis for axis in self.long_axes if self._can_vectorize(axis)]
-        self.can_pad = block.branch_axes is None and all(
-            None not in access.plain for access in (*block.reads, self.output)
+
+    def can_pad(self, axis: int, vector_axis: int) -> bool:
+        """A window is not copied but read under a condition, which must hold for whole vectors."""
+        windows = [read for read in self.block.reads if axis in read.axes and not read.is_plain]
+        if windows and axis == vector_axis:
+            return False
+        return (
+            self.block.branch_axes is None
+            and self.output.is_plain
+            and len({read.name for read in self.block.reads}) == len(self.block.reads)
+            and not any(self.can_pack(read, vector_axis) for read in windows)
         )
 
     def streams(self, read: Access, axis: int) -> bool:
@@ -171,7 +180,7 @@ def _register_tile(work: Contraction, chooser: Chooser, vector_axis: int) -> lis
     for order, axis in enumerate((reusing or others)[::-1][:2]):
         extent = block.extents[axis]
         sizes = set(divisors(extent, room))
-        if work.can_pad and order == 0:
+        if order == 0 and work.can_pad(axis, vector_axis):
             sizes |= {size for size in range(2, room + 1) if _padding_is_small(extent, size)}
         tile[axis] = chooser.choose(f"rows{axis}", sorted(sizes))
         room //= tile[axis]
@@ -190,8 +199,8 @@ def _widths(work: Contraction, axis: int) -> list[int]:
     if not widths:
         exact = divisors(extent, most * lanes)
         widths = {width for width in exact if 2 * width >= min(lanes, exact[-1])}
-    if work.can_pad:
-        widths |= {w for w in whole if _padding_is_small(extent, w) or w - lanes < extent < w}
+    if work.can_pad(axis, axis):
+        widths |= {w for w in whole if -extent % w < lanes or _padding_is_small(extent, w)}
     return sorted(widths)
 
 
@@ -215,8 +224,9 @@ def _placements(work: Contraction, read: Access, vector_axis: int, extents: list
     copies: list[int] = [Placement.UP_FRONT]
     if not work.is_constant(read):
         copies.append(Placement.IN_PANEL)
-    if any(extents[axis] != work.block.extents[axis] for axis in read.axes):
+    padded = {axis for axis in read.axes if extents[axis] != work.block.extents[axis]}
+    if vector_axis in padded:
         return copies
     if not (work.streams(read, vector_axis) and work.can_pack(read, vector_axis)):
-        return [Placement.NOWHERE]
+        return [Placement.NOWHERE, *copies] if padded and read.is_plain else [Placement.NOWHERE]
     return [Placement.NOWHERE, *copies] if read.stride(vector_axis) == 1 else copies

@@ -32,7 +32,7 @@ def import_definitions(schedule: s_tir.Schedule) -> None:
     """Annotate a finished schedule with a definition for each type and vector width it uses."""
     body = schedule.mod["main"].body
     loops = [loop for loop in find_all(body, tirx.For) if loop.kind == tirx.ForKind.VECTORIZED]
-    scopes = [(body, 1), *((loop, int(getattr(loop.extent, "value", 1))) for loop in loops)]
+    scopes = [(body, 1), *((loop, lanes) for loop in loops for lanes in _widths(loop))]
     definitions = set()
     for scope, lanes in scopes:
         for call in find_all(scope, tvm.ir.Call):
@@ -44,6 +44,14 @@ def import_definitions(schedule: s_tir.Schedule) -> None:
     if definitions:
         root = schedule.get_sblock(str(body.block.name_hint))
         schedule.annotate(root, "pragma_import_llvm", " ".join(sorted(definitions)))
+
+
+def _widths(loop: tirx.For) -> set[int]:
+    """The loop's own width, and that of a tail peeled from any bounds check inside it."""
+    lanes = int(getattr(loop.extent, "value", 1))
+    checks = (block.predicate for block in find_all(loop, s_tir.SBlockRealize))
+    bounds = (less.b for check in checks for less in find_all(check, tirx.LT))
+    return {lanes, *(int(b) % lanes or lanes for b in bounds if isinstance(b, tirx.IntImm))}
 
 
 @cache
