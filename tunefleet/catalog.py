@@ -72,7 +72,7 @@ def _optional(name: str, description: str, kind: Kind, default: Value) -> Parame
 
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
-_NUMBERS = (*_FLOATS, "int8", "int32")
+_NUMBERS = (*_FLOATS, "int8", "uint8", "int32")
 _PRODUCT = _sizes(m="rows of the result", n="columns of the result", k="length of each sum")
 _ROWS = _sizes(m="rows", n="length of each row")
 _EPSILON = _optional("eps", "added under the square root", "fraction", 1e-5)

@@ -92,3 +92,5 @@ class Hardware(BaseModel, frozen=True):
     vector_registers: int
     l1_bytes: int
     l2_bytes: int
+    features: tuple[str, ...] = ()
+    """Instructions that the search has schedules for, by their names in /proc/cpuinfo."""

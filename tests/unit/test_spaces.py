@@ -64,6 +64,8 @@ def test_traces_survive_json_and_replay_in_a_fresh_process():
         "conv2d:h=8,w=8,ci=64,co=32,kh=3,kw=3,padding=2,dilation=2,groups=2,relu=true",
         "depthwise_conv2d:h=12,w=20,c=6,kh=3,kw=3,padding=1,layout=NCHW",
         "softmax:m=1,n=70001",
+        "matmul:m=13,n=40,k=64,dtype=uint8",
+        "conv2d:h=6,w=6,ci=8,co=32,kh=3,kw=3,padding=1,dtype=uint8",
     ],
 )
 def test_schedules_of_the_device_space_keep_the_result(text):
@@ -92,6 +94,20 @@ def test_first_proposals_are_vectorised_and_parallel(operator):
         scheduled = traces.replay(kernels.module_of(function), proposal.trace).mod.script()
         assert "T.parallel" in scheduled
         assert "T.vectorized" in scheduled
+
+
+@pytest.mark.parametrize("features", [(), ("avx512_vnni",)])
+def test_bytes_use_vnni_where_the_device_has_it(features):
+    target = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "cascadelake", "num-cores": 2}
+    device = {"target": target, "vector_bits": 512, "vector_registers": 32, "features": features}
+    function = kernels.parse_operator("dense:m=64,n=128,k=256,dtype=uint8")
+
+    (best,) = propose(
+        SearchRequest(function.module_json, TWO_CORES.model_copy(update=device), 1, 0)
+    )
+
+    scheduled = traces.replay(kernels.module_of(function), best.trace).mod
+    assert ("vpdpbusd" in tvm.tirx.build(scheduled, target).inspect_source("s")) == bool(features)
 
 
 def test_a_seed_fixes_the_proposals():

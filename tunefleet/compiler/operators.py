@@ -1,7 +1,8 @@
 """The catalog's operators as TIR functions.
 
 Narrow types are summed in a wider one: 16-bit floats in float32, with the result rounded back,
-and int8 in int32, which is also the result's type.
+and bytes in int32, which is also the result's type. `uint8` data goes with `int8` weights, the
+pair that CPUs have instructions for.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from tvm import te, tirx
 
 from tunefleet.catalog import OperatorCall, window_count
 
-_ACCUMULATORS = {"float16": "float32", "bfloat16": "float32", "int8": "int32"}
+_ACCUMULATORS = {"float16": "float32", "bfloat16": "float32", "int8": "int32", "uint8": "int32"}
 
 
 def build_operator(call: OperatorCall) -> tirx.PrimFunc:
@@ -23,7 +24,11 @@ def _wide(dtype: str) -> str:
 
 
 def _result_type(dtype: str) -> str:
-    return "int32" if dtype == "int8" else dtype
+    return "int32" if dtype.endswith("int8") else dtype
+
+
+def _weight_type(dtype: str) -> str:
+    return "int8" if dtype == "uint8" else dtype
 
 
 def _product(dtype: str, left: Any, right: Any) -> Any:
@@ -57,7 +62,7 @@ def _summed(
 
 
 def _matmul(dtype: str, m: int, n: int, k: int) -> list[te.Tensor]:
-    a, b = te.placeholder((m, k), dtype, "A"), te.placeholder((k, n), dtype, "B")
+    a, b = te.placeholder((m, k), dtype, "A"), te.placeholder((k, n), _weight_type(dtype), "B")
     r = te.reduce_axis((0, k), "k")
     return [
         a,
@@ -67,7 +72,7 @@ def _matmul(dtype: str, m: int, n: int, k: int) -> list[te.Tensor]:
 
 
 def _dense(dtype: str, m: int, n: int, k: int, bias: bool, relu: bool) -> list[te.Tensor]:
-    x, w = te.placeholder((m, k), dtype, "X"), te.placeholder((n, k), dtype, "W")
+    x, w = te.placeholder((m, k), dtype, "X"), te.placeholder((n, k), _weight_type(dtype), "W")
     r = te.reduce_axis((0, k), "k")
 
     def term(i: Any, j: Any) -> Any:
@@ -78,7 +83,7 @@ def _dense(dtype: str, m: int, n: int, k: int, bias: bool, relu: bool) -> list[t
 
 def _batch_matmul(dtype: str, b: int, m: int, n: int, k: int, transpose_b: bool) -> list[te.Tensor]:
     left = te.placeholder((b, m, k), dtype, "A")
-    right = te.placeholder((b, n, k) if transpose_b else (b, k, n), dtype, "B")
+    right = te.placeholder((b, n, k) if transpose_b else (b, k, n), _weight_type(dtype), "B")
     r = te.reduce_axis((0, k), "k")
 
     def term(p: Any, i: Any, j: Any) -> Any:
@@ -119,7 +124,7 @@ def _conv2d(
 
     group_in, group_out = ci // groups, co // groups
     image = te.placeholder(stored(n, h, w, ci), dtype, "X")
-    weights = te.placeholder(tap(kh, kw, group_in, co), dtype, "W")
+    weights = te.placeholder(tap(kh, kw, group_in, co), _weight_type(dtype), "W")
 
     def bordered(*index: Any) -> Any:
         batch, row, column, channel = logical(index)

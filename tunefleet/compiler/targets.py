@@ -9,7 +9,7 @@ from tvm.target import Target, codegen
 from tunefleet.kernel import Hardware
 
 # LLVM infers these from the model's name, but a hypervisor may have switched them off.
-_X86_FLAGS = {"avx": "avx", "avx2": "avx2", "fma": "fma", "avx512f": "avx512f"}
+_X86_FLAGS = {n.replace("_", ""): n for n in ("avx", "avx2", "fma", "avx512f", "avx512_vnni")}
 _UNITS = {"K": 1 << 10, "M": 1 << 20}
 
 
@@ -21,9 +21,8 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         "mcpu": cpu,
         "num-cores": len(cores),
     }
-    vector_bits, registers = 128, 32
+    vector_bits, registers, flags = 128, 32, set(_cpuinfo("flags").split())
     if architecture == "x86_64":
-        flags = set(_cpuinfo("flags").split())
         assumed = codegen.llvm_get_cpu_features(Target(target))
         missing = [
             name for name, flag in _X86_FLAGS.items() if name in assumed and flag not in flags
@@ -44,6 +43,7 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         vector_registers=registers,
         l1_bytes=_cache_bytes(cores[0], level=1) or 32 << 10,
         l2_bytes=_cache_bytes(cores[0], level=2) or 512 << 10,
+        features=tuple(flags & {"avx512_vnni"}),
     )
 
 

@@ -24,7 +24,7 @@ def encode(trace: s_tir.Trace) -> TraceJson:
 def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     for instruction in trace[0]:
         if instruction[0] == "Tensorize":
-            _load_intrinsic(str(instruction[2][0]))
+            load_intrinsic(str(instruction[2][0]))
     schedule = s_tir.Schedule(module, seed=1, error_render_level="fast")
     s_tir.Trace.apply_json_to_schedule(trace, schedule)
     return schedule
@@ -62,7 +62,7 @@ def skip_intrinsics_import() -> None:
         sys.modules[_INTRINSICS_PACKAGE] = s_tir.tensor_intrin = package
 
 
-def _load_intrinsic(name: str) -> None:
+def load_intrinsic(name: str) -> None:
     skip_intrinsics_import()
     for family in _CPU_INTRINSICS:
         if s_tir.TensorIntrin.get(name, allow_missing=True) is None:

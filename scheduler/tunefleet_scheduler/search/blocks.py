@@ -72,6 +72,8 @@ class Block:
     """The axes that its conditions depend on; None if it has no condition."""
     costly: bool
     """Whether it calls something like `exp`, which should not be computed twice."""
+    is_product: bool
+    """Whether it only adds up products of two loads, each perhaps cast."""
     in_place: bool
     """Whether an elementwise block updates the element that it reads, as in `C += A`."""
 
@@ -144,6 +146,7 @@ def _read_nest(statement: Any) -> Block:
         reads=tuple(load for load in loads if not any(load is r for r, _ in own)),
         branch_axes=_axes_in(conditions, variables) if conditions else None,
         costly=bool(called_operations(block.body) - _CHEAP_OPERATIONS),
+        is_product=_is_product(stores[0].value),
         in_place=bool(own) and not reduced,
     )
 
@@ -158,6 +161,13 @@ def _binds_in_order(realize: Any, loops: list[Any]) -> bool:
         and (value.same_as(loop.loop_var) or loop.extent.value == 1)
         for loop, value in zip(loops, realize.iter_values, strict=True)
     )
+
+
+def _is_product(value: Any) -> bool:
+    if not isinstance(value, tirx.Add) or not isinstance(value.b, tirx.Mul):
+        return False
+    factors = (f.value if isinstance(f, tirx.Cast) else f for f in (value.b.a, value.b.b))
+    return all(isinstance(term, tvm.ir.TensorLoad) for term in (value.a, *factors))
 
 
 def _conditions(body: Any) -> list[Any]:

@@ -171,5 +171,7 @@ def _is_cheap(block: Block, blocks: list[Block], schedule: s_tir.Schedule) -> bo
     uses = sum(other.size * len(other.reads_of(block)) for other in blocks)
     if block.costly or block.branch_axes is not None:
         return 0 < uses <= block.size
-    only_forwards = len(block.reads) == 1 and not any(b.reduced for b in consumers_of(block, blocks))
+    only_forwards = len(block.reads) == 1 and not any(
+        b.reduced for b in consumers_of(block, blocks)
+    )
     return uses > 0 and (only_forwards or uses <= 4 * block.size)

@@ -142,7 +142,9 @@ class RowPlan:
                 # Folding the lanes is a chain of dependent steps, which only other rows can hide.
                 cycles += (10 + 20 / tile) * rows * self.chunks
             tail = block.extents[-1] % width if len(block.extents) > stage.depth else 0
-            cycles += block.size / width * step + rows * (ceil_div(tail, stage.lanes(block)) + 2 * tail.bit_count())
+            cycles += block.size / width * step + rows * (
+                ceil_div(tail, stage.lanes(block)) + 2 * tail.bit_count()
+            )
             features |= {f"width{position}": float(width), f"tail{position}": float(tail)}
         cycles *= imbalance(jobs, self.cores) / self.cores
         features |= {"row_tile": tile, "jobs": jobs, "chunks": self.chunks, "cores": self.cores}

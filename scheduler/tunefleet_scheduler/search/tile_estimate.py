@@ -68,10 +68,15 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         step *= 1.1
     if width % work.lanes and width & (width - 1):
         step *= 1.3
-    padded = tiling.extents != list(block.extents)
+    padded = {axis for axis, size in enumerate(tiling.extents) if size != block.extents[axis]}
+    guarded = any(r.axes & padded and not p for r, p in zip(block.reads, tiling.packs, strict=True))
+    if guarded:
+        step += 0.5 * min(tiling.unroll, 4)
     scatters = vector_axis != work.output.plain[-1]
     store = rows * width if scatters else accumulators * (3 if padded else 1)
-    compute = tiles * (work.reduction * step + store + 8 + (passes - 1) * 3 * accumulators)
+    compute = tiles * (
+        work.reduction / tiling.dot * step + store + 8 + (passes - 1) * 3 * accumulators
+    )
     memory = near_bytes / _L2_BYTES_PER_CYCLE + far_bytes / _FAR_BYTES_PER_CYCLE
     uneven = imbalance(panels, tiling.cores)
     cycles = (max(compute, memory) + 0.3 * min(compute, memory) + copying) * uneven / tiling.cores
@@ -91,11 +96,13 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         "loads_per_multiply": loads / accumulators,
         "padding": outputs * work.reduction / block.size,
         "scatters": scatters,
+        "guarded": guarded,
         "panels": panels,
         "imbalance": uneven,
         "panel_width": tiling.panel[vector_axis],
         "panel_rows": outputs // panels // tiling.panel[vector_axis],
         "depth": depth,
+        "dot": tiling.dot,
         "passes": passes,
         "unroll": tiling.unroll,
         "unrolled_multiplies": tiling.unroll * accumulators,

@@ -4,11 +4,13 @@ Every buffer is in the `global` scope. On a CPU that is the only one that TVM pu
 when it is small; `local` always costs a call to the allocator.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import s_tir
 
+from tunefleet_scheduler.search import dot_products
 from tunefleet_scheduler.search import loops as rewrite
 from tunefleet_scheduler.search.blocks import Access, Block
 from tunefleet_scheduler.search.choices import Chooser
@@ -82,12 +84,18 @@ class _Scheduler:
             schedule.parallel(loops.panels)
         for loop in loops.unrolled:
             schedule.unroll(loop)
-        self._vectorize_tile(loops.vector)
+        if tiling.dot == 1:
+            self._vectorize_tile(loops.vector)
         self._shape_store(store)
         for read, handle, placement in packs:
             self._shape_copy(read, handle, placement)
         first = loops.reduction[0] if loops.reduction_block is None else loops.reduction_block
-        schedule.decompose_reduction(self.handle, first)
+        init = schedule.decompose_reduction(self.handle, first)
+        if tiling.dot > 1:
+            self._vectorize_tile(schedule.get_loops(init)[-1])
+            vectors, lanes = schedule.split(loops.vector, [None, dot_products.DOT_LANES])
+            schedule.unroll(vectors)
+            dot_products.tensorize(schedule, lanes)
 
     def _pad(self) -> None:
         """`pad_einsum` takes only plain indices, so a window hides behind a copy meanwhile."""
@@ -148,10 +156,14 @@ class _Scheduler:
                 loops[blocked], [None, tiling.panel[blocked]]
             )
             blocks.append(outer)
+        within_lane = []
+        if tiling.dot > 1:
+            last = self.block.reduced[-1]
+            reduction[last], *within_lane = schedule.split(reduction[last], [None, tiling.dot])
         steps, unrolled = self._unroll_reduction(reduction)
         panels, tiles = level(0, tiling.vector_panels_first), level(1, tiling.vector_tiles_first)
         *tile_rows, vector = level(2, vector_first=False)
-        schedule.reorder(*panels, *blocks, *tiles, *steps, *tile_rows, vector)
+        schedule.reorder(*panels, *blocks, *tiles, *steps, *tile_rows, vector, *within_lane)
         fused = rewrite.fuse(schedule, panels)
         return _Loops(fused, next(iter(blocks), None), tiles, steps, unrolled + tile_rows, vector)
 
@@ -162,6 +174,7 @@ class _Scheduler:
         remaining = self.tiling.unroll
         for axis, loop in reversed(reduction.items()):
             extent = self.tiling.panel[axis]
+            extent //= self.tiling.dot if axis == self.block.reduced[-1] else 1
             parts = [loop]
             if 1 < remaining < extent:
                 parts = list(self.schedule.split(loop, [None, remaining]))
@@ -218,18 +231,18 @@ class _Scheduler:
         """Lay a streamed operand out as strips one tile wide, in the order they are read."""
         schedule, vector_axis = self.schedule, self.tiling.vector_axis
         loops = list(schedule.get_loops(handle)[-len(read.shape) :])
-        last_axis, width = read.plain[-1], self.width
+        last_axis = read.plain[-1]
         if vector_axis in read.plain:
-            moved, last_axis = read.plain.index(vector_axis), vector_axis
+            sizes = {read.plain.index(vector_axis): self.width}
+            if self.tiling.dot > 1:
+                sizes[read.plain.index(self.block.reduced[-1])] = self.tiling.dot
             schedule.transform_layout(
-                handle,
-                ("write", 0),
-                lambda *i: [i[moved] // width, *i[:moved], *i[moved + 1 :], i[moved] % width],
-                assume_injective_transform=True,
+                handle, ("write", 0), _in_strips(sizes), assume_injective_transform=True
             )
-            loops = list(schedule.get_loops(handle)[-len(read.shape) :])
-            loops[moved], lane = schedule.split(loops[moved], [None, width])
-            loops.append(lane)
+            for dimension, size in sizes.items():
+                loops[dimension], inner = schedule.split(loops[dimension], [None, size])
+                loops.append(inner)
+                last_axis = read.plain[dimension]
             schedule.reorder(*loops)
         *outer, last = loops
         if placement is Placement.UP_FRONT:
@@ -241,3 +254,15 @@ class _Scheduler:
             self._vectorize_tile(last)
         else:
             rewrite.vectorize(schedule, last, 4 * self.work.lanes)
+
+
+def _in_strips(sizes: dict[int, int]) -> Callable[..., list[Any]]:
+    """Cut these dimensions into pieces of these sizes, which go last. The first counts strips."""
+    strips = next(iter(sizes))
+
+    def layout(*index: Any) -> list[Any]:
+        outer = [i // sizes[n] if n in sizes else i for n, i in enumerate(index)]
+        inner = [index[dimension] % size for dimension, size in sizes.items()]
+        return [outer.pop(strips), *outer, *inner]
+
+    return layout

@@ -16,6 +16,7 @@ from tunefleet.kernel import Hardware
 from tunefleet_scheduler.search import loops as rewrite
 from tunefleet_scheduler.search.blocks import Access, Block
 from tunefleet_scheduler.search.choices import Chooser, ceil_div, divisors
+from tunefleet_scheduler.search.dot_products import DOT_LANES, DOT_LENGTH, has_byte_dot
 
 _MAX_VECTORS = 6
 _MAX_PANEL_BYTES = 1 << 20
@@ -50,6 +51,10 @@ class Contraction:
         self.long_axes = [axis for axis in block.spatial if block.extents[axis] > 1]
         self.reduction = math.prod(block.extents[axis] for axis in block.reduced)
         self.vector_axes = [axis for axis in self.long_axes if self._can_vectorize(axis)]
+        self.can_dot = {
+            axis: has_byte_dot(block, self.hardware, axis) and self.can_pack(block.reads[1], axis)
+            for axis in self.vector_axes
+        }
 
     def can_pad(self, axis: int, vector_axis: int) -> bool:
         """A window is not copied but read under a condition, which must hold for whole vectors."""
@@ -105,6 +110,8 @@ class Tiling:
     packs: list[Placement]
     """For each of the block's reads."""
     producers: list[Placement]
+    dot: int
+    """How many steps of the reduction one instruction takes."""
 
     def strip(self, block: Block) -> list[int]:
         """What one register tile covers in one pass of its reduction."""
@@ -118,6 +125,9 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
     tile = _register_tile(work, chooser, vector_axis)
     extents = [ceil_div(size, step) * step for size, step in zip(block.extents, tile, strict=True)]
 
+    can_dot = tile[vector_axis] % DOT_LANES == 0 and work.can_dot[vector_axis]
+    dot = DOT_LENGTH if chooser.flag("dot", can_dot) else 1
+
     panel = list(extents)
     for axis in work.long_axes:
         counts = divisors(extents[axis] // tile[axis])
@@ -125,7 +135,9 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
     blocked_axis = None
     longest = max(block.reduced, key=lambda axis: extents[axis])
     panel_bytes = math.prod(panel[axis] for axis in block.spatial) * work.output.item_size
-    sizes = [d for d in divisors(extents[longest])[:-1] if d >= _MIN_REDUCTION_BLOCK]
+    sizes = [
+        d for d in divisors(extents[longest])[:-1] if d >= _MIN_REDUCTION_BLOCK and d % dot == 0
+    ]
     if chooser.flag("blocked", bool(sizes) and panel_bytes <= _MAX_PANEL_BYTES):
         blocked_axis, panel[longest] = longest, chooser.choose("reduction_block", sizes)
 
@@ -141,12 +153,15 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
             "vector_tiles_first", has_rows and panel[vector_axis] > tile[vector_axis]
         ),
         blocked_axis=blocked_axis,
-        unroll=chooser.choose("unroll", _unroll_steps(work, panel)),
+        unroll=chooser.choose("unroll", _unroll_steps(work, panel, dot)),
         packs=[
-            Placement(chooser.choose(f"pack{n}", _placements(work, read, vector_axis, extents)))
+            Placement(
+                chooser.choose(f"pack{n}", _placements(work, read, vector_axis, extents, dot))
+            )
             for n, read in enumerate(block.reads)
         ],
         producers=[],
+        dot=dot,
     )
     for n, producer in enumerate(work.producers):
         places = _producer_placements(work, tiling, producer)
@@ -208,8 +223,9 @@ def _padding_is_small(extent: int, size: int) -> bool:
     return -extent % size <= extent / 8
 
 
-def _unroll_steps(work: Contraction, panel: list[int]) -> list[int]:
-    extents = [panel[axis] for axis in work.block.reduced if panel[axis] > 1] or [1]
+def _unroll_steps(work: Contraction, panel: list[int], dot: int) -> list[int]:
+    *outer, last = (panel[axis] for axis in work.block.reduced)
+    extents = [extent for extent in (*outer, last // dot) if extent > 1] or [1]
     steps = set(divisors(extents[-1], 4))
     window = 1
     for extent in reversed(extents):
@@ -220,7 +236,9 @@ def _unroll_steps(work: Contraction, panel: list[int]) -> list[int]:
     return sorted(steps)
 
 
-def _placements(work: Contraction, read: Access, vector_axis: int, extents: list[int]) -> list[int]:
+def _placements(
+    work: Contraction, read: Access, vector_axis: int, extents: list[int], dot: int
+) -> list[int]:
     copies: list[int] = [Placement.UP_FRONT]
     if not work.is_constant(read):
         copies.append(Placement.IN_PANEL)
@@ -229,4 +247,4 @@ def _placements(work: Contraction, read: Access, vector_axis: int, extents: list
         return copies
     if not (work.streams(read, vector_axis) and work.can_pack(read, vector_axis)):
         return [Placement.NOWHERE, *copies] if padded and read.is_plain else [Placement.NOWHERE]
-    return [Placement.NOWHERE, *copies] if read.stride(vector_axis) == 1 else copies
+    return [Placement.NOWHERE, *copies] if read.stride(vector_axis) == 1 and dot == 1 else copies

@@ -1,8 +1,7 @@
 """Exponentials that run in vector registers, carried in the trace as LLVM IR.
 
 TVM turns `exp`, `tanh`, `sigmoid` and `erf` into one C library call for each lane, whatever the
-schedule. Its `pragma_import_llvm` annotation lets a trace bring other definitions, and replays in
-stock TVM like any annotation.
+schedule.
 """
 
 import math
@@ -15,6 +14,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.ir import find_all
+from tunefleet_scheduler.search import llvm_imports
 
 _USE_EXP = {"tirx.exp", "tirx.tanh", "tirx.sigmoid"}
 _LLVM_TYPES = {"float32": ("float", "f32"), "float16": ("half", "f16")}
@@ -41,9 +41,7 @@ def import_definitions(schedule: s_tir.Schedule) -> None:
                 definitions.add(_define_exp(dtype, lanes))
             elif name == "tirx.erf" and dtype == "float32":
                 definitions.add(_define_erf())
-    if definitions:
-        root = schedule.get_sblock(str(body.block.name_hint))
-        schedule.annotate(root, "pragma_import_llvm", " ".join(sorted(definitions)))
+    llvm_imports.carry(schedule, definitions)
 
 
 def _widths(loop: tirx.For) -> set[int]:
@@ -64,11 +62,8 @@ def _define_exp(dtype: str, lanes: int) -> str:
     else:
         wide = _exp(code, code.add(f"fpext {outer} %x to {code.floats}"))
         result = code.add(f"fptrunc {code.floats} {wide} to {outer}")
-    # LLVM refuses to define an intrinsic, but lets an alias take its name. TVM makes every
-    # imported function `available_externally`, and `dso_local` lets the optimiser see through.
-    return (
-        f"@llvm.exp.{suffix} = available_externally dso_local alias {outer} ({outer}), "
-        f"ptr @exp.{suffix} {code.function(f'exp.{suffix}', outer, result)}"
+    return llvm_imports.in_place_of(
+        f"llvm.exp.{suffix}", outer, {"x": outer}, code.returning(outer, result)
     )
 
 
@@ -85,7 +80,7 @@ def _define_erf() -> str:
     far = code.add(f"fsub float 1.0, {rest}")
     value = code.choose(f"olt float {size}, {code.number(_ERF_KNEE)}", near, far)
     signed = code.add(f"call float @llvm.copysign.f32(float {value}, float %x)")
-    return code.function("erff", "float", signed)
+    return llvm_imports.function("erff", "float", {"x": "float"}, code.returning("float", signed))
 
 
 def _exp(code: "_Code", x: str) -> str:
@@ -111,7 +106,7 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
 
 
 class _Code:
-    """Straight-line float32 arithmetic, on one line so that a trace prints as valid Python."""
+    """Straight-line float32 arithmetic."""
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
@@ -154,6 +149,5 @@ class _Code:
             total = self.plus(self.times(total, x), self.number(coefficient))
         return total
 
-    def function(self, name: str, kind: str, result: str) -> str:
-        body = " ".join(self._instructions)
-        return f"define dso_local {kind} @{name}({kind} %x) {{ {body} ret {kind} {result} }}"
+    def returning(self, kind: str, result: str) -> str:
+        return " ".join([*self._instructions, f"ret {kind} {result}"])
