@@ -9,8 +9,8 @@ from benchmarks.runs import OurRun, Run
 from tunefleet import host
 from tunefleet.compiler.targets import describe_cpu
 
-_OUTSIDE_THE_SEARCH_S = 6.0
-"""Start-up, the final race and the export, which `--seconds` does not bound."""
+_START_AND_EXPORT_S = 5.5
+_RACE_SHARE, _LONGEST_RACE_S = 0.12, 6.0
 _COLD_TRIALS = 128
 _CLOSE_ENOUGH = 1.05
 
@@ -43,18 +43,18 @@ def compare(name: str, folder: Path, reuse_stock: bool) -> Row:
     stock = {variant: _stock(script, folder, variant, reused) for variant in variants}
 
     wall_limits = {f"tenth_of_{variant}": run.wall_s / 10 for variant, run in stock.items()}
-    wall_limits["two_minutes"] = 120
-    if name in suite.WITH_EQUAL_TIME:
-        wall_limits["equal_time"] = stock["stock"].wall_s
+    wall_limits["two_minutes"] = min(120, stock["stock"].wall_s)
     import_tvm_s = runs.time_to_import_tvm()
     ours = {
-        label: runs.run_ours(script, folder / label, "--seconds", limit - _OUTSIDE_THE_SEARCH_S)
+        label: runs.run_ours(script, folder / label, "--seconds", _search_seconds(limit))
         for label, limit in wall_limits.items()
     }
 
     contenders = {label: ["database", str(run.folder)] for label, run in (stock | ours).items()}
     contenders["anchor"] = ["trace", str(ours["tenth_of_stock"].anchor)]
     contenders |= {library: [library] for library in vendors.libraries_for(suite.call_of(operator))}
+    if suite.call_of(operator).name != "softmax":
+        contenders["peak"] = ["peak"]
     return Row(
         operator=operator,
         stock=stock,
@@ -64,6 +64,12 @@ def compare(name: str, folder: Path, reuse_stock: bool) -> Row:
         samples_s=interleave.interleave(operator, contenders),
         transfer=_transfer(name, folder, ours["two_minutes"]) if name in suite.NEIGHBOURS else None,
     )
+
+
+def _search_seconds(wall_s: float) -> float:
+    """`--seconds` bounds neither start-up, the final race nor the export."""
+    available_s = wall_s - _START_AND_EXPORT_S
+    return available_s - min(_RACE_SHARE * available_s, _LONGEST_RACE_S)
 
 
 def _stock(script: Path, folder: Path, variant: str, reuse: bool) -> Run:

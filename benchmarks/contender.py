@@ -15,9 +15,12 @@ import numpy as np
 import tvm
 from tvm.s_tir.meta_schedule.database import JSONDatabase
 
-from benchmarks import suite, vendors
+from benchmarks import peak, suite, vendors
+from tunefleet import host
+from tunefleet.catalog import OperatorCall
 from tunefleet.compiler import traces
 from tunefleet.compiler.operators import build_operator
+from tunefleet.compiler.targets import describe_cpu
 
 _WARM_UP_S = 0.01
 _SAMPLE_S = 0.02
@@ -68,8 +71,8 @@ def _pin_threads(run: Callable[[], object]) -> None:
         os.sched_setaffinity(thread, {core})
 
 
-def main(operator: str, kind: str, source: str = "") -> None:
-    call = suite.call_of(operator)
+def _checked(call: OperatorCall, kind: str, source: str) -> tuple[Callable[[], object], list[Any]]:
+    """The kernel, and a checksum of its result with that sum's scale."""
     rng = np.random.default_rng(0)
     shapes = [[int(size) for size in parameter.shape] for parameter in build_operator(call).params]
     arrays = [rng.uniform(-1, 1, shape).astype(call.dtype) for shape in shapes]
@@ -79,14 +82,24 @@ def main(operator: str, kind: str, source: str = "") -> None:
         kernel = {"database": from_database, "trace": from_trace}[kind](source, arrays)
     kernel.run()
     result = kernel.result().astype("float64")
-    _pin_threads(kernel.run)
     # A weighted sum, so that the right values in the wrong places do not pass.
-    print(
-        "ready", np.sum(result * np.abs(arrays[-1]) * np.abs(result)), np.sum(result**2), flush=True
-    )
+    return kernel.run, [np.sum(result * np.abs(arrays[-1]) * np.abs(result)), np.sum(result**2)]
+
+
+def main(operator: str, kind: str, source: str = "") -> None:
+    call = suite.call_of(operator)
+    if kind == "peak":
+        module = tvm.IRModule({"main": build_operator(call)})
+        flop_count = int(tvm.s_tir.analysis.estimate_tir_flops(module))
+        run = peak.multiply_adds(flop_count, describe_cpu(host.usable_cores()).vector_bits)
+        checksum: list[Any] = []
+    else:
+        run, checksum = _checked(call, kind, source)
+    _pin_threads(run)
+    print("ready", *checksum, flush=True)
     for _ in sys.stdin:
-        _mean_time(kernel.run, _WARM_UP_S)
-        print(_mean_time(kernel.run, _SAMPLE_S), flush=True)
+        _mean_time(run, _WARM_UP_S)
+        print(_mean_time(run, _SAMPLE_S), flush=True)
 
 
 if __name__ == "__main__":

@@ -42,10 +42,11 @@ def interleave(operator: str, contenders: Mapping[str, Sequence[str]]) -> dict[s
                 )
             )
             stack.callback(process.kill)
-            _, checksum, scale = _read(process).split()
-            agreed = float(checksum) if agreed is None else agreed
-            if not math.isclose(float(checksum), agreed, abs_tol=1e-6 * float(scale)):
-                raise RuntimeError(f"{name} computes another result: {checksum} against {agreed}")
+            if result := _read(process).split()[1:]:
+                checksum, scale = map(float, result)
+                agreed = checksum if agreed is None else agreed
+                if not math.isclose(checksum, agreed, abs_tol=1e-6 * scale):
+                    raise RuntimeError(f"{name} computes another result: {checksum}, not {agreed}")
             process.send_signal(signal.SIGSTOP)
         rng = random.Random(0)
         for _ in range(ROUNDS):

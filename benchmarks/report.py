@@ -25,7 +25,7 @@ def tables(rows: Mapping[str, Row]) -> str:
 
 
 def plot(rows: Mapping[str, Row], path: Path) -> None:
-    columns = min(4, len(rows))
+    columns = min(3, len(rows))
     lines = math.ceil(len(rows) / columns)
     figure = Figure(figsize=(3.2 * columns, 2.6 * lines + 0.4), layout="constrained")
     legend = {}
@@ -61,8 +61,9 @@ def _speeds(rows: Mapping[str, Row]) -> str:
     columns = {
         "stock, in a tenth of its time": against("tenth_of_stock", "stock"),
         "lean stock, in a tenth of its time": against("tenth_of_lean", "lean"),
-        "stock, in equal time": against("equal_time", "stock"),
+        "stock, in two minutes": against("two_minutes", "stock"),
         "the faster vendor, in two minutes": against("two_minutes", *_VENDORS),
+        "the multiply-add peak": against("two_minutes", "peak"),
     }
     ratios = {name: [column(row) for column in columns.values()] for name, row in rows.items()}
     present = [list(filter(None, column)) for column in zip(*ratios.values(), strict=True)]
@@ -72,24 +73,24 @@ def _speeds(rows: Mapping[str, Row]) -> str:
 
 
 def _times(rows: Mapping[str, Row]) -> str:
-    keys = ("tenth_of_stock", "two_minutes", "stock", "lean", *_VENDORS, "onnxruntime_constant")
+    tuners = ("tenth_of_stock", "two_minutes", "stock", "lean")
+    keys = (*tuners, *_VENDORS, "onnxruntime_constant", "peak")
     lines = (
         [name, *((s := row.samples_s.get(k)) and f"{statistics.median(s) * 1e6:.1f}" for k in keys)]
         for name, row in rows.items()
     )
     headers = ("tunefleet, a tenth", "tunefleet, two minutes", "stock", "lean stock")
-    return _table(
-        ["median µs", *headers, "onnxruntime", "OpenBLAS", "onnxruntime, constant weights"], lines
-    )
+    others = ("onnxruntime", "OpenBLAS", "onnxruntime, constant weights", "peak")
+    return _table(["median µs", *headers, *others], lines)
 
 
 def _effort(rows: Mapping[str, Row]) -> str:
     def cell(run: Run | None) -> str | None:
         return f"{run.wall_s:.0f} s, {len(run.progress) / run.wall_s:.1f}/s" if run else None
 
-    keys = ("stock", "lean", "tenth_of_stock", "tenth_of_lean", "two_minutes", "equal_time")
+    keys = ("stock", "lean", "tenth_of_stock", "tenth_of_lean", "two_minutes")
     lines = ([name, *(cell((r.stock | r.ours).get(k)) for k in keys)] for name, r in rows.items())
-    headers = ("stock", "lean stock", "a tenth", "a tenth of lean", "two minutes", "equal time")
+    headers = ("stock", "lean stock", "a tenth", "a tenth of lean", "two minutes")
     return _table(["wall time, trials a second", *headers], lines)
 
 

@@ -14,9 +14,10 @@ OPERATORS = {
     "conv_7x7": "conv2d:h=224,w=224,ci=3,co=64,kh=7,kw=7,stride=2,padding=3",
     "depthwise": "depthwise_conv2d:h=56,w=56,c=128,kh=3,kw=3,padding=1",
     "softmax": "softmax:m=1536,n=128",
+    "odd_matmul": "matmul:m=197,n=517,k=333",
+    "odd_conv": "conv2d:h=29,w=29,ci=37,co=53,kh=3,kw=3,padding=1",
 }
 WITH_LEAN_STOCK = ("matmul", "conv_3x3")
-WITH_EQUAL_TIME = ("matmul", "conv_3x3", "depthwise")
 
 NEIGHBOURS = {
     "matmul": "matmul:m=384,n=640,k=576",
