@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from tunefleet import errors
 from tunefleet.catalog import Operator
 from tunefleet.spec import JobSpec
-from tunefleet.views import DeviceView, JobView, TrialView, Upload
+from tunefleet.views import DeviceView, JobView, Upload
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -82,9 +82,6 @@ class Connection:
 
     def jobs(self) -> Iterator[JobView]:
         return self._list(JobView, "/v1/jobs", 20)
-
-    def trials(self, job_id: str) -> Iterator[TrialView]:
-        return self._list(TrialView, f"{_job_path(job_id)}/trials")
 
     def devices(self) -> Iterator[DeviceView]:
         return self._list(DeviceView, "/v1/devices")

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import math
+import statistics
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -94,3 +96,9 @@ class Hardware(BaseModel, frozen=True):
     l2_bytes: int
     features: tuple[str, ...] = ()
     """Instructions that the search has schedules for, by their names in /proc/cpuinfo."""
+
+
+def paired_ratio(samples_s: Sequence[float], anchor_samples_s: Sequence[float]) -> float | None:
+    """A kernel's time over the anchor's, pair by pair, so that drift between the pairs cancels."""
+    ratios = [own / anchor for own, anchor in zip(samples_s, anchor_samples_s, strict=False)]
+    return statistics.median(ratios) if ratios else None

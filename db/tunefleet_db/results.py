@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import exists, select, update
 from sqlalchemy.orm import Session
 
-from tunefleet.kernel import Library, Outcome
+from tunefleet.kernel import Library, Outcome, paired_ratio
 from tunefleet_db import batches, blobs, trials
 from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Finalist, Measurement, Task, Trial
@@ -40,10 +40,7 @@ class Measured:
 
     @property
     def anchor_ratio(self) -> float | None:
-        """Pair by pair, so that drift between the pairs cancels."""
-        pairs = zip(self.samples_s, self.anchor_samples_s, strict=False)
-        ratios = [sample / anchor for sample, anchor in pairs]
-        return statistics.median(ratios) if ratios else None
+        return paired_ratio(self.samples_s, self.anchor_samples_s)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,9 @@ def test_traces_survive_json_and_replay_in_a_fresh_process():
         "conv2d:h=8,w=8,ci=64,co=32,kh=3,kw=3,padding=2,dilation=2,groups=2,relu=true",
         "depthwise_conv2d:h=12,w=20,c=6,kh=3,kw=3,padding=1,layout=NCHW",
         "softmax:m=1,n=70001",
+        "conv2d:h=7,w=31,ci=5,co=53,kh=3,kw=3,padding=1,bias=true",
+        "conv2d:h=5,w=37,ci=3,co=19,kh=3,kw=3,padding=1,layout=NCHW",
+        "depthwise_conv2d:h=5,w=31,c=21,kh=3,kw=3,padding=1",
         "matmul:m=13,n=40,k=64,dtype=uint8",
         "conv2d:h=6,w=6,ci=8,co=32,kh=3,kw=3,padding=1,dtype=uint8",
     ],
@@ -108,6 +111,22 @@ def test_bytes_use_vnni_where_the_device_has_it(features):
 
     scheduled = traces.replay(kernels.module_of(function), best.trace).mod
     assert ("vpdpbusd" in tvm.tirx.build(scheduled, target).inspect_source("s")) == bool(features)
+
+
+def test_a_convolutions_odd_channels_are_padded_to_whole_vectors():
+    function = kernels.parse_operator("conv2d:h=29,w=29,ci=37,co=53,kh=3,kw=3,padding=1")
+
+    (best,) = propose(SearchRequest(function.module_json, TWO_CORES, 1, 0))
+
+    assert best.point.features["lane_use"] == 1
+    assert "PadEinsum" in [instruction[0] for instruction in best.trace[0]]
+
+
+def test_a_rows_tail_needs_no_scalar_exponential():
+    function = kernels.parse_operator("softmax:m=64,n=197")
+
+    for schedule in random_schedules(DeviceSpace(kernels.module_of(function), TWO_CORES), 4):
+        assert "expf" not in tvm.tirx.build(schedule.mod, HARDWARE.target).inspect_source("asm")
 
 
 def test_a_seed_fixes_the_proposals():

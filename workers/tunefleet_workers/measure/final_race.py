@@ -9,7 +9,7 @@ from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import RaceRequest, TrialRequest
 
-_SECONDS_PER_TRIAL = 0.01
+_SECONDS_PER_TRIAL = 0.02
 _LONGEST_RACE_S = 6.0
 
 

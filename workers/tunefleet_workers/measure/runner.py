@@ -1,6 +1,5 @@
 """The measure worker's child. It needs only TVM's runtime."""
 
-import itertools
 import math
 import random
 import statistics
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunefleet.child.serve import time_limit
-from tunefleet.kernel import Library
+from tunefleet.kernel import Library, paired_ratio
 from tunefleet_workers.measure import accuracy, timing
 from tunefleet_workers.measure.buffers import Buffers, Recipe, Reference
 from tunefleet_workers.measure.messages import (
@@ -35,6 +34,8 @@ _TRIAL_BUDGET_S = 0.25
 _RACE_SAMPLE_S = 0.002
 _FEWEST_ROUNDS, _USUAL_ROUNDS = 3, 21
 _RACE_BUDGET_S = 1.5
+_HEATS = 4
+_LARGEST_TO_COPY = 32 << 20
 
 
 @dataclass
@@ -125,9 +126,8 @@ def _time_while_promising(kernel: timing.Kernel, reply: TrialReply, best_ratio: 
                 reply.anchor_samples_s.append(anchor.sample(_SAMPLE_S))
             if time.monotonic() > deadline:
                 return
-        if anchor:
-            pairs = zip(reply.samples_s, reply.anchor_samples_s, strict=True)
-            behind = statistics.median(ours / theirs for ours, theirs in pairs) / best_ratio
+        if ratio := paired_ratio(reply.samples_s, reply.anchor_samples_s):
+            behind = ratio / best_ratio
         else:
             behind = statistics.median(reply.samples_s) / _bench.fastest_s
         if behind > margin:
@@ -135,19 +135,32 @@ def _time_while_promising(kernel: timing.Kernel, reply: TrialReply, best_ratio: 
 
 
 def race(request: RaceRequest) -> RaceReply:
-    """Time every finalist and the anchor once a round, in a new order each round."""
-    kernels = [_bench.load(binary) for binary in request.binaries]
-    for kernel in kernels:
-        kernel.run()
-        kernel.sample(0)
-    runners = [*kernels, *([_bench.anchor] if _bench.anchor else [])]
-    samples: dict[timing.Kernel | None, list[float]] = {kernel: [] for kernel in runners}
-    rng, started = random.Random(request.seed), time.monotonic()
-    for rounds in itertools.count(1):
-        for kernel in rng.sample(runners, len(runners)):
-            samples[kernel].append(kernel.sample(_RACE_SAMPLE_S))
-        elapsed_s = time.monotonic() - started
-        needed = _FEWEST_ROUNDS if elapsed_s > _RACE_BUDGET_S else _USUAL_ROUNDS
-        if rounds >= needed and elapsed_s >= request.duration_s:
+    """Time every finalist and the anchor in several heats, each on tensors of its own.
+
+    Which pages a kernel's tensors happen to get can move one kernel against another by a tenth.
+    """
+    setup, rng = _bench.setup, random.Random(request.seed)
+    binaries = [*request.binaries, *([setup.anchor] if setup.anchor else [])]
+    heats = _HEATS if setup.signature.nbytes <= _LARGEST_TO_COPY else 1
+    # All at once, or the allocator would hand out the same pages again.
+    placements = [Buffers(setup, _bench.reference.recipe) for _ in range(heats - 1)]
+    samples: list[list[float]] = [[] for _ in binaries]
+    started = time.monotonic()
+    for heat, buffers in enumerate([_bench.buffers, *placements], start=1):
+        kernels = [timing.Kernel(b, buffers, setup.conditions.flush_cache) for b in binaries]
+        for kernel in kernels:
+            kernel.run()
+            kernel.sample(_RACE_SAMPLE_S)
+        while not _has_raced(len(samples[0]), started, request.duration_s, heat / heats):
+            for lane in rng.sample(range(len(kernels)), len(kernels)):
+                samples[lane].append(kernels[lane].sample(_RACE_SAMPLE_S))
+        if _has_raced(len(samples[0]), started, request.duration_s, 1):
             break
-    return RaceReply([samples[kernel] for kernel in kernels], samples.get(_bench.anchor, []))
+    return RaceReply(samples[: len(request.binaries)], samples[-1] if setup.anchor else [])
+
+
+def _has_raced(rounds: int, started: float, duration_s: float, share: float) -> bool:
+    """Whether this share of the race is over. Slow kernels get fewer rounds."""
+    elapsed_s = time.monotonic() - started
+    needed = _FEWEST_ROUNDS if elapsed_s > _RACE_BUDGET_S * share else _USUAL_ROUNDS * share
+    return rounds >= needed and elapsed_s >= duration_s * share
