@@ -9,6 +9,8 @@ import tvm
 from tvm.s_tir import meta_schedule
 
 TRIALS = 256
+_BUILD_LIMIT_S = 90
+"""On a slow machine the builder's import alone passes stock's 30 s, and every build fails."""
 
 
 def main(script: str, target: str, folder: str, variant: str = "default") -> None:
@@ -19,12 +21,12 @@ def main(script: str, target: str, folder: str, variant: str = "default") -> Non
         strip = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
         return tvm.driver.build(strip(module), target=target)
 
-    options = {}
-    if variant == "lean":
-        options["builder"] = meta_schedule.builder.LocalBuilder(f_build=build_without_intrinsics)
+    builder = meta_schedule.builder.LocalBuilder(
+        timeout_sec=_BUILD_LIMIT_S, f_build=build_without_intrinsics if variant == "lean" else None
+    )
     function = tvm.script.from_source(Path(script).read_text())
     meta_schedule.tune_tir(
-        function, tvm.target.Target(json.loads(target)), folder, TRIALS, **options
+        function, tvm.target.Target(json.loads(target)), folder, TRIALS, builder=builder
     )
 
 
