@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from tunefleet import errors
 from tunefleet.catalog import Operator
 from tunefleet.spec import JobSpec
-from tunefleet.views import DeviceView, JobView, Upload
+from tunefleet.views import DeviceView, JobView, Pruned, Upload, Withdrawal
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -75,6 +75,16 @@ class Connection:
 
     def cancel(self, job_id: str) -> JobView:
         return self._get(JobView, "POST", f"{_job_path(job_id)}/cancel", timeout=_POLL_TIMEOUT_S)
+
+    def delete(self, job_id: str) -> None:
+        self._request("DELETE", _job_path(job_id))
+
+    def prune(self, days: float, jobs: bool, dry_run: bool) -> Pruned:
+        query = {"days": days, "jobs": jobs, "dry_run": dry_run}
+        return self._get(Pruned, "POST", "/v1/prune", params=query)
+
+    def withdraw(self, device_id: int) -> Withdrawal:
+        return self._get(Withdrawal, "POST", f"/v1/devices/{device_id}/withdraw")
 
     def export(self, job_id: str) -> bytes:
         """A zip of the output files."""

@@ -18,6 +18,8 @@ from urllib.parse import quote
 from kombu.transport import filesystem
 from kombu.utils.json import dumps, loads
 
+_UNREAD_BROADCASTS = 1000
+
 
 class Channel(filesystem.Channel):  # type: ignore[misc]
     @property
@@ -33,6 +35,12 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
         draft = self._folder("drafts") / name
         draft.write_text(dumps(payload))
         draft.rename(self._folder(_folder_name(queue)) / name)
+
+    def _put_fanout(self, exchange: str, payload: dict[str, Any], *_: object, **__: object) -> None:
+        """A listener that has died leaves its queue bound, and the folder would grow for ever."""
+        for binding in self.get_table(exchange):
+            if self._size(binding.queue) < _UNREAD_BROADCASTS:
+                self._put(binding.queue, payload)
 
     def _get(self, queue: str) -> Any:
         for message in self._messages(queue):

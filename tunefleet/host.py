@@ -56,6 +56,20 @@ def usable_cores(root: Path = _ROOT) -> tuple[int, ...]:
     return tuple(cores[: max(1, min(quotas))])
 
 
+def device_cores(wanted: str | None) -> tuple[int, ...]:
+    return usable_cores() if wanted is None else parse_cores(wanted)
+
+
+def shared_cores_warning(root: Path = _ROOT) -> str | None:
+    if (usable := len(usable_cores(root))) == (allowed := len(os.sched_getaffinity(0))):
+        return None
+    return (
+        f"a CPU quota allows {usable} of {allowed} cores, so other containers may run on them and "
+        "disturb timings; give this one cores of its own, with --cpuset-cpus in Docker or the "
+        "static CPU manager in Kubernetes"
+    )
+
+
 def available_memory(root: Path = _ROOT) -> int:
     room = [int(psutil.virtual_memory().available)]
     for group in _control_groups("memory", root):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,12 +11,14 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from tunefleet import dtypes
+from tunefleet.errors import BadInput
 
 TraceJson = list[Any]
 """`[instructions, decisions]`, as stock TVM writes a trace, in plain JSON values."""
 
 EMPTY_TRACE: TraceJson = [[], []]
 
+DEVICE_KINDS = ("cpu", "cuda")
 PACK_ENTRY, PACKED_ENTRY = "pack", "main_packed"
 
 Outcome = Literal["ok", "build_error", "build_timeout", "run_error", "run_timeout", "wrong_result"]
@@ -102,3 +105,14 @@ def paired_ratio(samples_s: Sequence[float], anchor_samples_s: Sequence[float]) 
     """A kernel's time over the anchor's, pair by pair, so that drift between the pairs cancels."""
     ratios = [own / anchor for own, anchor in zip(samples_s, anchor_samples_s, strict=False)]
     return statistics.median(ratios) if ratios else None
+
+
+def check_class_name(name: str) -> str:
+    """Returns it in lower case."""
+    name = name.strip().lower()
+    if name in DEVICE_KINDS or not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,99}", name):
+        raise BadInput(
+            f"'{name}' cannot name a class; use letters, digits, '.', '_' and '-', "
+            "and more than just 'cpu' or 'cuda'"
+        )
+    return name

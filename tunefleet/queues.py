@@ -74,13 +74,17 @@ def create_app(broker_url: str) -> Celery:
     return app
 
 
+def address_of(app: Celery) -> str:
+    """The broker's URL without its password."""
+    return re.sub(r"//.*@", "//", str(app.conf.broker_url)).partition("?")[0]
+
+
 def check_broker(app: Celery) -> None:
     try:
         with app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
     except Exception as error:
-        address = re.sub(r"//.*@", "//", app.conf.broker_url)
         raise Unreachable(
-            f"the broker at {address} does not answer ({error}); "
+            f"the broker at {address_of(app)} does not answer ({error}); "
             "start it, or correct --broker or TUNEFLEET_BROKER_URL"
         ) from None

@@ -1,17 +1,17 @@
 """How a service process is started, and what each does first."""
 
 import gc
-import logging
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from enum import Enum
 
 from pydantic import BaseModel
 
-from tunefleet import processes
+from tunefleet import logs, processes
 from tunefleet.child.nursery import Nursery
 from tunefleet.errors import TunefleetError
 from tunefleet.settings import Settings, load_settings
@@ -29,6 +29,8 @@ class Service(Enum):
     BUILD = "tunefleet_workers.build"
     MEASURE = "tunefleet_workers.measure"
     MIGRATE = "tunefleet_db"
+    FLOWER = "tunefleet_scheduler.monitor"
+    DOCTOR = "tunefleet_workers.doctor"
 
 
 class Launch(BaseModel):
@@ -45,22 +47,30 @@ class Launch(BaseModel):
     """The scheduler leaves older jobs alone."""
     cores: tuple[int, ...] = ()
     device_class: str | None = None
+    watched: bool = True
+    """Whether a worker reports its tasks for Flower."""
+    declared_classes: dict[str, str] = {}
+    """The kind of each class that a migration announces ahead of its workers."""
+    wait_s: float = 0
+    as_json: bool = False
 
     def arguments(self, service: Service) -> tuple[str, str]:
         return service.value, self.model_dump_json(exclude_defaults=True)
 
 
-def run_service(main: Callable[[Settings, Launch], None], preload: Sequence[str] = ()) -> None:
+def run_service(
+    service: Service, main: Callable[[Settings, Launch], None], preload: Sequence[str] = ()
+) -> None:
     gc.freeze()
     gc.enable()
+    # A container's first process ignores any signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     launch = Launch.model_validate_json(sys.argv[1] if len(sys.argv) > 1 else "{}")
     if launch.supervisor_pid is not None:
         processes.die_with(launch.supervisor_pid)
     try:
         settings = load_settings()
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-        for package in ("tunefleet", "tunefleet_db", "tunefleet_scheduler", "tunefleet_workers"):
-            logging.getLogger(package).setLevel(settings.log_level)
+        logs.configure(settings, service.name.lower())
         with ExitStack() as stack:
             if preload and launch.nursery is None:
                 launch.nursery = stack.enter_context(Nursery(preload)).address
@@ -71,3 +81,10 @@ def run_service(main: Callable[[Settings, Launch], None], preload: Sequence[str]
         os._exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def show_alive(settings: Settings) -> None:
+    """For health checks, which would disturb timings if they had to start Python."""
+    if settings.heartbeat_file is not None:
+        with suppress(OSError):
+            settings.heartbeat_file.touch()

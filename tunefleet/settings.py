@@ -1,6 +1,7 @@
 """The `TUNEFLEET_*` environment variables."""
 
 import os
+import socket
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from tunefleet.errors import BadInput
 
 PREFIX = "TUNEFLEET_"
+FLOWER_PORT = 5555
 
 
 def _default_lock_dir() -> Path:
@@ -30,12 +32,18 @@ class Settings(BaseSettings):
     broker_url: str | None = Field(None, repr=False)
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    flower_port: int | None = Field(None, ge=0, le=65535)
+    secrets_dir: Path | None = None
+    machine: str = Field(default_factory=socket.gethostname)
+    cores: str | None = None
     build_children: int | None = Field(None, ge=1)
     build_memory_mb: int = Field(4096, ge=1)
     run_memory_mb: int = Field(4096, ge=1)
     lease_s: float = Field(15, gt=0)
     lock_dir: Path = Field(default_factory=_default_lock_dir)
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
+    log_format: Literal["json", "text"] | None = None
+    heartbeat_file: Path | None = None
 
     @field_validator("home", "lock_dir")
     @classmethod
@@ -46,6 +54,11 @@ class Settings(BaseSettings):
     @classmethod
     def _upper_case(cls, level: str) -> str:
         return level.strip().upper()
+
+    @field_validator("log_format", mode="before")
+    @classmethod
+    def _lower_case(cls, name: str | None) -> str | None:
+        return name and name.strip().lower()
 
     @property
     def database(self) -> str:
@@ -66,10 +79,13 @@ class Settings(BaseSettings):
 
 
 def load_settings(**flags: Any) -> Settings:
-    """The environment's settings, overridden by the flags that were given."""
+    """Flags that were given override the environment, which overrides the secrets folder."""
     given = {name: value for name, value in flags.items() if value is not None}
+    folder = os.environ.get(f"{PREFIX}SECRETS_DIR", "").strip() or None
+    if folder is not None and not (Path(folder).is_dir() and os.access(folder, os.R_OK)):
+        raise BadInput(f"{PREFIX}SECRETS_DIR: '{folder}' is not a folder that can be read")
     try:
-        return Settings(**given)
+        return Settings(_secrets_dir=folder, **given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

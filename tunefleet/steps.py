@@ -57,6 +57,8 @@ class BuildRequest:
     target: dict[str, Any]
     trace: TraceJson
     constants: tuple[int, ...] = ()
+    linker: str | None = None
+    """By default, this host's own compiler."""
 
 
 @dataclass(frozen=True)

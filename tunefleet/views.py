@@ -11,6 +11,8 @@ JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 StopReason = Literal["trials", "seconds", "converged", "exhausted", "cancelled", "reused"]
 ACTIVE_STATES: tuple[JobState, ...] = ("queued", "running")
 
+PRUNE_DAYS, MAX_PRUNE_DAYS = 30, 36_500
+
 Item = TypeVar("Item")
 
 
@@ -73,6 +75,8 @@ class TrialView(BaseModel):
     anchor_ratio: float | None
     relative_error: float | None
     error: str | None
+    device: str | None = None
+    withdrawn: bool = False
     finished_at: datetime
 
 
@@ -91,3 +95,16 @@ class DeviceView(BaseModel):
 class Upload(BaseModel):
     id: str
     size: int
+
+
+class Pruned(BaseModel):
+    jobs: int
+    uploads: int
+    bytes: int | None
+    """Null after a dry run."""
+
+
+class Withdrawal(BaseModel):
+    trials: int
+    jobs: list[str]
+    """Those that had used the device's records."""

@@ -1,16 +1,30 @@
 """`tunefleet migrate`."""
 
-from tunefleet.service import Launch, run_service
+import time
+from contextlib import suppress
+
+from tunefleet.errors import Unreachable
+from tunefleet.service import Launch, Service, run_service
 from tunefleet.settings import Settings
-from tunefleet_db import schema
+from tunefleet_db import fleet, schema
 from tunefleet_db.engine import Database
 
+_RETRY_S = 0.5
 
-def main(settings: Settings, _: Launch) -> None:
-    database = Database(settings.database)
+
+def main(settings: Settings, launch: Launch) -> None:
+    database, deadline = Database(settings.database), time.monotonic() + launch.wait_s
+    while time.monotonic() < deadline:
+        with suppress(Unreachable):
+            schema.current_revision(database)
+            break
+        time.sleep(_RETRY_S)
     schema.migrate(database)
+    if launch.declared_classes:
+        with database.write() as session:
+            fleet.declare_classes(session, launch.declared_classes)
     print(f"The database has schema {schema.current_revision(database)}.")
 
 
 if __name__ == "__main__":
-    run_service(main)
+    run_service(Service.MIGRATE, main)

@@ -11,9 +11,9 @@ from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.kernel import EMPTY_TRACE, Outcome, content_key
-from tunefleet_db import blobs
+from tunefleet_db import blobs, tallies
 from tunefleet_db.columns import Now, now
-from tunefleet_db.models import Batch, BatchState, Finalist, Job, Link, Stage, Trial
+from tunefleet_db.models import Batch, BatchState, Finalist, Job, Link, Stage, Trial, Worker
 
 MAX_LOSSES = 4
 
@@ -26,6 +26,8 @@ class LeaseLost(Exception):
 class Claim:
     batch_id: int
     attempt: int
+    claimed_at: datetime
+    """SQLite gives a deleted batch's id to the next one, so the attempt alone may repeat."""
 
 
 def add_reference(session: Session, link: Link) -> None:
@@ -81,27 +83,28 @@ def mark_sent(session: Session, seen: Batch) -> bool:
 
 
 def claim(
-    session: Session, batch_id: int, stage: Stage, worker_id: str, lease_s: float
+    session: Session, job_id: str, batch_id: int, stage: Stage, worker_id: str, lease_s: float
 ) -> Claim | None:
     """None for a message that is late or a duplicate."""
-    attempt = session.scalar(
-        update(Batch)
-        .filter_by(id=batch_id, stage=stage, state="sent")
-        .values(
-            state="claimed",
-            attempt=Batch.attempt + 1,
-            worker_id=worker_id,
-            lease_expires_at=now(session) + timedelta(seconds=lease_s),
-        )
-        .returning(Batch.attempt)
-    )
-    return None if attempt is None else Claim(batch_id, attempt)
+    batch = _lock(session, batch_id)
+    if batch is None or (batch.link.job_id, batch.stage, batch.state) != (job_id, stage, "sent"):
+        return None
+    claimed_at = now(session)
+    waited_s = (claimed_at - (batch.sent_at or claimed_at)).total_seconds()
+    tallies.add(session, "queue_waits", stage, batch.link.task.class_name)
+    tallies.add(session, "queue_wait_s", stage, batch.link.task.class_name, amount=waited_s)
+    batch.state, batch.worker_id, batch.claimed_at = "claimed", worker_id, claimed_at
+    batch.lease_expires_at = claimed_at + timedelta(seconds=lease_s)
+    batch.attempt += 1
+    return Claim(batch_id, batch.attempt, claimed_at)
 
 
 def hold(session: Session, held: Claim) -> Batch:
     """Lock the batch for a write by the worker that claimed it."""
     batch = _lock(session, held.batch_id)
-    if batch is None or batch.state != "claimed" or batch.attempt != held.attempt:
+    if batch is None or batch.state != "claimed":
+        raise LeaseLost
+    if (batch.attempt, batch.claimed_at) != (held.attempt, held.claimed_at):
         raise LeaseLost
     return batch
 
@@ -110,14 +113,22 @@ def renew(session: Session, held: Claim, lease_s: float) -> None:
     hold(session, held).lease_expires_at = now(session) + timedelta(seconds=lease_s)
 
 
-def pass_to_measure(batch: Batch) -> None:
-    _move(batch, "waiting")
+def end_trial(
+    session: Session, batch: Batch, trial: Trial, outcome: Outcome, error: str | None, at: datetime
+) -> None:
+    if trial.origin != "default":
+        tallies.add(session, "trials", outcome, batch.link.task.class_name)
+    trial.outcome, trial.error, trial.finished_at = outcome, error, at
+
+
+def pass_to_measure(session: Session, batch: Batch) -> None:
+    _move(session, batch, "waiting")
     batch.stage, batch.sent_at = "measure", None
 
 
 def finish(session: Session, batch: Batch, state: BatchState = "done") -> None:
     finished_at, binary = now(session), batch.binary_blob
-    _move(batch, state)
+    _move(session, batch, state)
     batch.finished_at, batch.binary_blob = finished_at, None
     blobs.release(session, [binary])
 
@@ -137,7 +148,7 @@ def cancel(session: Session, batch_id: int) -> None:
 
 def give_back(session: Session, batch: Batch, cause: str | None) -> None:
     """Return a claimed batch to its queue. With a cause, the loss counts against it."""
-    _move(batch, "waiting")
+    _move(session, batch, "waiting")
     batch.losses += cause is not None
     if batch.losses < MAX_LOSSES:
         return
@@ -147,7 +158,7 @@ def give_back(session: Session, batch: Batch, cause: str | None) -> None:
     if batch.kind != "race":
         binaries = [trial.binary_blob for trial in trials]
         for trial in trials:
-            trial.outcome, trial.error, trial.finished_at = outcome, message, finished_at
+            end_trial(session, batch, trial, outcome, message, finished_at)
             trial.binary_blob = None
         blobs.release(session, binaries)
     if batch.kind != "trials":
@@ -155,12 +166,15 @@ def give_back(session: Session, batch: Batch, cause: str | None) -> None:
     finish(session, batch)
 
 
-def expire_leases(session: Session, blameless_before: datetime) -> None:
+def expire_leases(session: Session, blameless_before: datetime) -> Sequence[Batch]:
     """Leases that ran out by that time did so during an outage, through no fault of the batch."""
     expired = select(Batch).where(Batch.finished_at.is_(None), Batch.lease_expires_at <= Now())
-    for batch in session.scalars(expired.with_for_update(key_share=True, skip_locked=True)).all():
+    found = session.scalars(expired.with_for_update(key_share=True, skip_locked=True)).all()
+    for batch in found:
+        tallies.add(session, "lease_expiries", batch.stage, batch.link.task.class_name)
         blameless = batch.lease_expires_at is None or batch.lease_expires_at <= blameless_before
         give_back(session, batch, None if blameless else "its worker stopped answering")
+    return found
 
 
 def _lock(session: Session, batch_id: int) -> Batch | None:
@@ -168,7 +182,12 @@ def _lock(session: Session, batch_id: int) -> Batch | None:
     return session.get(Batch, batch_id, with_for_update={"key_share": True}, populate_existing=True)
 
 
-def _move(batch: Batch, state: BatchState) -> None:
+def _move(session: Session, batch: Batch, state: BatchState) -> None:
+    if batch.state == "claimed" and batch.claimed_at is not None:
+        held_s = (now(session) - batch.claimed_at).total_seconds()
+        tallies.add_stage(session, batch.stage, batch.link.task.class_name, held_s)
+        if device_id := session.scalar(select(Worker.device_id).filter_by(id=batch.worker_id)):
+            tallies.add(session, "device_s", str(device_id), amount=held_s)
     batch.state, batch.worker_id, batch.lease_expires_at = state, None, None
 
 

@@ -11,6 +11,7 @@ from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 
 from tunefleet.errors import BadInput, Unreachable
+from tunefleet_db import tallies
 
 CHANGES_CHANNEL = "tunefleet"
 
@@ -22,7 +23,7 @@ class Database:
     """Raises `Unreachable` from any transaction that the database did not serve."""
 
     def __init__(self, url: str, pooled: bool = True) -> None:
-        self.url = _parse(url)
+        self.url = parse_url(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         options: dict[str, Any] = {"max_overflow": -1} if pooled else {"poolclass": NullPool}
         if self.is_sqlite:
@@ -41,6 +42,12 @@ class Database:
             # One snapshot, as on SQLite, so that a job's counts agree with each other.
             self._reader = self.engine.execution_options(isolation_level="REPEATABLE READ")
 
+    @property
+    def address(self) -> str:
+        """Its URL without the password."""
+        plain = self.url.set(drivername=self.url.get_backend_name(), query={})
+        return plain.render_as_string(hide_password=True)
+
     @contextmanager
     def read(self) -> Iterator[Session]:
         with self._reporting_outages(), Session(self._reader) as session:
@@ -55,6 +62,7 @@ class Database:
             session.begin(),
         ):
             yield session
+            tallies.store(session)
             if notify and not self.is_sqlite:
                 session.execute(text(f"NOTIFY {CHANGES_CHANNEL}"))
 
@@ -66,15 +74,14 @@ class Database:
         try:
             yield
         except (OperationalError, InterfaceError) as error:
-            address = self.url.set(drivername=self.url.get_backend_name(), query={})
             cause = str(error.orig).strip().splitlines()[0]
             raise Unreachable(
-                f"the database at {address.render_as_string(hide_password=True)} cannot be used "
+                f"the database at {self.address} cannot be used "
                 f"({cause}); start it, or correct --database or TUNEFLEET_DATABASE_URL"
             ) from error
 
 
-def _parse(url: str) -> URL:
+def parse_url(url: str) -> URL:
     try:
         parsed = make_url(url)
         if parsed.get_backend_name() in ("postgresql", "postgres"):

@@ -1,27 +1,29 @@
 """Device classes, devices, and the workers that are alive."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.errors import BadInput, suggest
-from tunefleet.kernel import Hardware
-from tunefleet_db.columns import Now, now
-from tunefleet_db.models import Batch, Device, DeviceClass, Worker
-
-_KINDS = ("cpu", "cuda")
+from tunefleet.kernel import DEVICE_KINDS, Hardware
+from tunefleet_db.columns import Now, now, upsert
+from tunefleet_db.models import Batch, Device, DeviceClass, Task, Worker
 
 
 def register_device(
     session: Session, class_name: str, hardware: Hardware, host: str, name: str, cores: list[int]
 ) -> Device:
-    known = session.get(DeviceClass, class_name)
+    known = session.get(DeviceClass, class_name, with_for_update={"key_share": True})
     if known is None:
-        session.add(DeviceClass(name=class_name, kind="cpu", hardware=hardware))
+        session.add(DeviceClass(name=class_name, kind="cpu", described=hardware))
         session.flush()
+    elif known.kind != "cpu":
+        raise BadInput(f"class '{class_name}' is for {known.kind} devices; give another --class")
+    elif known.described is None:
+        known.described = hardware
     elif known.hardware.target != hardware.target:
         raise BadInput(
             f"class '{class_name}' is for {known.hardware.target}, but this device is "
@@ -34,9 +36,29 @@ def register_device(
     return device
 
 
+def declare_classes(session: Session, kinds: Mapping[str, str]) -> None:
+    """In place of the earlier declarations that no worker or job has taken up."""
+    for known in device_classes(session):
+        is_used = known.described or session.scalar(
+            select(exists().where(Task.class_name == known.name))
+        )
+        if not is_used and kinds.get(known.name) != known.kind:
+            session.delete(known)
+        elif kinds.get(known.name, known.kind) != known.kind:
+            raise BadInput(f"class '{known.name}' is for {known.kind} devices; choose another name")
+    session.flush()
+    for name, kind in kinds.items():
+        declared = upsert(session, DeviceClass).values(name=name, kind=kind, described=None)
+        session.execute(declared.on_conflict_do_nothing())
+
+
+def device_classes(session: Session) -> Sequence[DeviceClass]:
+    return session.scalars(select(DeviceClass).order_by(DeviceClass.name)).all()
+
+
 def resolve_class(session: Session, wanted: str) -> DeviceClass:
     """The class with this name, or the only one of this kind."""
-    classes = session.scalars(select(DeviceClass).order_by(DeviceClass.name)).all()
+    classes = device_classes(session)
     names, wanted = [known.name for known in classes], wanted.lower()
     matches = [known for known in classes if wanted in (known.name, known.kind)]
     if len(matches) == 1:
@@ -46,14 +68,14 @@ def resolve_class(session: Session, wanted: str) -> DeviceClass:
         raise BadInput(f"device '{wanted}' could mean several classes; choose from {listed}")
     if not names:
         remedy = "start one with `tunefleet worker measure --device cpu`"
-    elif wanted in _KINDS:
+    elif wanted in DEVICE_KINDS:
         remedy = f"start a measure worker on one, or choose from {', '.join(names)}"
     else:
         remedy = suggest(wanted, [*dict.fromkeys(known.kind for known in classes), *names])
     raise BadInput(f"no worker has ever offered the device '{wanted}' ({remedy})")
 
 
-def list_devices(session: Session, after: int, limit: int) -> Sequence[Device]:
+def list_devices(session: Session, after: int, limit: int | None) -> Sequence[Device]:
     return session.scalars(
         select(Device).where(Device.id > after).order_by(Device.id).limit(limit)
     ).all()
@@ -75,7 +97,7 @@ def live_slots(session: Session) -> Counter[str]:
     """How many batches each queue's consumers can work on at once."""
     slots: Counter[str] = Counter()
     for worker in live_workers(session):
-        slots[worker.queue] += worker.slots
+        slots.update(dict.fromkeys(worker.queues, worker.slots))
     return slots
 
 

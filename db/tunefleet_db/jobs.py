@@ -7,6 +7,7 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session, selectinload
 
 from tunefleet.errors import NotFound
+from tunefleet.spec import DEFAULT_TRIALS_PER_TASK
 from tunefleet.views import JobError, JobState
 from tunefleet_db import batches
 from tunefleet_db.columns import Now, now
@@ -38,6 +39,14 @@ def active(session: Session, since: datetime | None) -> Sequence[Job]:
     if since is not None:
         query = query.where(Job.created_at >= since)
     return session.scalars(query.order_by(Job.priority.desc(), Job.number)).all()
+
+
+def trials_wanted(job: Job) -> int:
+    """For an active job. The Helm chart's scaling query must agree with this."""
+    if job.trial_budget is None:
+        return DEFAULT_TRIALS_PER_TASK
+    # Even with its budget spent, it needs a device for its last batches and its race.
+    return max(job.trial_budget - job.trials_reserved, 1)
 
 
 def answered_by(session: Session, job: Job) -> Job | None:

@@ -13,6 +13,7 @@ from sqlalchemy import (
     MetaData,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
@@ -92,7 +93,16 @@ class DeviceClass(Row):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     kind: Mapped[str]
-    hardware: Mapped[Hardware] = mapped_column(Document(Hardware))
+    described: Mapped[Hardware | None] = mapped_column(
+        "hardware", Document(Hardware), nullable=False
+    )
+    """JSON's null while the class has only been declared. Its first worker fills this in."""
+
+    @property
+    def hardware(self) -> Hardware:
+        if self.described is None:
+            raise LookupError(f"class {self.name} has never had a worker")
+        return self.described
 
 
 class Device(Row):
@@ -110,14 +120,15 @@ class Device(Row):
 
 
 class Worker(Row):
-    """A running consumer of one queue. The row goes when the worker does."""
+    """A running consumer. The row goes when the worker does."""
 
     __tablename__ = "workers"
     __table_args__ = (_one_of("stage", Stage),)
 
     id: Mapped[str] = mapped_column(primary_key=True)
     stage: Mapped[Stage] = mapped_column(Text)
-    queue: Mapped[str]
+    queues: Mapped[list[str]] = mapped_column(JSON)
+    """A build worker has one for each architecture that it can link."""
     slots: Mapped[int]
     """How many batches it works on at once."""
     host: Mapped[str]
@@ -269,13 +280,14 @@ class Batch(Row):
     """A reference batch's widened function, between its stages."""
     created_at: Mapped[datetime] = mapped_column(default=Now())
     sent_at: Mapped[datetime | None]
+    claimed_at: Mapped[datetime | None]
     finished_at: Mapped[datetime | None]
 
     link: Mapped[Link] = relationship()
 
 
 class Trial(Row):
-    """One trace of a task. Once it has an outcome, only its binary may still be dropped."""
+    """One trace of a task. Its outcome never changes, but it may lose its binary and rank."""
 
     __tablename__ = "trials"
     __table_args__ = (
@@ -294,7 +306,7 @@ class Trial(Row):
             "trials_never_twice",
             "task_id",
             "trace_hash",
-            where="origin <> 'default' AND "
+            where="origin <> 'default' AND NOT withdrawn AND "
             "(outcome IS NULL OR outcome NOT IN ('build_timeout', 'run_timeout'))",
             unique=True,
         ),
@@ -336,6 +348,9 @@ class Trial(Row):
     anchor_ratio: Mapped[float | None]
     """Its time over the anchor's, taken side by side."""
     is_anchor: Mapped[bool] = mapped_column(default=False)
+    device_id: Mapped[int | None] = mapped_column(RowId, ForeignKey("devices.id"))
+    withdrawn: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Its device was faulty, so it has no ratio and its trace may be measured again."""
     finished_at: Mapped[datetime | None]
 
     @property
@@ -372,5 +387,17 @@ class Finalist(Row):
     latency_s: Mapped[float | None]
     spread: Mapped[float | None]
     error: Mapped[str | None]
+    device_id: Mapped[int | None] = mapped_column(RowId, ForeignKey("devices.id"))
 
     trial: Mapped[Trial] = relationship(lazy="joined", innerjoin=True)
+
+
+class Tally(Row):
+    """A counter behind `/metrics`."""
+
+    __tablename__ = "tallies"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    labels: Mapped[str] = mapped_column(primary_key=True)
+    """A JSON list."""
+    value: Mapped[float]

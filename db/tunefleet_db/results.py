@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sqlalchemy import exists, select, update
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Library, Outcome, paired_ratio
@@ -65,13 +65,14 @@ def record_builds(
             # Not the trace's fault, as it has been built before: it only sits this race out.
             session.delete(session.get_one(Finalist, (batch.link_id, trial.id)))
         else:
-            trial.outcome, trial.error, trial.finished_at = built.outcome, built.error, finished_at
+            outcome = built.outcome or "build_error"
+            batches.end_trial(session, batch, trial, outcome, built.error, finished_at)
     if reference is not None:
         batch.binary_blob = blobs.put(session, reference)
     if batch.kind == "reference" and builds[0].binary is None:
         batch.link.error = f"the function as submitted does not build: {builds[0].error}"
     if any(trial.binary_blob for trial in waiting.values()):
-        batches.pass_to_measure(batch)
+        batches.pass_to_measure(session, batch)
     else:
         batches.finish(session, batch)
 
@@ -111,8 +112,10 @@ def record_reference(
     batches.finish(session, batch)
 
 
-def record_no_reference(session: Session, batch: Batch, default: Measured, error: str) -> None:
-    _finish_trials(session, batch, 0, [default])
+def record_no_reference(
+    session: Session, batch: Batch, device_id: int, default: Measured, error: str
+) -> None:
+    _finish_trials(session, batch, device_id, [default])
     batch.link.error = error
     batches.finish(session, batch)
 
@@ -123,6 +126,7 @@ def record_race(
     for placing in placings:
         finalist = session.get_one(Finalist, (batch.link_id, placing.measured.trial_id))
         finalist.latency_s, finalist.spread = placing.latency_s, placing.spread
+        finalist.device_id = device_id
         if placing.measured.outcome != "run_timeout":
             finalist.error = placing.measured.error
         _add_measurement(session, batch, device_id, placing.measured)
@@ -145,7 +149,8 @@ def _finish_trials(
         # Missing if this write is being repeated after a commit whose answer was lost.
         if (trial := waiting.get(result.trial_id)) is None:
             continue
-        trial.outcome, trial.error, trial.finished_at = result.outcome, result.error, finished_at
+        batches.end_trial(session, batch, trial, result.outcome, result.error, finished_at)
+        trial.device_id = device_id
         trial.relative_error, trial.absolute_error = result.relative_error, result.absolute_error
         trial.latency_s, trial.anchor_ratio = result.latency_s, result.anchor_ratio
         if result.outcome != "ok":
@@ -172,19 +177,8 @@ def _add_measurement(session: Session, batch: Batch, device_id: int, result: Mea
 
 def _drop_slow_binaries(session: Session, task_id: int) -> None:
     """Keep the leaders', so that the best so far can be exported at any time."""
-    slow = session.execute(
-        select(Trial.id, Trial.binary_blob)
-        .where(
-            Trial.task_id == task_id,
-            Trial.binary_blob.is_not(None),
-            Trial.anchor_ratio.is_not(None),
-            ~Trial.is_anchor,
-            ~exists().where(Finalist.trial_id == Trial.id),
-        )
-        .order_by(Trial.anchor_ratio)
-        .offset(_BINARIES_KEPT)
-    ).all()
-    if slow:
-        dropped = update(Trial).where(Trial.id.in_([row.id for row in slow]))
-        session.execute(dropped.values(binary_blob=None))
-        blobs.release(session, [row.binary_blob for row in slow])
+    ranked = select(Trial.id).where(
+        Trial.task_id == task_id, Trial.anchor_ratio.is_not(None), trials.HAS_SPARE_BINARY
+    )
+    if slow := session.scalars(ranked.order_by(Trial.anchor_ratio).offset(_BINARIES_KEPT)).all():
+        blobs.release(session, trials.drop_binaries(session, Trial.id.in_(slow)))

@@ -13,7 +13,7 @@ from tunefleet_db.engine import Database
 MIGRATIONS = Path(__file__).with_name("migrations")
 
 _MIGRATION_LOCK = 0x74756E65
-_POLL_S = 0.05
+_POLL_S, _SLOW_POLL_S = 0.05, 1.0
 _QUIET_S = 10.0
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def is_current(database: Database) -> bool:
     return current_revision(database) == known_revisions()[-1]
 
 
-def migrate(database: Database) -> None:
+def migrate(database: Database, revision: str = "head") -> None:
     """Safe to run from several processes at once."""
     if is_current(database):
         return
@@ -56,11 +56,12 @@ def migrate(database: Database) -> None:
         if not database.is_sqlite:
             session.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
         settings.attributes["connection"] = session.connection()
-        command.upgrade(settings, "head")
+        command.upgrade(settings, revision)
 
 
 def wait_until_current(database: Database) -> None:
-    next_notice = time.monotonic() + _QUIET_S
+    started = time.monotonic()
+    next_notice = started + _QUIET_S
     while True:
         try:
             if is_current(database):
@@ -71,4 +72,4 @@ def wait_until_current(database: Database) -> None:
         if time.monotonic() > next_notice:
             log.warning("waiting: %s", reason)
             next_notice += 6 * _QUIET_S
-        time.sleep(_POLL_S)
+        time.sleep(_POLL_S if time.monotonic() < started + _QUIET_S else _SLOW_POLL_S)

@@ -46,11 +46,13 @@ def find_or_add(
         # Defaults are left out, so that a field added later leaves the stored keys valid.
         "conditions_key": content_key(conditions.model_dump(mode="json", exclude_defaults=True)),
     }
-    task = session.scalar(select(Task).filter_by(**key))
+    # The lock keeps the deletion of its last job from freeing its files meanwhile.
+    task = session.scalar(select(Task).filter_by(**key).with_for_update(read=True, key_share=True))
     if task is None:
-        task = Task(**key, conditions=conditions, inputs_blob=conditions.inputs_blob)
+        task = Task(**key, conditions=conditions)
         session.add(task)
-        session.flush()
+    task.inputs_blob = conditions.inputs_blob
+    session.flush()
     return task
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, and_, exists, func, or_, select
+from sqlalchemy import ColumnElement, and_, exists, func, or_, select, update
 from sqlalchemy.orm import Session, undefer
 
 from tunefleet.kernel import Argument, Library, Outcome, Tolerance
@@ -14,6 +14,11 @@ from tunefleet_db.models import TIMEOUTS, Finalist, Link, Trial
 _STANDINGS_SO_FAR = 4
 _HISTORY_LATEST = 1500
 _HISTORY_FASTEST = 500
+
+HAS_SPARE_BINARY = and_(
+    Trial.binary_blob.is_not(None), ~Trial.is_anchor, ~exists().where(Finalist.trial_id == Trial.id)
+)
+"""Timings need the anchor's binary, and exports the finalists'."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,20 @@ def library_of(session: Session, trial: Trial | None) -> Library | None:
     return Library(blobs.get(session, trial.binary_blob), packed)
 
 
+def drop_binaries(session: Session, which: ColumnElement[bool]) -> list[str | None]:
+    """Of those that can spare theirs. Returns the blobs, for `blobs.release`."""
+    keys = list(session.scalars(select(Trial.binary_blob).where(which, HAS_SPARE_BINARY)))
+    session.execute(update(Trial).where(which, HAS_SPARE_BINARY).values(binary_blob=None))
+    return keys
+
+
 def anchor_of(session: Session, task_id: int) -> Trial | None:
     return session.scalar(select(Trial).where(Trial.task_id == task_id, Trial.is_anchor))
 
 
 def default_of(session: Session, task_id: int) -> Trial | None:
     """The function as submitted: its verified run if there is one, else its latest failure."""
-    finished = select(Trial).filter_by(task_id=task_id, origin="default")
+    finished = select(Trial).filter_by(task_id=task_id, origin="default", withdrawn=False)
     finished = finished.where(Trial.outcome.is_not(None))
     return session.scalar(finished.order_by(Trial.outcome != "ok", Trial.id.desc()).limit(1))
 
@@ -76,7 +88,11 @@ def standings(session: Session, link: Link) -> list[Standing]:
         scale = anchor.latency_s if anchor and anchor.latency_s else 0
         for trial in leaders(session, link, _STANDINGS_SO_FAR, built=True):
             found.append(Standing(trial, (trial.anchor_ratio or 0) * scale))
-        if (default := acceptable_default(session, link)) and default.latency_s:
+        if (
+            (default := acceptable_default(session, link))
+            and default.latency_s
+            and default.binary_blob
+        ):
             found.append(Standing(default, default.latency_s))
     return sorted(found, key=lambda standing: standing.latency_s)
 
@@ -110,7 +126,7 @@ def best_before_latest(session: Session, link: Link, count: int) -> float | None
 
 
 def count_finished(session: Session, task_ids: Sequence[int]) -> int:
-    finished = and_(Trial.outcome.is_not(None), Trial.origin != "default")
+    finished = and_(Trial.outcome.is_not(None), Trial.origin != "default", ~Trial.withdrawn)
     query = select(func.count()).where(Trial.task_id.in_(task_ids), finished)
     return session.execute(query).scalar_one()
 
@@ -153,7 +169,8 @@ def history(session: Session, link: Link) -> list[Trial]:
 
 def _counts_for(link: Link) -> ColumnElement[bool]:
     """Another job's timeout does not, since this job's limits may be longer."""
-    return or_(Trial.outcome.is_(None), Trial.outcome.not_in(TIMEOUTS), Trial.job_id == link.job_id)
+    settled = or_(Trial.outcome.not_in(TIMEOUTS), Trial.job_id == link.job_id)
+    return and_(or_(Trial.outcome.is_(None), settled), ~Trial.withdrawn)
 
 
 def _is_acceptable(tolerance: Tolerance) -> ColumnElement[bool]:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from celery import Celery
 from sqlalchemy.orm import Session
 
-from tunefleet import queues
+from tunefleet import logs, queues
 from tunefleet_db import batches, jobs, trials
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch
@@ -33,10 +33,11 @@ def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
                 task,
                 [message.model_dump(mode="json")],
                 queue=queue_of(batch.link, batch.stage),
-                argsrepr=f"job {message.job}, {batch.link.name}, {batch.kind} × {batch.size}",
+                argsrepr=f"job {message.job}, task {batch.link.name}, {batch.kind} × {batch.size}",
             )
         except Exception as error:
-            log.warning("batch %s was not sent, and will be sent again: %s", batch.id, error)
+            with logs.about(job=message.job, task=message.task, batch=batch.id):
+                log.warning("the batch was not sent, and will be sent again: %s", error)
             return
 
 

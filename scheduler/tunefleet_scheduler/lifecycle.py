@@ -1,5 +1,6 @@
 """Moves a job through its phases: references, search, final races, the verdict."""
 
+import logging
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
@@ -17,6 +18,8 @@ _PATIENCE = 160
 _WORTHWHILE_GAIN = 0.01
 _FAILURES_TO_GIVE_UP = 16
 _DEFAULT_MAY_WIN_WITHIN = 3.0
+
+log = logging.getLogger(__name__)
 
 
 def deadline_of(job: Job) -> datetime | None:
@@ -47,6 +50,7 @@ def advance(session: Session, job_id: str) -> None:
             link.state = "done"
     if all(link.state in ("done", "failed") for link in job.links):
         _conclude(session, job)
+        log.info("the job %s%s", job.state, f": {job.error_message}" if job.error_message else "")
 
 
 def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:

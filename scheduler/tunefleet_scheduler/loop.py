@@ -4,12 +4,13 @@ import logging
 import threading
 import time
 import uuid
+from contextlib import suppress
 from datetime import datetime, timedelta
 
-from tunefleet import host, queues
+from tunefleet import host, logs, queues, service
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions
-from tunefleet.errors import Unreachable
+from tunefleet.errors import NotFound, Unreachable
 from tunefleet.settings import Settings
 from tunefleet.views import JobError
 from tunefleet_db import batches, fleet, jobs, schema, tasks
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 class Scheduler:
     def __init__(self, settings: Settings, nursery: str, jobs_since: datetime | None) -> None:
+        self._settings = settings
         self._name = uuid.uuid4().hex
         self._jobs_since = jobs_since
         self._lease = timedelta(seconds=settings.lease_s)
@@ -49,8 +51,11 @@ class Scheduler:
         schema.wait_until_current(self._database)
         log.info("the scheduler is running")
         while True:
+            service.show_alive(self._settings)
             try:
-                self._watcher.wait(self.one_pass())
+                # A job may be cancelled and deleted in the middle of a pass.
+                with suppress(NotFound):
+                    self._watcher.wait(self.one_pass())
             except Unreachable as error:
                 log.warning("%s", error)
                 self._blameless_before = None
@@ -76,7 +81,9 @@ class Scheduler:
             if self._blameless_before is None:
                 # Nobody could renew a lease while the database, or the whole cluster, was down.
                 self._blameless_before = now(session) + self._lease
-            batches.expire_leases(session, self._blameless_before)
+            for batch in batches.expire_leases(session, self._blameless_before):
+                with logs.about(job=batch.link.job_id, task=batch.link.task_id, batch=batch.id):
+                    log.warning("the batch's worker stopped answering in the %s stage", batch.stage)
             fleet.forget_expired_workers(session)
         if leased := [order.task_id for order in self._searches.copy().values()]:
             with self._database.write(notify=False) as session:
@@ -88,18 +95,19 @@ class Scheduler:
         seen = {job.id: _fingerprint(snapshot, job) for job in snapshot.jobs}
         for job_id, fingerprint in seen.items():
             if self._advanced.get(job_id) != fingerprint:
-                self._advance(job_id)
+                with logs.about(job=job_id):
+                    self._advance(job_id)
         self._advanced = dict(seen)
 
     def _advance(self, job_id: str) -> None:
         try:
             with self._database.write() as session:
                 lifecycle.advance(session, job_id)
-        except Unreachable:
+        except (Unreachable, NotFound):
             raise
         except Exception as error:
             # A job that cannot be advanced must not stop all the others.
-            log.exception("job %s could not be advanced", job_id)
+            log.exception("the job could not be advanced")
             message = f"the scheduler failed on it ({type(error).__name__}); see its log"
             with self._database.write() as session:
                 job = jobs.find(session, job_id, lock=True)
@@ -135,19 +143,21 @@ class Scheduler:
             threading.Thread(target=self._search, args=(child, order), daemon=True).start()
 
     def _search(self, child: Child, order: allocation.Order) -> None:
-        try:
-            proposer.fill(self._database, child, self._name, order)
-        except Exception as error:
-            log.warning("no batch was made for task %s: %s", order.task_id, error)
-            time.sleep(_PASS_AT_LEAST_EVERY_S)
-        finally:
-            del self._searches[child]
-            self._watcher.wake()
+        with logs.about(job=order.job_id, task=order.task_id):
+            try:
+                proposer.fill(self._database, child, self._name, order)
+            except Exception as error:
+                log.warning("no batch was made: %s", error)
+                time.sleep(_PASS_AT_LEAST_EVERY_S)
+            finally:
+                del self._searches[child]
+                self._watcher.wake()
 
 
 def _needs_reference(link: Link) -> bool:
     is_open = link.state in ("searching", "stopped") and link.error is None
-    return is_open and link.task.reference_blob is None
+    has_target = link.task.device_class.described is not None
+    return is_open and link.task.reference_blob is None and has_target
 
 
 def _fingerprint(snapshot: Snapshot, job: Job) -> object:

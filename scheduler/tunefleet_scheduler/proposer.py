@@ -9,9 +9,9 @@ from sqlalchemy.orm import Session
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
 from tunefleet.kernel import Tolerance, content_key
-from tunefleet_db import batches, jobs, neighbours, tasks, trials
+from tunefleet_db import batches, jobs, neighbours, tallies, tasks, trials
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Link, Trial
+from tunefleet_db.models import Link, Task, Trial
 from tunefleet_scheduler.allocation import Order
 from tunefleet_scheduler.search.messages import PROPOSE, Observation, Point, Proposal, SearchRequest
 
@@ -30,16 +30,18 @@ def fill(database: Database, child: Child, scheduler: str, order: Order) -> None
         request = search_request(session, link, order.count)
         own = {content_key(trace): trace for trace in link.own_traces}
     proposals = [Proposal(t, None) for key, t in own.items() if key not in request.known_traces]
-    fault = None
+    fault, search_s = None, None
     if not proposals:
         try:
-            proposals = _search(child, request)
+            proposals, search_s = _search(child, request), child.last_step_s
         except Fault as error:
-            log.warning("the search for task %s failed: %s", order.task_id, error)
+            log.warning("the search failed: %s", error)
             fault = error
     with database.write() as session:
         job = jobs.find(session, order.job_id, lock=True)
         link = session.get_one(Link, order.link_id)
+        if search_s is not None:
+            tallies.add_stage(session, "search", order.class_name, search_s)
         is_wanted = (
             job.finished_at is None and job.stop_reason is None and link.state == "searching"
         )
@@ -63,14 +65,14 @@ def search_request(session: Session, link: Link, count: int) -> SearchRequest:
     if len(finished) < _ENOUGH_OF_ITS_OWN:
         for task in neighbours.nearest_tasks(session, link.task):
             tolerance = Tolerance(rtol=task.default_rtol or 0)
-            related.append(_observe(session, task.id, neighbours.lessons(session, task), tolerance))
+            related.append(_observe(session, task, neighbours.lessons(session, task), tolerance))
     return SearchRequest(
         module_json=link.task.workload.module_json,
         hardware=link.task.device_class.hardware,
         constants=link.task.conditions.constants,
         count=count,
         seed=link.job.spec.seed,
-        observations=_observe(session, link.task_id, finished, link.tolerance),
+        observations=_observe(session, link.task, finished, link.tolerance),
         pending=[_point(trial) for trial in history if trial.outcome is None],
         known_traces=trials.known_traces(session, link),
         related=related,
@@ -78,19 +80,19 @@ def search_request(session: Session, link: Link, count: int) -> SearchRequest:
 
 
 def _observe(
-    session: Session, task_id: int, finished: Sequence[Trial], tolerance: Tolerance
+    session: Session, task: Task, finished: Sequence[Trial], tolerance: Tolerance
 ) -> list[Observation]:
-    anchor = trials.anchor_of(session, task_id)
+    anchor = trials.anchor_of(session, task.id)
     scale = (anchor and anchor.latency_s) or 0
-    return [
-        Observation(
-            _point(trial),
-            trial.anchor_ratio * scale
-            if trial.anchor_ratio is not None and tolerance.accepts(*trial.errors)
-            else None,
+
+    def latency_of(trial: Trial) -> float | None:
+        # The task's tolerance goes with its reference, which may have been freed.
+        is_right = (
+            tolerance.accepts(*trial.errors) if task.reference_blob else trial.outcome == "ok"
         )
-        for trial in finished
-    ]
+        return trial.anchor_ratio * scale if is_right and trial.anchor_ratio is not None else None
+
+    return [Observation(_point(trial), latency_of(trial)) for trial in finished]
 
 
 def _point(trial: Trial) -> Point:

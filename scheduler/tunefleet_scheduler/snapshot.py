@@ -34,7 +34,8 @@ class Snapshot:
         return snapshot
 
     def can_run(self, link: Link) -> bool:
-        return all(self.slots[queue_of(link, stage)] for stage in ("build", "measure"))
+        # In this order, as a class that has never had a device has no architecture either.
+        return all(self.slots[queue_of(link, stage)] for stage in ("measure", "build"))
 
 
 def queue_of(link: Link, stage: Stage) -> str:

@@ -57,6 +57,8 @@ def test_up_resumes_a_killed_clusters_job_and_tune_leaves_it_alone(site):
         job = cluster.wait(job_id)
         other = cluster.get("/v1/jobs")["items"][0]
         trials, processes = cluster.trials(job_id), cluster.processes()
+        wait_for(lambda: len(cluster.flower("/api/workers").json()) == 2, "Flower's workers")
+        wait_for(lambda: job_id in cluster.flower("/api/tasks").text, "Flower's tasks")
     assert (job["state"], job["tasks"][0]["outcomes"]["ok"]) == ("succeeded", 40)
     assert all(trial in trials for trial in before)
     assert not any(other["created_at"] < t["finished_at"] < other["finished_at"] for t in trials)
@@ -76,6 +78,8 @@ def test_bad_input_is_refused_before_any_cluster_starts(site):
 def test_up_says_why_it_cannot_start(site):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in site.run("up", "--port", taken.getsockname()[1], status=2).stderr
+        flower = ("--port", 0, "--flower-port", taken.getsockname()[1])
+        assert "--flower-port" in site.run("up", *flower, status=2).stderr
     nowhere = f"user:hunter2@127.0.0.1:{free_port()}"
     for flag, url in (
         ("--database", f"postgresql://{nowhere}/x"),

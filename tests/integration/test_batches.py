@@ -41,8 +41,8 @@ def test_a_duplicate_or_late_message_claims_nothing(database, link_id):
     assert rows.claim(database, batch_id, "measure")
 
     with database.write() as session:
-        assert batches.claim(session, batch_id, "measure", "other", 60) is None
-        assert batches.claim(session, batch_id, "build", "other", 60) is None
+        assert batches.claim(session, "job", batch_id, "measure", "other", 60) is None
+        assert batches.claim(session, "job", batch_id, "build", "other", 60) is None
 
 
 def test_only_the_latest_attempt_may_write(database, link_id):

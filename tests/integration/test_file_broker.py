@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import Empty
 from threading import Event
 
+from tunefleet import file_broker
 from tunefleet.queues import create_app
 
 
@@ -34,3 +35,17 @@ def test_each_message_arrives_whole_and_once_under_contention(tmp_path):
             all_sent.set()
 
     assert sorted(n for consumer in consumers for n in consumer.result()) == list(range(500))
+
+
+def test_broadcasts_to_a_listener_that_died_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_broker, "_UNREAD_BROADCASTS", 5)
+    app = create_app(f"file://{tmp_path}")
+    with app.connection() as connection:
+        abandoned = app.events.Receiver(connection).queue(connection.default_channel)
+        abandoned.declare()
+
+        with app.events.default_dispatcher() as events:
+            for _ in range(20):
+                events.send("worker-heartbeat")
+
+        assert abandoned.queue_declare(passive=True).message_count == 5

@@ -11,7 +11,7 @@ from tests.support.servers import free_port
 from tunefleet.errors import Conflict, Unreachable
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Row
+from tunefleet_db.models import Finalist, Row
 
 
 def test_the_migrations_produce_the_declared_schema(database):
@@ -24,6 +24,40 @@ def test_the_migrations_produce_the_declared_schema(database):
             assert {c["name"]: re.findall("'.*?'", c["sqltext"]) for c in migrated} == {
                 c.name: re.findall("'.*?'", str(c.sqltext)) for c in declared
             }
+
+
+FIRST_SCHEMA_ROWS = """
+INSERT INTO device_classes VALUES ('c', 'cpu', 'null');
+INSERT INTO devices VALUES (7, 'host', 'cpu:0', 'c', '[0]', :now), (8, 'other', 'cpu:0', 'c', '[0]', :now);
+INSERT INTO workloads (id, structural_hash, tvm_version, plugin_set, ordinal, family, module_json, signature, created_at)
+  VALUES (1, 'h', 'v', '', 0, 'f', '', 'null', :now);
+INSERT INTO tasks (id, workload_id, class_name, conditions_key, conditions) VALUES (1, 1, 'c', 'k', '{}');
+INSERT INTO jobs (number, id, name, spec, task_set, priority, atol, build_timeout_s, run_timeout_s, state,
+  trials_reserved, trials_reused, warnings, created_at, finished_at)
+  VALUES (1, 'job', 'job', 'null', 's', 0, 0, 1, 1, 'succeeded', 1, 0, '[]', :now, :now);
+INSERT INTO job_tasks (id, job_id, task_id, name, weight, alternatives, argument_names, own_traces, state, trials_reserved)
+  VALUES (1, 'job', 1, 'kernel', 1, 0, '[]', '[]', 'done', 1);
+INSERT INTO trials (id, task_id, origin, trace, trace_hash, decisions, features, packed, outcome, relative_error,
+  latency_s, is_anchor, finished_at) VALUES (1, 1, 'search', '[]', 't', '{}', '{}', '[]', 'ok', 0, 0.5, TRUE, :now);
+INSERT INTO measurements VALUES (1, 1, 7, 'trials', '[0.5]', '[]', :now), (2, 1, 8, 'race', '[0.4]', '[]', :now);
+INSERT INTO finalists VALUES (1, 1, 0.4, 0.1, NULL)
+"""  # noqa: E501
+
+
+def test_an_upgrade_keeps_the_rows_and_finds_their_devices(empty_database):
+    schema.migrate(empty_database, "0001")
+    with empty_database.write() as session:
+        for statement in FIRST_SCHEMA_ROWS.split(";"):
+            session.execute(text(statement.replace(":now", "'2026-01-01 00:00:00.000000'")))
+    assert not schema.is_current(empty_database)
+
+    schema.migrate(empty_database)
+
+    with empty_database.read() as session:
+        finalist = session.get_one(Finalist, (1, 1))
+        trial = finalist.trial
+        assert (trial.latency_s, trial.device_id, trial.withdrawn) == (0.5, 7, False)
+        assert (finalist.latency_s, finalist.device_id) == (0.4, 8)
 
 
 def test_a_newer_schema_is_left_alone(database):

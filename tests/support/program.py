@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import wait_for
 
@@ -83,6 +84,7 @@ class Site:
 
         running = wait_for(record, "the cluster's record")
         cluster = Cluster(running["url"], running["token"], self, process)
+        cluster.flower_url = running["flower_url"]
         assert cluster.http.get("/readyz").status_code == 200
         return cluster
 
@@ -121,6 +123,22 @@ class Cluster:
         folder = self.site.folder / f"export-{job_id}"
         zipfile.ZipFile(io.BytesIO(response.content)).extractall(folder)
         return folder
+
+    def flower(self, path):
+        login = ("admin", self.token)
+        response = httpx.get(f"{self.flower_url}{path}", auth=login, timeout=60, trust_env=False)
+        assert response.status_code == 200, response.text
+        return response
+
+    def metrics(self):
+        """Each sample's value, by its name and its labels' values in order of their names."""
+        response = self.http.get("/metrics")
+        assert response.status_code == 200, response.text
+        return {
+            (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
+            for family in text_string_to_metric_families(response.text)
+            for sample in family.samples
+        }
 
     def processes(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -39,7 +39,7 @@ def add_workers(database, builders=1, devices=1):
     }
     with database.write() as session:
         for stage, (queue, slots) in queue_of.items():
-            worker = Worker(id=stage, stage=stage, queue=queue, slots=slots, host="host", pid=1)
+            worker = Worker(id=stage, stage=stage, queues=[queue], slots=slots, host="host", pid=1)
             fleet.beat(session, worker, 600)
 
 
@@ -57,8 +57,9 @@ def add_batch(database, link_id, trials):
 
 def claim(database, batch_id, stage, lease_s=600):
     with database.write() as session:
-        assert batches.mark_sent(session, session.get_one(Batch, batch_id))
-        return batches.claim(session, batch_id, stage, "worker", lease_s)
+        batch = session.get_one(Batch, batch_id)
+        assert batches.mark_sent(session, batch)
+        return batches.claim(session, batch.link.job_id, batch_id, stage, "worker", lease_s)
 
 
 @contextmanager
@@ -79,10 +80,11 @@ def timed(trial_id, latency_s, anchor_s=None, outcome="ok", relative_error=1e-6)
     return results.Measured(trial_id, outcome, error, relative_error, 1.0, [latency_s], anchor)
 
 
-def measure(database, link_id, trials, result_for):
+def measure(database, link_id, trials, result_for, device_id=1):
     """Take a batch through both stages. `result_for(position, id)` gives each `Measured`."""
     batch_id, trial_ids = add_batch(database, link_id, trials)
     build(database, batch_id, trial_ids)
     with holding(database, claim(database, batch_id, "measure")) as (session, batch):
-        results.record_trials(session, batch, 1, [result_for(*p) for p in enumerate(trial_ids)])
+        measured = [result_for(*pair) for pair in enumerate(trial_ids)]
+        results.record_trials(session, batch, device_id, measured)
     return trial_ids

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psycopg
 import redis as redis_client
 
@@ -53,7 +54,7 @@ def postgres():
         server = Postgres(free_port())
         listen = ["-h", "127.0.0.1", "-p", str(server.port), "-k", "", "-F"]
         command = [programs / "postgres", "-D", "data", *listen]
-        with _serving(command, lambda: psycopg.connect(server.url("postgres")).close(), **account):
+        with serving(command, lambda: psycopg.connect(server.url("postgres")).close(), **account):
             yield server
 
 
@@ -62,17 +63,17 @@ def redis():
     assert shutil.which("redis-server"), "Redis is not installed; run tests/install-services"
     port = free_port()
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with _serving(command, redis_client.Redis("127.0.0.1", port).ping):
+    with serving(command, redis_client.Redis("127.0.0.1", port).ping):
         yield f"redis://127.0.0.1:{port}"
 
 
 @contextmanager
-def _serving(command, probe, **options):
+def serving(command, probe, **options):
     def answers():
         assert process.poll() is None, f"{command[0]} exited with {process.returncode}"
         try:
             probe()
-        except (psycopg.OperationalError, redis_client.ConnectionError):
+        except (psycopg.OperationalError, redis_client.ConnectionError, httpx.HTTPError):
             return False
         return True
 

@@ -65,3 +65,12 @@ def test_core_lists_read_and_print_alike():
 def test_bad_core_lists_are_refused(text):
     with pytest.raises(BadInput, match="cores"):
         host.parse_cores(text)
+
+
+def test_a_quota_without_cores_of_its_own_is_warned_of(tmp_path):
+    assert host.shared_cores_warning(tmp_path) is None
+    for name, text in (("proc/self/cgroup", V2), ("sys/fs/cgroup/pod/cpu.max", "200000 100000")):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+
+    assert "2 of 16 cores" in host.shared_cores_warning(tmp_path)

@@ -14,7 +14,8 @@ SERVICES = ("tunefleet_db", "tunefleet_scheduler", "tunefleet_workers")
         ("tunefleet.cli.main", ("tvm", "numpy", "celery", *SERVICES)),
         ("tunefleet_db.results, tunefleet_db.jobs", ("tvm", *SERVICES[1:])),
         (
-            "tunefleet_scheduler.api.__main__, tunefleet_scheduler.loop",
+            "tunefleet_scheduler.api.__main__, tunefleet_scheduler.loop, "
+            "tunefleet_scheduler.monitor",
             ("tvm", "xgboost", SERVICES[2]),
         ),
         (

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tunefleet.child.protocol import Turn
+from tunefleet.errors import BadInput
 
 _GATE, _WORK, _DEVICE = range(3)
 
@@ -23,8 +24,15 @@ class CoreLock:
     """One for each process: closing any handle of the file drops all of a process's locks."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file = os.open(folder / "cores.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = os.open(folder / "cores.lock", flags, 0o666)
+        except OSError as error:
+            raise BadInput(
+                f"the core lock in {folder} cannot be opened ({error.strerror}); "
+                "set another TUNEFLEET_LOCK_DIR"
+            ) from None
         self._held: list[int] = []
 
     @property

@@ -112,8 +112,8 @@ def devices(context: typer.Context, as_json: AsJson = False, server: Server = No
     elif not found:
         print("No devices yet. Offer one with: tunefleet worker measure --device cpu")
     else:
-        rows = ((d.device_class, d.host, d.name, d.state) for d in found)
-        display.console().print(display.table(("class", "host", "device", "state"), rows))
+        rows = ((d.id, d.device_class, d.host, d.name, d.state) for d in found)
+        display.console().print(display.table(("id", "class", "host", "device", "state"), rows))
 
 
 def _show(job: JobView, as_json: bool) -> None:

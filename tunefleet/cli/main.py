@@ -8,7 +8,13 @@ from typing import Annotated
 import typer
 
 import tunefleet
-from tunefleet.cli import job_commands, service_commands, tuning_commands
+from tunefleet.cli import (
+    job_commands,
+    secret_commands,
+    service_commands,
+    tuning_commands,
+    upkeep_commands,
+)
 from tunefleet.cli.options import Server
 from tunefleet.errors import TunefleetError
 
@@ -19,7 +25,9 @@ app = typer.Typer(
 )
 app.add_typer(tuning_commands.commands)
 app.add_typer(job_commands.commands)
+app.add_typer(upkeep_commands.commands)
 app.add_typer(service_commands.commands)
+app.add_typer(secret_commands.commands)
 
 
 def _print_version(wanted: bool) -> None:

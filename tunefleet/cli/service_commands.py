@@ -10,8 +10,10 @@ import typer
 
 from tunefleet import host as machine
 from tunefleet import processes
+from tunefleet.cli.options import AsJson, Server
 from tunefleet.connection import Connection
 from tunefleet.errors import BadInput
+from tunefleet.kernel import DEVICE_KINDS, check_class_name
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import Home
 from tunefleet.service import Launch, Service
@@ -37,9 +39,7 @@ Cores = Annotated[
 
 commands = typer.Typer()
 worker_commands = typer.Typer(no_args_is_help=True, help="Run one worker.")
-token_commands = typer.Typer(no_args_is_help=True, help="The admin token.")
 commands.add_typer(worker_commands, name="worker")
-commands.add_typer(token_commands, name="token")
 
 
 @commands.command()
@@ -53,13 +53,18 @@ def up(
         str | None,
         typer.Option(metavar="0-7", help="The CPU device's cores. Builds then keep to the others."),
     ] = None,
+    flower_port: Annotated[
+        int | None, typer.Option(help="Default: 5555, or a free one if that is taken.")
+    ] = None,
     build_workers: Annotated[int, typer.Option(min=0, help="How many to start.")] = 1,
 ) -> None:
     """Run the whole cluster on this host, until Ctrl-C. Unfinished jobs carry on."""
-    settings = load_settings(host=host, port=port, database_url=database, broker_url=broker)
+    settings = load_settings(
+        host=host, port=port, flower_port=flower_port, database_url=database, broker_url=broker
+    )
     _require_linux()
     kinds = {name.strip().lower() for name in devices.split(",")} - {"none"}
-    measured = [_cpu_cores(kind, cores) for kind in kinds]
+    measured = [_cpu_cores(kind, cores or settings.cores) for kind in kinds]
     if build_workers > 1 and settings.build_children is None:
         settings.build_children = max(1, machine.build_child_count() // build_workers)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -67,7 +72,8 @@ def up(
         with Connection(cluster.running.url, cluster.running.token, use_proxy=False) as connection:
             cluster.wait_until_ready(connection)
         print(f"tunefleet is up at {cluster.running.url}")
-        print("`tunefleet token show` prints its token. Ctrl-C stops it.", flush=True)
+        print(f"Flower is at {cluster.running.flower_url}; log in as admin, with the token.")
+        print("`tunefleet token show` prints the token. Ctrl-C stops it.", flush=True)
         while True:
             time.sleep(_CHECK_INTERVAL_S)
             cluster.check()
@@ -88,9 +94,45 @@ def scheduler(database: DatabaseUrl = None, broker: BrokerUrl = None) -> None:
 
 
 @commands.command()
-def migrate(database: DatabaseUrl = None) -> None:
+def flower(
+    host: Host = None,
+    port: Annotated[int | None, typer.Option(help="Default: 5555.")] = None,
+    broker: BrokerUrl = None,
+) -> None:
+    """Run Flower. Its login is `admin` and the admin token."""
+    _become(Service.FLOWER, Launch(), _settings(None, broker, host=host, flower_port=port))
+
+
+@commands.command()
+def migrate(
+    database: DatabaseUrl = None,
+    declare: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="cpu:CLASS",
+            help="A device class that jobs may wait for before it has a worker.",
+        ),
+    ] = None,
+    wait: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="For the database to answer.")
+    ] = 0,
+) -> None:
     """Create the database's tables, or bring them to this release."""
-    _become(Service.MIGRATE, Launch(), _settings(database, None))
+    launch = Launch(declared_classes=dict(map(_declaration, declare or ())), wait_s=wait)
+    _become(Service.MIGRATE, launch, _settings(database, None))
+
+
+@commands.command()
+def doctor(
+    context: typer.Context,
+    database: DatabaseUrl = None,
+    broker: BrokerUrl = None,
+    as_json: AsJson = False,
+    server: Server = None,
+) -> None:
+    """Check TVM, the compiler, the database, the broker and the devices, and say what to mend."""
+    settings = _settings(database, broker, server=server or context.obj)
+    _become(Service.DOCTOR, Launch(as_json=as_json), settings)
 
 
 @worker_commands.command()
@@ -121,16 +163,11 @@ def measure(
 ) -> None:
     """Verify and time candidates on one device."""
     settings = _settings(database, broker)
-    launch = Launch(cores=_cpu_cores(device, cores), device_class=device_class)
+    launch = Launch(
+        cores=_cpu_cores(device, cores or settings.cores),
+        device_class=device_class and check_class_name(device_class),
+    )
     _become(Service.MEASURE, launch, settings)
-
-
-@token_commands.command()
-def show() -> None:
-    """Print the admin token of the cluster on this host."""
-    home = Home(load_settings())
-    running = home.running()
-    print(running.token if running else home.admin_token())
 
 
 def _settings(database: str | None, broker: str | None, **flags: object) -> Settings:
@@ -143,15 +180,22 @@ def _settings(database: str | None, broker: str | None, **flags: object) -> Sett
     return settings
 
 
+def _declaration(text: str) -> tuple[str, str]:
+    kind, _, name = text.strip().lower().partition(":")
+    if kind not in DEVICE_KINDS or not name:
+        raise BadInput(f"--declare '{text}' cannot be read; write cpu:CLASS or cuda:CLASS")
+    return check_class_name(name), kind
+
+
 def _cpu_cores(device: str, cores: str | None) -> tuple[int, ...]:
     if device.strip().lower() != "cpu":
         raise BadInput(f"device '{device}' is not supported; workers measure on 'cpu' only")
-    return () if cores is None else machine.parse_cores(cores)
+    return machine.device_cores(cores)
 
 
 def _require_linux() -> None:
     if sys.platform != "linux":
-        raise BadInput("the services run only on Linux; run them there, and give --server here")
+        raise BadInput("the services run only on Linux; use `docker compose up`, and give --server")
 
 
 def _become(service: Service, launch: Launch, settings: Settings) -> NoReturn:

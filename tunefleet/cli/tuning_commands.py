@@ -1,7 +1,6 @@
 """`tune` and `submit`."""
 
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -100,7 +99,7 @@ def _tune(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _server_or_own_cluster(settings) as (connection, cluster):
         if cluster is not None and submission.spec.device.lower() == "cpu":
-            submission.spec.device = _own_device_class(connection)
+            submission.spec.device = _own_device_class(connection, settings)
         job, interrupted = _send(connection, submission), False
         try:
             job = _follow(connection, job, cluster.check if cluster else lambda: None)
@@ -130,9 +129,11 @@ def _server_or_own_cluster(settings: Settings) -> Iterator[tuple[Connection, Loc
             if connection is not None:
                 yield connection, None
                 return
+        # Elsewhere, the cluster itself says what to do.
+        cores = host.device_cores(settings.cores) if sys.platform == "linux" else ()
         with ExitStack() as stack:
             try:
-                cluster = stack.enter_context(LocalCluster(own, [()], temporary=True))
+                cluster = stack.enter_context(LocalCluster(own, [cores], temporary=True))
             except ClusterBusy:
                 continue
             running = cluster.running
@@ -158,9 +159,9 @@ def _stay_for_visitors(cluster: LocalCluster) -> None:
     cluster.home.wait_for_visitors(meanwhile)
 
 
-def _own_device_class(connection: Connection) -> str:
+def _own_device_class(connection: Connection, settings: Settings) -> str:
     """The home may know other classes, from runs on other cores or machines."""
-    identity = socket.gethostname(), list(host.usable_cores())
+    identity = settings.machine, list(host.device_cores(settings.cores))
     ours = [device for device in connection.devices() if (device.host, device.cores) == identity]
     return max(ours, key=lambda device: device.last_seen_at).device_class
 

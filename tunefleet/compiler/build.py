@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import tvm
 
@@ -26,21 +25,21 @@ def build_candidate(request: BuildRequest) -> Library:
     packed: tuple[Argument, ...] = ()
     if request.constants:
         module, packed = split_off_packing(module, request.constants)
-    return Library(_compile(module, request.target), packed)
+    return Library(_compile(module, request), packed)
 
 
 def build_reference(request: BuildRequest) -> Library:
     module = reference.widen(request.module_json)
-    return Library(_compile(reference.schedule_simply(module), request.target))
+    return Library(_compile(reference.schedule_simply(module), request))
 
 
 def _parameters(module: tvm.IRModule) -> list[str]:
     return [f"{p.dtype}[{', '.join(map(str, p.shape))}]" for p in module["main"].params]
 
 
-def _compile(module: tvm.IRModule, target: dict[str, Any]) -> bytes:
-    compiled = tvm.tirx.build(module, target=target)
+def _compile(module: tvm.IRModule, request: BuildRequest) -> bytes:
+    compiled = tvm.tirx.build(module, target=request.target)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.so")
-        compiled.export_library(path, workspace_dir=folder)
+        compiled.export_library(path, workspace_dir=folder, cc=request.linker)
         return path.read_bytes()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ from tunefleet.connection import Connection
 from tunefleet.errors import BadInput, TunefleetError, Unreachable
 from tunefleet.local.home import Home, Running, listen
 from tunefleet.service import Launch, Service
-from tunefleet.settings import Settings
+from tunefleet.settings import FLOWER_PORT, Settings
 
 _START_LIMIT_S = 180
 _RESTART_PAUSE_S = 1.0
@@ -60,8 +61,8 @@ class _Member:
 class LocalCluster:
     """Use it from the main thread, which the services die with.
 
-    A temporary cluster is `tune`'s. It leaves earlier jobs alone, logs to a file, and stops
-    without draining.
+    A temporary cluster is `tune`'s. It leaves earlier jobs alone, logs to a file, has no Flower,
+    and stops without draining.
     """
 
     def __init__(
@@ -72,7 +73,9 @@ class LocalCluster:
         temporary: bool = False,
     ) -> None:
         if sys.platform != "linux":
-            raise BadInput("the services run only on Linux; point --server at a cluster there")
+            raise BadInput(
+                "the services run only on Linux; use `docker compose up`, and give --server"
+            )
         self.home = Home(settings)
         self._settings = settings
         self._devices = devices
@@ -128,6 +131,7 @@ class LocalCluster:
     def _start(self, cleanup: ExitStack) -> None:
         settings = self._settings
         listener = cleanup.enter_context(listen(settings.host, settings.port))
+        flower = None if self._temporary else cleanup.enter_context(_listen_for_flower(settings))
         processes.adopt_orphans()
         # One nursery for all, so that TVM is imported once.
         preload = (*service.MEASURING, *service.PARSING, *service.SEARCHING, *service.BUILDING)
@@ -147,6 +151,7 @@ class LocalCluster:
 
         def member(of: Service, **options: object) -> _Member:
             shared = {"supervisor_pid": os.getpid(), "nursery": nursery.address}
+            shared["watched"] = flower is not None
             return _Member(of, Launch.model_validate(shared | options))
 
         workers = [member(Service.MEASURE, cores=cores) for cores in self._devices]
@@ -160,14 +165,17 @@ class LocalCluster:
             member(Service.SCHEDULER, jobs_since=since),
             *workers,
         ]
+        if flower is not None:
+            self._members.append(member(Service.FLOWER, listener_fd=flower.fileno()))
         cleanup.callback(self._stop)
         # Forked together they start sooner, but `ps` cannot tell them apart.
         self._spawn([self._members] if self._temporary else [[each] for each in self._members])
         self.running = Running(
-            url=_url_of(*listener.getsockname()[:2]),
+            url=_url_of(listener),
             token=token,
             database_url=settings.database,
             broker_url=settings.broker,
+            flower_url=flower and _url_of(flower),
         )
         self.home.announce(self.running)
         cleanup.callback(self.home.withdraw)
@@ -235,6 +243,17 @@ def _signals_held() -> Iterator[None]:
             signal.raise_signal(held[0])
 
 
-def _url_of(host: str, port: int) -> str:
+def _listen_for_flower(settings: Settings) -> socket.socket:
+    """Unless a port was asked for, any will do: Flower must not keep a second cluster down."""
+    if settings.flower_port is not None:
+        return listen(settings.host, settings.flower_port, "--flower-port")
+    try:
+        return listen(settings.host, FLOWER_PORT if settings.port else 0)
+    except BadInput:
+        return listen(settings.host, 0)
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

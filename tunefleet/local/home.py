@@ -33,6 +33,7 @@ class Running(BaseModel):
     token: str
     database_url: str
     broker_url: str
+    flower_url: str | None = None
 
 
 class Home:
@@ -48,7 +49,7 @@ class Home:
             return self._settings.admin_token.get_secret_value()
         stored = self.path / "admin-token"
         if not stored.exists():
-            draft = self._write_draft(f"tf_{secrets.token_hex(24)}\n")
+            draft = self._write_draft(f"{new_token()}\n")
             # A link, so that of two processes that get here at once, both keep the first's token.
             with suppress(FileExistsError):
                 os.link(draft, stored)
@@ -142,14 +143,18 @@ class Home:
             ) from None
 
 
-def listen(host: str, port: int) -> socket.socket:
+def new_token() -> str:
+    return f"tf_{secrets.token_hex(24)}"
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=512)
     except OSError as error:
         raise BadInput(
             f"cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}); "
-            "choose another --port or --host"
+            f"choose another {flag} or --host"
         ) from None
     # Accepted sockets inherit this. Without it, each small answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,4 +1,4 @@
-"""Runs a Celery worker on one queue, and keeps its row in the database alive."""
+"""Runs a Celery worker on its queues, and keeps its row in the database alive."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ import psutil
 from celery import signals
 from celery.exceptions import SecurityWarning
 
-from tunefleet import queues
+from tunefleet import logs, queues, service
 from tunefleet.errors import Unreachable
 from tunefleet.service import Launch
 from tunefleet.settings import Settings
@@ -32,12 +32,12 @@ log = logging.getLogger(__name__)
 
 
 def new_worker(
-    launch: Launch, stage: Stage, queue: str, slots: int, device_id: int | None = None
+    launch: Launch, stage: Stage, names: list[str], slots: int, device_id: int | None = None
 ) -> Worker:
     return Worker(
         id=uuid.uuid4().hex,
         stage=stage,
-        queue=queue,
+        queues=names,
         slots=slots,
         host=socket.gethostname(),
         pid=os.getpid(),
@@ -47,15 +47,21 @@ def new_worker(
 
 
 def consume(
-    settings: Settings, worker: Worker, label: str, make_handler: Callable[[], Handler]
+    settings: Settings,
+    launch: Launch,
+    worker: Worker,
+    label: str,
+    make_handler: Callable[[], Handler],
 ) -> None:
     """`make_handler` is called once in each of Celery's pool processes."""
     app = queues.create_app(settings.broker)
+    app.conf.worker_send_task_events = launch.watched
     handler = cache(make_handler)
 
     def work(message: dict[str, Any]) -> str:
-        summary = handler()(message)
-        log.debug("batch %s of job %s: %s", message["batch"], message["job"], summary)
+        with logs.about(job=message["job"], task=message["task"], batch=message["batch"]):
+            summary = handler()(message)
+            log.info("%s", summary)
         return summary
 
     app.task(name=queues.BUILD_TASK if worker.stage == "build" else queues.MEASURE_TASK)(work)
@@ -64,12 +70,12 @@ def consume(
     heartbeat = _Heartbeat(settings, worker)
     signals.worker_ready.connect(lambda **_: heartbeat.start(), weak=False)
     signals.worker_shutting_down.connect(lambda **_: heartbeat.stopping.set(), weak=False)
-    log.info("%s takes batches from %s", label, worker.queue)
+    log.info("%s takes batches from %s", label, ", ".join(worker.queues))
     try:
         # Prefork, because the solo pool sends no heartbeats while it works.
         app.Worker(
             hostname=f"{label}.{worker.pid}@{worker.host}",
-            queues=[worker.queue],
+            queues=worker.queues,
             pool_cls="prefork",
             concurrency=worker.slots,
             without_gossip=True,
@@ -86,7 +92,7 @@ class _Heartbeat(threading.Thread):
         super().__init__(name="heartbeat", daemon=True)
         self.stopping = threading.Event()
         self._worker = worker
-        self._lease_s = settings.lease_s
+        self._settings = settings
         # Celery forks from this process, and a connection must never cross a fork.
         self._database = Database(settings.database, pooled=False)
         self._connected = threading.Lock()
@@ -98,17 +104,19 @@ class _Heartbeat(threading.Thread):
     def run(self) -> None:
         with suppress(Unreachable), self._connected, self._database.write() as session:
             for other in fleet.workers_on(session, self._worker.host):
-                if not psutil.pid_exists(other.pid):
+                # In a container that was restarted, it had this very process id.
+                if other.pid == self._worker.pid or not psutil.pid_exists(other.pid):
                     fleet.forget_worker(session, other.id)
         first = True
         while not self.stopping.is_set():
             try:
                 with self._connected, self._database.write(notify=first) as session:
-                    fleet.beat(session, self._worker, self._lease_s)
+                    fleet.beat(session, self._worker, self._settings.lease_s)
                 first = False
             except Exception as error:
                 log.warning("%s", error)
-            self.stopping.wait(self._lease_s / _BEATS_PER_LEASE)
+            service.show_alive(self._settings)
+            self.stopping.wait(self._settings.lease_s / _BEATS_PER_LEASE)
 
     def leave(self) -> None:
         self.stopping.set()

@@ -1,7 +1,12 @@
-"""Turns a child's fault into a trial's outcome and error text."""
+"""Turns a child's fault into a trial's outcome and error text, and logs outcomes."""
 
+import logging
+
+from tunefleet import logs
 from tunefleet.child.protocol import Fault
 from tunefleet.kernel import Outcome
+
+log = logging.getLogger(__name__)
 
 
 def while_building(fault: Fault, limit_s: float) -> tuple[Outcome, str]:
@@ -12,6 +17,11 @@ def while_building(fault: Fault, limit_s: float) -> tuple[Outcome, str]:
 def while_running(fault: Fault, limit_s: float) -> tuple[Outcome, str]:
     outcome: Outcome = "run_timeout" if fault.kind == "timeout" else "run_error"
     return outcome, _explain(fault, "running", limit_s, "run")
+
+
+def log_outcome(trial_id: int, outcome: Outcome, error: str | None) -> None:
+    with logs.about(trial=trial_id, outcome=outcome):
+        log.log(logging.DEBUG if outcome == "ok" else logging.INFO, "%s", error or "verified")
 
 
 def _explain(fault: Fault, activity: str, limit_s: float, prefix: str) -> str:

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from tunefleet.child.handle import Aborted, Child
 from tunefleet.child.serve import describe_error
 from tunefleet.errors import Unreachable
+from tunefleet.queues import BatchMessage
 from tunefleet_db import batches
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch, Stage
@@ -67,9 +68,11 @@ class Leaser:
         self._lease_s = lease_s
         self._children = children
 
-    def run(self, batch_id: int, work: Callable[[Lease], str]) -> str:
+    def run(self, message: BatchMessage, work: Callable[[Lease], str]) -> str:
         with self._database.write(notify=False) as session:
-            claim = batches.claim(session, batch_id, self._stage, self._worker_id, self._lease_s)
+            claim = batches.claim(
+                session, message.job, message.batch, self._stage, self._worker_id, self._lease_s
+            )
         if claim is None:
             return "nothing to do: the message was late or a duplicate"
         lease, finished = Lease(self._database, claim, self._lease_s), threading.Event()
@@ -81,7 +84,7 @@ class Leaser:
             return "dropped: the batch was cancelled, or has passed to another worker"
         except Exception as error:
             cause = describe_error(error)
-            log.error("giving batch %s back: %s", batch_id, cause)
+            log.error("giving the batch back: %s", cause)
             with suppress(batches.LeaseLost):
                 lease.write(lambda session, batch: batches.give_back(session, batch, cause))
             return f"given back: {cause}"

@@ -28,7 +28,9 @@ def main(settings: Settings, launch: service.Launch) -> None:
     if launch.supervisor_pid is not None:
         queues.check_broker(queues.create_app(settings.broker))
     app = create_app(settings, database, launch.nursery or "", Home(settings).admin_token())
-    config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2)
+    config = uvicorn.Config(
+        app, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=2
+    )
     config.load()
     _await_workers(database, launch)
     uvicorn.Server(config).run([listener])
@@ -47,4 +49,4 @@ def _await_workers(database: Database, launch: service.Launch) -> None:
 
 
 if __name__ == "__main__":
-    service.run_service(main, service.PARSING)
+    service.run_service(service.Service.API, main, service.PARSING)

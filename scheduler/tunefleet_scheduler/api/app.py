@@ -15,7 +15,7 @@ from tunefleet.errors import TunefleetError, Unreachable
 from tunefleet.settings import Settings
 from tunefleet.spec import JobSpec, describe_problem
 from tunefleet_db.engine import Database
-from tunefleet_scheduler.api import cluster_routes, job_routes
+from tunefleet_scheduler.api import cluster_routes, job_routes, metrics, upkeep_routes
 from tunefleet_scheduler.api.context import Services, require_token
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ def create_app(settings: Settings, database: Database, nursery: str, admin_token
     app = _Api(title="tunefleet", version=tunefleet.__version__, redoc_url=None)
     app.state.services = Services(settings, database, nursery, admin_token)
     app.include_router(cluster_routes.health)
-    for router in (job_routes.router, cluster_routes.router):
+    app.include_router(metrics.router, dependencies=[Depends(require_token)])
+    for router in (job_routes.router, cluster_routes.router, upkeep_routes.router):
         app.include_router(router, prefix="/v1", dependencies=[Depends(require_token)])
     for kind in (TunefleetError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_problem)

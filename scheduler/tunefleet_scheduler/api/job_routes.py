@@ -1,11 +1,12 @@
 """Routes under /v1/jobs."""
 
+import logging
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from tunefleet import documents
+from tunefleet import documents, logs
 from tunefleet.spec import parse_job
 from tunefleet.views import JobView, Page, TrialView
 from tunefleet_db import jobs, trials
@@ -23,6 +24,8 @@ _JOB_BODY = {
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
+log = logging.getLogger(__name__)
+
 
 @router.post("", status_code=201, openapi_extra=_JOB_BODY)
 async def submit_job(
@@ -39,6 +42,8 @@ async def submit_job(
         return get_job(context, submission.submit(context, spec, idempotency_key))
 
     job = await run_in_threadpool(submit)
+    with logs.about(job=job.id):
+        log.info("the job was accepted")
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 
@@ -79,4 +84,6 @@ def cancel_job(context: Context, job_id: str) -> JobView:
     """Keeps what was measured. A job that has ended stays as it is."""
     with context.database.write() as session:
         jobs.cancel(session, job_id)
+    with logs.about(job=job_id):
+        log.info("the job was told to stop")
     return get_job(context, job_id)

@@ -51,6 +51,8 @@ def trial_view(trial: Trial) -> TrialView:
             "anchor_ratio": trial.anchor_ratio if is_ok else None,
             "relative_error": trial.relative_error,
             "error": trial.error,
+            "device": trial.device_id and str(trial.device_id),
+            "withdrawn": trial.withdrawn,
             "finished_at": trial.finished_at,
         }
     )
@@ -68,11 +70,12 @@ def _task_view(session: Session, link: Link, outcomes: Counter[Outcome]) -> Task
     default_s = next((s.latency_s for s in standings if s.trial.origin == "default"), None)
     if default_s is None and (default := trials.default_of(session, link.task_id)):
         default_s = default.latency_s
+    hardware = link.task.device_class.described
     view = TaskView(
         id=str(link.task_id),
         name=link.name,
         device_class=link.task.class_name,
-        target=link.task.device_class.hardware.target,
+        target=hardware.target if hardware else {},
         weight=link.weight,
         source="default",
         file=best and f"{link.name}.so",

@@ -180,7 +180,13 @@ def _answer_from(session: Session, job: Job, earlier: Job) -> None:
     theirs = {link.task_id: link for link in earlier.links}
     for link in job.links:
         session.add_all(
-            Finalist(link_id=link.id, trial_id=f.trial_id, latency_s=f.latency_s, spread=f.spread)
+            Finalist(
+                link_id=link.id,
+                trial_id=f.trial_id,
+                latency_s=f.latency_s,
+                spread=f.spread,
+                device_id=f.device_id,
+            )
             for f in trials.finalists_of(session, theirs[link.task_id])
             if f.latency_s is not None
         )

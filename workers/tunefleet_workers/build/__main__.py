@@ -1,11 +1,9 @@
 """`tunefleet worker build`."""
 
 import math
-import os
-import platform
-import shutil
+from functools import partial
 
-from tunefleet import host, queues, service
+from tunefleet import host, linkers, queues, service
 from tunefleet.errors import BadInput
 from tunefleet.settings import Settings
 from tunefleet_db import schema
@@ -18,18 +16,16 @@ _CHILDREN_PER_SLOT = 8
 
 
 def main(settings: Settings, launch: service.Launch) -> None:
-    compilers = [os.environ.get("CXX"), os.environ.get("CC"), "g++", "gcc", "clang++", "clang"]
-    if not any(name and shutil.which(name) for name in compilers):
-        raise BadInput("linking kernels needs a C++ compiler; install g++, or set CXX")
+    found = linkers.find_linkers()
+    if not found:
+        raise BadInput("linking kernels needs a C++ compiler that works; install g++, or set CXX")
     schema.wait_until_current(Database(settings.database, pooled=False))
     children = settings.build_children or host.build_child_count()
     slots = math.ceil(children / _CHILDREN_PER_SLOT)
-    worker = consumer.new_worker(launch, "build", queues.build_queue(platform.machine()), slots)
-    nursery, worker_id = launch.nursery or "", worker.id
-    consumer.consume(
-        settings, worker, "build", lambda: Builder(settings, nursery, worker_id, children // slots)
-    )
+    worker = consumer.new_worker(launch, "build", list(map(queues.build_queue, found)), slots)
+    builder = partial(Builder, settings, launch.nursery or "", worker.id, children // slots, found)
+    consumer.consume(settings, launch, worker, f"build.{'-'.join(found)}", builder)
 
 
 if __name__ == "__main__":
-    service.run_service(main, service.BUILDING)
+    service.run_service(service.Service.BUILD, main, service.BUILDING)

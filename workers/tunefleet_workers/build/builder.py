@@ -1,12 +1,13 @@
 """Builds one batch at a time, spreading its traces over supervised children."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
-from tunefleet import steps
+from tunefleet import logs, steps
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Fault, Step
 from tunefleet.kernel import EMPTY_TRACE, Library
@@ -20,7 +21,15 @@ from tunefleet_workers.lease import Lease, Leaser
 
 
 class Builder:
-    def __init__(self, settings: Settings, nursery: str, worker_id: str, child_count: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        nursery: str,
+        worker_id: str,
+        child_count: int,
+        linkers: Mapping[str, str],
+    ) -> None:
+        self._linkers = linkers
         options = ChildOptions(settings.build_memory_mb << 20, settings.lock_dir, turn="shared")
         children = [Child(nursery, options) for _ in range(child_count)]
         self._idle: SimpleQueue[Child] = SimpleQueue()
@@ -32,17 +41,18 @@ class Builder:
 
     def __call__(self, payload: dict[str, Any]) -> str:
         message = BuildMessage.model_validate(payload)
-        return self._leaser.run(message.batch, lambda lease: self._build_batch(lease, message))
+        return self._leaser.run(message, lambda lease: self._build_batch(lease, message))
 
     def _build_batch(self, lease: Lease, message: BuildMessage) -> str:
         with self._database.read() as session:
             link = session.get_one(Batch, message.batch).link
-            limit_s = link.job.build_timeout_s
+            limit_s, hardware = link.job.build_timeout_s, link.task.device_class.hardware
             request = steps.BuildRequest(
                 session.get_one(Workload, message.workload).module_json,
-                link.task.device_class.hardware.target,
+                hardware.target,
                 EMPTY_TRACE,
                 link.task.conditions.constants,
+                self._linkers[hardware.architecture],
             )
         with ThreadPoolExecutor(self._child_count) as threads:
             pending = [
@@ -56,6 +66,10 @@ class Builder:
                     reference = self._run(steps.BUILD_REFERENCE, request, limit_s)[0].content
             builds = [future.result() for future in pending]
         lease.write(lambda session, batch: results.record_builds(session, batch, builds, reference))
+        for built in builds:
+            if built.outcome is not None:
+                faults.log_outcome(built.trial_id, built.outcome, built.error)
+        logs.add(trials=list(message.traces))
         return f"built {sum(built.binary is not None for built in builds)} of {len(builds)}"
 
     def _build_trial(

@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
+from tunefleet import logs
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions
 from tunefleet.queues import BatchMessage
@@ -15,6 +16,7 @@ from tunefleet.settings import Settings
 from tunefleet_db import batches, blobs, results, trials
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch, Task
+from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.measure import baseline, final_race
 from tunefleet_workers.measure.device import Device
@@ -52,17 +54,20 @@ class Measurer:
     def __call__(self, payload: dict[str, Any]) -> str:
         message = BatchMessage.model_validate(payload)
         work = {"trials": self._trials, "reference": self._reference, "race": self._race}
-        return self._leaser.run(message.batch, work[message.kind])
+        return self._leaser.run(message, work[message.kind])
 
     def _trials(self, lease: Lease) -> str:
-        outcomes: Counter[str] = Counter()
+        finished: list[results.Measured] = []
         while requests := self._fetch(lease).requests:
             measured = self._measure_for_a_while(requests)
             lease.write(partial(results.record_trials, device_id=self._device_id, results=measured))
-            outcomes.update(result.outcome for result in measured)
+            for result in measured:
+                faults.log_outcome(result.trial_id, result.outcome, result.error)
+            finished += measured
             if len(measured) == len(requests):
                 break
-        return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+        logs.add(trials=[result.trial_id for result in finished])
+        return _summarise(finished)
 
     def _measure_for_a_while(self, requests: dict[int, TrialRequest]) -> list[results.Measured]:
         measured, deadline = [], time.monotonic() + _WRITE_INTERVAL_S
@@ -87,7 +92,14 @@ class Measurer:
         if found.reference is None:
             error = f"the function as submitted cannot be checked: {found.default.error}"
             default = replace(found.default, samples_s=[])
-            lease.write(partial(results.record_no_reference, default=default, error=error))
+            lease.write(
+                partial(
+                    results.record_no_reference,
+                    device_id=self._device_id,
+                    default=default,
+                    error=error,
+                )
+            )
             return error
         lease.write(
             partial(
@@ -130,6 +142,13 @@ class Measurer:
                     replace(_setup(session, task), reference=reference, anchor=anchored), key
                 )
             return _Work(requests, None, None)
+
+
+def _summarise(finished: list[results.Measured]) -> str:
+    outcomes = Counter(result.outcome for result in finished)
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+    times = [result.latency_s for result in finished if result.outcome == "ok" and result.latency_s]
+    return f"{counts}; fastest {min(times) * 1e6:,.1f} µs" if times else counts
 
 
 def _setup(session: Session, task: Task) -> Setup:

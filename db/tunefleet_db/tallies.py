@@ -1,0 +1,48 @@
+"""Counters that only grow, whichever service counts and whatever rows are deleted later."""
+
+import json
+from collections import defaultdict
+from typing import Literal
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from tunefleet_db.columns import upsert
+from tunefleet_db.models import Tally
+
+Name = Literal[
+    "trials", "stage_runs", "stage_s", "queue_waits", "queue_wait_s", "device_s", "lease_expiries"
+]
+Labels = tuple[str, ...]
+
+
+def add(session: Session, name: Name, *labels: str, amount: float = 1) -> None:
+    """It counts if, and when, the transaction commits."""
+    session.info.setdefault("tallies", defaultdict(float))[name, json.dumps(labels)] += amount
+
+
+def add_stage(session: Session, stage: str, class_name: str, seconds: float) -> None:
+    add(session, "stage_runs", stage, class_name)
+    add(session, "stage_s", stage, class_name, amount=seconds)
+
+
+def store(session: Session) -> None:
+    """Every worker writes these rows. Locked last and in order, they cannot cause a deadlock."""
+    if not (pending := session.info.pop("tallies", None)):
+        return
+    session.flush()
+    rows = [
+        {"name": n, "labels": labels, "value": pending[n, labels]} for n, labels in sorted(pending)
+    ]
+    statement = upsert(session, Tally).values(rows)
+    session.execute(
+        statement.on_conflict_do_update(
+            index_elements=[Tally.name, Tally.labels],
+            set_={"value": Tally.value + statement.excluded.value},
+        )
+    )
+
+
+def totals(session: Session, name: Name) -> dict[Labels, float]:
+    rows = session.scalars(select(Tally).filter_by(name=name).order_by(Tally.labels))
+    return {tuple(json.loads(row.labels)): row.value for row in rows}

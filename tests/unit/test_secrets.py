@@ -1,0 +1,38 @@
+import pytest
+
+from tunefleet.errors import BadInput
+from tunefleet.local import stack_secrets
+from tunefleet.settings import load_settings
+
+
+def contents(folder):
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+def test_secrets_are_generated_once_and_differ_between_stacks(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    for folder in (first, second):
+        folder.mkdir()
+        stack_secrets.create(folder)
+    before = contents(first)
+    (first / "redis.conf").unlink()
+
+    stack_secrets.create(first)
+
+    assert contents(first) == before
+    assert not set(before.values()) & set(contents(second).values())
+
+
+def test_settings_come_from_the_folder_unless_the_environment_has_them(tmp_path, monkeypatch):
+    stack_secrets.create(tmp_path)
+    monkeypatch.setenv("TUNEFLEET_SECRETS_DIR", str(tmp_path))
+    monkeypatch.setenv("TUNEFLEET_ADMIN_TOKEN", "")
+    stored = contents(tmp_path)
+
+    assert stored["postgres_password"].strip() in load_settings().database
+    assert load_settings().admin_token.get_secret_value() == stored["tunefleet_admin_token"].strip()
+    monkeypatch.setenv("TUNEFLEET_ADMIN_TOKEN", "mine")
+    assert load_settings().admin_token.get_secret_value() == "mine"
+    monkeypatch.setenv("TUNEFLEET_SECRETS_DIR", str(tmp_path / "missing"))
+    with pytest.raises(BadInput, match="TUNEFLEET_SECRETS_DIR"):
+        load_settings()

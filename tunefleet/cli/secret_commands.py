@@ -1,0 +1,47 @@
+"""Commands for the admin token, and for the Compose stack's secrets."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunefleet.errors import BadInput
+from tunefleet.local import stack_secrets
+from tunefleet.local.home import Home
+from tunefleet.settings import load_settings
+
+commands = typer.Typer()
+token_commands = typer.Typer(no_args_is_help=True, help="The admin token.")
+secrets_commands = typer.Typer(no_args_is_help=True, help="The Compose stack's secrets.")
+commands.add_typer(token_commands, name="token")
+commands.add_typer(secrets_commands, name="secrets")
+
+
+@token_commands.command()
+def show() -> None:
+    """Print the admin token of the cluster on this host."""
+    home = Home(load_settings())
+    running = home.running()
+    print(running.token if running else home.admin_token())
+
+
+@secrets_commands.command()
+def create() -> None:
+    """Generate those that are missing from TUNEFLEET_SECRETS_DIR."""
+    stack_secrets.create(_folder())
+
+
+@secrets_commands.command("show")
+def show_addresses(
+    address: Annotated[str, typer.Argument(help="This host, as the other machine reaches it.")],
+) -> None:
+    """Print the settings with which another machine joins the stack."""
+    host = f"[{address}]" if address.count(":") > 1 and "[" not in address else address
+    for name, url in stack_secrets.addresses(_folder(), host, host).items():
+        print(f"{name}={url}")
+
+
+def _folder() -> Path:
+    if (folder := load_settings().secrets_dir) is None:
+        raise BadInput("TUNEFLEET_SECRETS_DIR is not set; run this in the Compose stack")
+    return folder

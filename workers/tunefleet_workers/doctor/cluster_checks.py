@@ -1,0 +1,97 @@
+"""Whether the database, the broker, the workers and the API are there. Nothing is written."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunefleet import linkers, queues
+from tunefleet.connection import Connection
+from tunefleet.errors import TunefleetError
+from tunefleet.settings import Settings
+from tunefleet_db import fleet, schema
+from tunefleet_db.engine import Database, parse_url
+from tunefleet_db.models import DeviceClass
+from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
+
+
+def check_cluster(settings: Settings) -> Iterator[Finding]:
+    finding, database = _database(settings)
+    yield finding
+    yield _broker(settings)
+    if database is not None:
+        yield from _devices(database, is_embedded=settings.database_url is None)
+    if settings.server is not None:
+        yield _server(settings.server, settings)
+
+
+def _database(settings: Settings) -> tuple[Finding, Database | None]:
+    """The database too, if its rows can be read."""
+    try:
+        url = parse_url(settings.database)
+        if url.get_backend_name() == "sqlite" and not Path(url.database or "").exists():
+            return ok("database", f"the first run will create {url.database}"), None
+        database = Database(settings.database, pooled=False)
+        if schema.is_current(database):
+            revision = schema.current_revision(database)
+            return ok("database", f"{database.address} has schema {revision}"), database
+    except TunefleetError as error:
+        return failed("database", error), None
+    if settings.database_url is None:
+        return ok("database", f"the next run will upgrade {url.database}"), None
+    remedy = "run `tunefleet migrate`"
+    return failed("database", f"{database.address} has an old schema, or none; {remedy}"), None
+
+
+def _broker(settings: Settings) -> Finding:
+    try:
+        app = queues.create_app(settings.broker)
+        if not settings.broker.startswith("file://"):
+            queues.check_broker(app)
+            return ok("broker", f"{queues.address_of(app)} answers")
+    except TunefleetError as error:
+        return failed("broker", error)
+    if settings.database.startswith("postgres"):
+        return warning(
+            "broker",
+            "it is a folder, which no other machine can reach; set TUNEFLEET_BROKER_URL to Redis",
+        )
+    return ok("broker", f"the folder {settings.broker.removeprefix('file://')}")
+
+
+def _devices(database: Database, is_embedded: bool) -> Iterator[Finding]:
+    with database.read() as session:
+        slots, classes = fleet.live_slots(session), fleet.device_classes(session)
+        findings = [_device_class(known, slots) for known in classes]
+    if is_embedded and not slots:
+        yield ok("devices", "no cluster is running; `tune` and `up` start one on these cores")
+        return
+    yield from findings
+    if not any(slots[queues.measure_queue(known.name)] for known in classes):
+        yield failed("devices", "none is live; run `tunefleet worker measure --device cpu`")
+
+
+def _device_class(known: DeviceClass, slots: Counter[str]) -> Finding:
+    if not (devices := slots[queues.measure_queue(known.name)]):
+        return warning(
+            "devices",
+            f"{known.name} has no live worker, so its jobs wait; on such a device, "
+            f"run `tunefleet worker measure --class {known.name}`",
+        )
+    architecture = known.hardware.architecture
+    if not slots[queues.build_queue(architecture)]:
+        return failed(
+            "devices",
+            f"no build worker links for {known.name}, which is {architecture}; run "
+            f"`tunefleet worker build` (for that here, {linkers.install_advice(architecture)})",
+        )
+    return ok("devices", f"{known.name} has {devices} live, and a build worker")
+
+
+def _server(url: str, settings: Settings) -> Finding:
+    token = settings.token or settings.admin_token
+    try:
+        with Connection(url, token.get_secret_value() if token else None) as connection:
+            next(connection.operators())
+    except TunefleetError as error:
+        return failed("server", error)
+    return ok("server", "it answers, and accepts the token")

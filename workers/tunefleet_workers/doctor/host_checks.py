@@ -1,0 +1,80 @@
+"""Whether this host can build and time kernels."""
+
+import platform
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+
+from tunefleet import host, linkers, processes
+from tunefleet.child.core_lock import CoreLock
+from tunefleet.errors import BadInput
+from tunefleet.settings import Settings
+from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
+
+_TVM_PACKAGES = ("apache-tvm", "apache-tvm-ffi")
+_SELF_TEST_LIMIT_S = 120
+
+
+def check_host(settings: Settings) -> Iterator[Finding]:
+    found = linkers.find_linkers()
+    native = found.get(platform.machine())
+    fault = _self_test(native)
+    # If only the linked kernel fails, TVM is not to blame.
+    tvm_fault = fault and (_self_test(None) if native else fault)
+    yield _tvm(tvm_fault)
+    if native is None:
+        advice = linkers.install_advice(platform.machine())
+        yield failed("compiler", f"nothing here links kernels for {platform.machine()}; {advice}")
+    elif fault and not tvm_fault:
+        yield failed(
+            "compiler",
+            f"a kernel linked by {native} does not load ({fault}); if {tempfile.gettempdir()} "
+            "is mounted noexec, set TMPDIR to a folder that is not",
+        )
+    else:
+        yield ok("compiler", ", ".join(f"{name} links for {kind}" for kind, name in found.items()))
+    yield _cores(settings)
+
+
+def _tvm(fault: str | None) -> Finding:
+    pins = [r for r in metadata.requires("tunefleet") or () if r.split("==")[0] in _TVM_PACKAGES]
+    installed = [f"{name}=={_version_of(name)}" for name in _TVM_PACKAGES]
+    remedy = f"run `pip install --force-reinstall --no-deps {' '.join(pins)}`"
+    if set(installed) != set(pins):
+        return failed("tvm", f"this has {' and '.join(installed)}; {remedy}")
+    if fault:
+        return failed("tvm", f"it cannot build and run a kernel ({fault}); {remedy}")
+    return ok("tvm", f"{_version_of(_TVM_PACKAGES[0])} builds and runs a kernel")
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "none"
+
+
+def _self_test(linker: str | None) -> str | None:
+    """What went wrong, if anything."""
+    command = processes.python_module("tunefleet.compiler.self_test", *filter(None, [linker]))
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_SELF_TEST_LIMIT_S)
+    except subprocess.TimeoutExpired:
+        return f"no result in {_SELF_TEST_LIMIT_S} s"
+    if done.returncode < 0:
+        return f"it crashed with {signal.Signals(-done.returncode).name}"
+    return (done.stderr.strip().splitlines() or ["no message"])[-1] if done.returncode else None
+
+
+def _cores(settings: Settings) -> Finding:
+    try:
+        cores = host.device_cores(settings.cores)
+        CoreLock(settings.lock_dir)
+    except BadInput as error:
+        return failed("cores", error)
+    if advice := host.shared_cores_warning():
+        return warning("cores", advice)
+    children = settings.build_children or host.build_child_count()
+    return ok("cores", f"{host.format_cores(cores)} would time kernels; {children} builds at once")
