@@ -43,6 +43,7 @@ class _Loops:
     panels: Any
     reduction_block: Any | None
     tiles: list[Any]
+    vector_tiles: Any
     reduction: list[Any]
     unrolled: list[Any]
     vector: Any
@@ -91,11 +92,19 @@ class _Scheduler:
             self._shape_copy(read, handle, placement)
         first = loops.reduction[0] if loops.reduction_block is None else loops.reduction_block
         init = schedule.decompose_reduction(self.handle, first)
+        if loops.reduction_block is not None and tiling.vector_tiles_first:
+            self._clear_by_rows(init, loops)
         if tiling.dot > 1:
             self._vectorize_tile(schedule.get_loops(init)[-1])
             vectors, lanes = schedule.split(loops.vector, [None, dot_products.DOT_LANES])
             schedule.unroll(vectors)
             dot_products.tensorize(schedule, lanes)
+
+    def _clear_by_rows(self, init: Any, loops: _Loops) -> None:
+        """LLVM unrolls a panel's columns into thousands of stores, which take seconds to emit."""
+        tiles = list(self.schedule.get_loops(init)[1 : 1 + len(loops.tiles)])
+        vector_tiles = tiles.pop([t.same_as(loops.vector_tiles) for t in loops.tiles].index(True))
+        self.schedule.reorder(*tiles, vector_tiles)
 
     def _pad(self) -> None:
         """`pad_einsum` takes only plain indices, so a window hides behind a copy meanwhile."""
@@ -165,7 +174,8 @@ class _Scheduler:
         *tile_rows, vector = level(2, vector_first=False)
         schedule.reorder(*panels, *blocks, *tiles, *steps, *tile_rows, vector, *within_lane)
         fused = rewrite.fuse(schedule, panels)
-        return _Loops(fused, next(iter(blocks), None), tiles, steps, unrolled + tile_rows, vector)
+        block, vector_tiles = next(iter(blocks), None), split[vector_axis][1]
+        return _Loops(fused, block, tiles, vector_tiles, steps, unrolled + tile_rows, vector)
 
     def _unroll_reduction(self, reduction: dict[int, Any]) -> tuple[list[Any], list[Any]]:
         """The reduction's loops in order, and those among them to unroll."""
