@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-compose test-kubernetes lint bench
 
 setup: .venv/.installed
 
@@ -17,6 +17,14 @@ demo: setup
 test: setup
 	tests/install-services
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+# Needs only Docker, curl and Python.
+test-compose:
+	$(PYTHON) -m tests.deployment.check_compose
+
+test-kubernetes: setup
+	tests/install-services kubernetes
+	$(BIN)/pytest tests/deployment/check_kubernetes.py
 
 lint: setup
 	$(BIN)/ruff check .
