@@ -9,15 +9,16 @@ import httpx
 from pydantic import BaseModel
 
 from tunefleet import errors
+from tunefleet.access import TokenSpec
 from tunefleet.catalog import Operator
 from tunefleet.spec import JobSpec
-from tunefleet.views import DeviceView, JobView, Pruned, Upload, Withdrawal
+from tunefleet.views import DeviceView, JobView, NewToken, Pruned, TokenView, Upload, Withdrawal
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
 _ERRORS: dict[int, type[errors.TunefleetError]] = {
     401: errors.TokenRefused,
-    403: errors.TokenRefused,
+    403: errors.Forbidden,
     404: errors.NotFound,
     409: errors.Conflict,
     502: errors.Unreachable,
@@ -99,6 +100,15 @@ class Connection:
     def operators(self) -> Iterator[Operator]:
         return self._list(Operator, "/v1/operators")
 
+    def tokens(self) -> Iterator[TokenView]:
+        return self._list(TokenView, "/v1/tokens")
+
+    def create_token(self, spec: TokenSpec) -> NewToken:
+        return self._get(NewToken, "POST", "/v1/tokens", json=spec.model_dump())
+
+    def revoke_token(self, name: str) -> None:
+        self._request("DELETE", _path("token", name, "token list"))
+
     def _list(self, model: type[_Model], path: str, page_size: int = 500) -> Iterator[_Model]:
         query: dict[str, object] = {"limit": page_size}
         while True:
@@ -143,6 +153,10 @@ class _AnyPage(BaseModel):
 
 
 def _job_path(job_id: str) -> str:
-    if not job_id.strip(". "):
-        raise errors.NotFound(f"there is no job {job_id!r}; `tunefleet jobs` lists them")
-    return f"/v1/jobs/{quote(job_id.strip(), safe='')}"
+    return _path("job", job_id, "jobs")
+
+
+def _path(kind: str, name: str, listing: str) -> str:
+    if not name.strip(". "):
+        raise errors.NotFound(f"there is no {kind} {name!r}; `tunefleet {listing}` lists them")
+    return f"/v1/{kind}s/{quote(name.strip(), safe='')}"

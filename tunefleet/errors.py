@@ -42,6 +42,12 @@ class TokenRefused(TunefleetError):
     http_status = 401
 
 
+class Forbidden(TokenRefused):
+    """The token is valid, but its scopes do not reach that far."""
+
+    http_status = 403
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The remedy for a name that is not among the known ones."""
     names = list(known)

@@ -25,6 +25,7 @@ MAX_TASKS = 1000
 MAX_TENSOR_BYTES = 8 << 30
 
 _T = TypeVar("_T")
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def _printable(text: str) -> str:
@@ -61,7 +62,7 @@ DimValues = Annotated[
 ]
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -74,12 +75,12 @@ class _Strict(BaseModel):
         return data
 
 
-class ToleranceSpec(_Strict):
+class ToleranceSpec(Strict):
     rtol: Number[float] | None = Field(None, ge=0)
     atol: Number[float] = Field(0, ge=0)
 
 
-class WorkloadSpec(_Strict):
+class WorkloadSpec(Strict):
     """Exactly one of `op`, `tvmscript` and `ir_json`."""
 
     op: Label | None = None
@@ -97,6 +98,11 @@ class WorkloadSpec(_Strict):
     )
     constants: list[Label] = Field([], description="Parameters that may be packed ahead of time.")
     traces: list[TraceJson] = Field([], description="Your own schedules, measured first.")
+
+    @property
+    def is_code(self) -> bool:
+        """Scripts are run as Python, and TIR and traces can call any C function."""
+        return self.op is None or bool(self.traces)
 
     @field_validator("input_ranges")
     @classmethod
@@ -129,7 +135,7 @@ class WorkloadSpec(_Strict):
         return self
 
 
-class JobSpec(_Strict):
+class JobSpec(Strict):
     workloads: list[WorkloadSpec] = Field(min_length=1, max_length=MAX_TASKS)
     device: Label = "cpu"
     trials: Number[int] | None = Field(None, ge=1, le=100_000_000)
@@ -147,8 +153,12 @@ class JobSpec(_Strict):
 def parse_job(data: object) -> JobSpec:
     if not isinstance(data, Mapping):
         raise BadInput('a job is an object with a "workloads" list')
+    return parse(JobSpec, data)
+
+
+def parse(model: type[_Model], data: object) -> _Model:
     try:
-        return JobSpec.model_validate(data)
+        return model.model_validate(data)
     except ValidationError as error:
         raise BadInput("; ".join(map(describe_problem, error.errors()[:5]))) from None
 

@@ -52,7 +52,8 @@ def random_array(argument: Argument, seed: int, low: float, high: float) -> Arra
 def read_samples(content: bytes, label: str) -> dict[str, Array]:
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive.files}
+            # A member that is no array comes back as bytes, which `view` refuses.
+            return {name: archive[name].view() for name in archive.files}
     except Exception:
         raise BadInput(
             f"{label}: the inputs are not a whole .npz file of numeric arrays; "
@@ -60,7 +61,9 @@ def read_samples(content: bytes, label: str) -> dict[str, Array]:
         ) from None
 
 
-def match_samples(signature: Signature, samples: Mapping[str, Array], label: str) -> dict[int, str]:
+def match_samples(
+    signature: Signature, samples: Mapping[str, Array], label: str, may_guard: bool = True
+) -> dict[int, str]:
     """Which sample each parameter takes, by position."""
     matched = {}
     for position, argument in enumerate(signature.arguments):
@@ -72,13 +75,16 @@ def match_samples(signature: Signature, samples: Mapping[str, Array], label: str
         if sample.dtype.kind not in ("biuf" if argument.dtype in dtypes.FLOATS else "biu"):
             raise BadInput(f"{where} holds {sample.dtype}; give {argument.dtype} values")
         if argument.dtype in dtypes.INTEGERS:
-            _check_integers(argument, int(sample.min()), int(sample.max()), where)
+            _check_integers(argument, int(sample.min()), int(sample.max()), where, may_guard)
         matched[position] = argument.name
     return matched
 
 
 def match_ranges(
-    signature: Signature, ranges: Mapping[str, tuple[float, float]], label: str
+    signature: Signature,
+    ranges: Mapping[str, tuple[float, float]],
+    label: str,
+    may_guard: bool = True,
 ) -> dict[int, tuple[float, float]]:
     matched = {}
     for position, argument in enumerate(signature.arguments):
@@ -89,15 +95,19 @@ def match_ranges(
             where = f"{label}: the range of '{argument.name}'"
             if math.ceil(low) >= high:
                 raise BadInput(f"{where} holds no whole number; widen it")
-            _check_integers(argument, math.ceil(low), math.ceil(high) - 1, where)
+            _check_integers(argument, math.ceil(low), math.ceil(high) - 1, where, may_guard)
     return matched
 
 
-def _check_integers(argument: Argument, lowest: int, highest: int, where: str) -> None:
+def _check_integers(
+    argument: Argument, lowest: int, highest: int, where: str, may_guard: bool
+) -> None:
+    """`may_guard` is for a user's function, which may test an index such as -1 before using it."""
     limits = np.iinfo(argument.dtype)
     if lowest < limits.min or highest > limits.max:
         raise BadInput(f"{where} runs from {lowest} to {highest}; keep it within {argument.dtype}")
-    # A guarded index, such as -1 for padding, is the function's own business.
+    if argument.index_limit is not None and lowest < 0 and not may_guard:
+        raise BadInput(f"{where} goes down to {lowest}, but it is an index; keep it at 0 or more")
     if argument.index_limit is not None and highest >= argument.index_limit:
         raise BadInput(
             f"{where} reaches {highest}, but it indexes {argument.index_limit} rows; "

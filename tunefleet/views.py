@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
+from tunefleet.access import Scope
 from tunefleet.kernel import Outcome, TraceJson
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -45,6 +46,7 @@ class TaskView(BaseModel):
 class JobView(BaseModel):
     id: str
     name: str
+    token_name: str | None = None
     spec: dict[str, Any]
     state: JobState
     created_at: datetime
@@ -90,6 +92,19 @@ class DeviceView(BaseModel):
     target: dict[str, Any]
     state: Literal["idle", "busy", "offline"]
     last_seen_at: datetime
+
+
+class TokenView(BaseModel):
+    id: str
+    name: str
+    scopes: list[Scope]
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class NewToken(TokenView):
+    token: str
+    """Shown only this once."""
 
 
 class Upload(BaseModel):

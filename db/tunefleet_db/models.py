@@ -18,6 +18,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+from tunefleet.access import ADMIN_NAME, Scope
 from tunefleet.kernel import Conditions, Hardware, Outcome, Signature, Tolerance, TraceJson
 from tunefleet.queues import BatchKind
 from tunefleet.spec import JobSpec
@@ -185,6 +186,7 @@ class Job(Row):
     """The order of submission."""
     id: Mapped[str] = mapped_column(unique=True)
     name: Mapped[str]
+    token_name: Mapped[str] = mapped_column(server_default=ADMIN_NAME)
     spec: Mapped[JobSpec] = mapped_column(Document(JobSpec), deferred=True)
     idempotency_key: Mapped[str | None] = mapped_column(unique=True)
     task_set: Mapped[str] = mapped_column(index=True)
@@ -401,3 +403,16 @@ class Tally(Row):
     labels: Mapped[str] = mapped_column(primary_key=True)
     """A JSON list."""
     value: Mapped[float]
+
+
+class Token(Row):
+    """The row stays after a revocation, so that its name never comes to mean someone else."""
+
+    __tablename__ = "tokens"
+
+    id: Mapped[int] = mapped_column(RowId, primary_key=True)
+    name: Mapped[str] = mapped_column(unique=True)
+    digest: Mapped[str] = mapped_column(unique=True)
+    scopes: Mapped[list[Scope]] = mapped_column(JSON)
+    created_at: Mapped[datetime]
+    revoked_at: Mapped[datetime | None]

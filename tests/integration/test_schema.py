@@ -11,7 +11,7 @@ from tests.support.servers import free_port
 from tunefleet.errors import Conflict, Unreachable
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Finalist, Row
+from tunefleet_db.models import Finalist, Job, Row
 
 
 def test_the_migrations_produce_the_declared_schema(database):
@@ -58,6 +58,7 @@ def test_an_upgrade_keeps_the_rows_and_finds_their_devices(empty_database):
         trial = finalist.trial
         assert (trial.latency_s, trial.device_id, trial.withdrawn) == (0.5, 7, False)
         assert (finalist.latency_s, finalist.device_id) == (0.4, 8)
+        assert session.get_one(Job, 1).token_name == "admin"
 
 
 def test_a_newer_schema_is_left_alone(database):

@@ -52,6 +52,10 @@ def duration(seconds: float | None) -> str:
     return f"{seconds / size:.3g} {unit}" if seconds < 100 else f"{seconds:.0f} s"
 
 
+def moment(at: datetime | None) -> str:
+    return "-" if at is None else f"{at.astimezone():%F %R}"
+
+
 def speed_up(task: TaskView) -> str:
     if not task.default_latency_s or not task.best_latency_s:
         return "-"

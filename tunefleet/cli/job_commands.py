@@ -39,10 +39,18 @@ def jobs(
         print("No jobs yet. Try: tunefleet submit matmul:m=512,n=512,k=512")
     else:
         rows = (
-            (j.id, j.name, j.state, len(j.tasks), j.trials, f"{j.created_at.astimezone():%F %R}")
+            (
+                j.id,
+                j.name,
+                j.state,
+                len(j.tasks),
+                j.trials,
+                display.moment(j.created_at),
+                j.token_name,
+            )
             for j in found
         )
-        headers = ("job", "name", "state", "tasks", "trials", "created")
+        headers = ("job", "name", "state", "tasks", "trials", "created", "token")
         display.console().print(display.table(headers, rows))
 
 

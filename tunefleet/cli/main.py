@@ -12,6 +12,7 @@ from tunefleet.cli import (
     job_commands,
     secret_commands,
     service_commands,
+    token_commands,
     tuning_commands,
     upkeep_commands,
 )
@@ -27,7 +28,8 @@ app.add_typer(tuning_commands.commands)
 app.add_typer(job_commands.commands)
 app.add_typer(upkeep_commands.commands)
 app.add_typer(service_commands.commands)
-app.add_typer(secret_commands.commands)
+app.add_typer(token_commands.commands, name="token")
+app.add_typer(secret_commands.commands, name="secrets")
 
 
 def _print_version(wanted: bool) -> None:

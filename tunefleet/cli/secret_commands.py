@@ -1,4 +1,4 @@
-"""Commands for the admin token, and for the Compose stack's secrets."""
+"""`tunefleet secrets`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,31 +7,18 @@ import typer
 
 from tunefleet.errors import BadInput
 from tunefleet.local import stack_secrets
-from tunefleet.local.home import Home
 from tunefleet.settings import load_settings
 
-commands = typer.Typer()
-token_commands = typer.Typer(no_args_is_help=True, help="The admin token.")
-secrets_commands = typer.Typer(no_args_is_help=True, help="The Compose stack's secrets.")
-commands.add_typer(token_commands, name="token")
-commands.add_typer(secrets_commands, name="secrets")
+commands = typer.Typer(no_args_is_help=True, help="The Compose stack's secrets.")
 
 
-@token_commands.command()
-def show() -> None:
-    """Print the admin token of the cluster on this host."""
-    home = Home(load_settings())
-    running = home.running()
-    print(running.token if running else home.admin_token())
-
-
-@secrets_commands.command()
+@commands.command()
 def create() -> None:
     """Generate those that are missing from TUNEFLEET_SECRETS_DIR."""
     stack_secrets.create(_folder())
 
 
-@secrets_commands.command("show")
+@commands.command("show")
 def show_addresses(
     address: Annotated[str, typer.Argument(help="This host, as the other machine reaches it.")],
 ) -> None:

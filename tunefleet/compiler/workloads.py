@@ -21,7 +21,7 @@ from tunefleet.steps import Match, MatchRequest, Parsed, ParsedFunction, ParseRe
 def parse_workload(request: ParseRequest) -> Parsed:
     workload = request.workload
     samples = tensors.read_samples(request.samples, request.label) if request.samples else {}
-    parsed = []
+    parsed, may_guard = [], workload.op is None
     for name, function in _functions(workload, request.label):
         label = request.label if name == request.label else f"{request.label}, function '{name}'"
         for dims in _bindings(function, workload.dims, label):
@@ -36,8 +36,8 @@ def parse_workload(request: ParseRequest) -> Parsed:
                     family=_family(module, signature),
                     tvm_version=tvm.__version__,
                     signature=signature,
-                    sample_names=tensors.match_samples(signature, samples, label),
-                    ranges=tensors.match_ranges(signature, workload.input_ranges, label),
+                    sample_names=tensors.match_samples(signature, samples, label, may_guard),
+                    ranges=tensors.match_ranges(signature, workload.input_ranges, label, may_guard),
                     constants=_constants(signature, workload.constants, label),
                 )
             )

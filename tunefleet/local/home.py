@@ -12,6 +12,7 @@ from typing import IO
 
 from pydantic import BaseModel
 
+from tunefleet.access import new_token
 from tunefleet.errors import BadInput, Conflict
 from tunefleet.settings import Settings
 
@@ -141,10 +142,6 @@ class Home:
             raise BadInput(
                 f"{self.path} cannot be used ({error.strerror}); set another TUNEFLEET_HOME"
             ) from None
-
-
-def new_token() -> str:
-    return f"tf_{secrets.token_hex(24)}"
 
 
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:

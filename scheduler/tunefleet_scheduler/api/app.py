@@ -11,22 +11,32 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 import tunefleet
+from tunefleet.access import TokenSpec
 from tunefleet.errors import TunefleetError, Unreachable
 from tunefleet.settings import Settings
 from tunefleet.spec import JobSpec, describe_problem
 from tunefleet_db.engine import Database
-from tunefleet_scheduler.api import cluster_routes, job_routes, metrics, upkeep_routes
-from tunefleet_scheduler.api.context import Services, require_token
+from tunefleet_scheduler.api import (
+    callers,
+    cluster_routes,
+    job_routes,
+    metrics,
+    token_routes,
+    upkeep_routes,
+)
+from tunefleet_scheduler.api.context import Services
 
 log = logging.getLogger(__name__)
 
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """The job's schema is added by hand, because its route reads the body itself."""
+        """Requests' schemas are added by hand, because their routes read the body themselves."""
         description = super().openapi()
-        job = JobSpec.model_json_schema(ref_template="#/components/schemas/{model}")
-        description["components"]["schemas"] |= {**job.pop("$defs"), "JobSpec": job}
+        for model in (JobSpec, TokenSpec):
+            schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+            description["components"]["schemas"] |= schema.pop("$defs", {})
+            description["components"]["schemas"][model.__name__] = schema
         return description
 
 
@@ -34,9 +44,11 @@ def create_app(settings: Settings, database: Database, nursery: str, admin_token
     app = _Api(title="tunefleet", version=tunefleet.__version__, redoc_url=None)
     app.state.services = Services(settings, database, nursery, admin_token)
     app.include_router(cluster_routes.health)
-    app.include_router(metrics.router, dependencies=[Depends(require_token)])
-    for router in (job_routes.router, cluster_routes.router, upkeep_routes.router):
-        app.include_router(router, prefix="/v1", dependencies=[Depends(require_token)])
+    # Every scope may read. A route that changes anything asks for more itself.
+    any_token = [Depends(callers.identify)]
+    app.include_router(metrics.router, dependencies=any_token)
+    for routes in (job_routes, cluster_routes, upkeep_routes, token_routes):
+        app.include_router(routes.router, prefix="/v1", dependencies=any_token)
     for kind in (TunefleetError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_problem)
     return app

@@ -1,6 +1,6 @@
 """Routes for everything but jobs: health, devices, operators and uploads."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
 
 from tunefleet import catalog
@@ -8,6 +8,7 @@ from tunefleet.errors import BadInput, Unreachable
 from tunefleet.views import DeviceView, Page, Upload
 from tunefleet_db import blobs, fleet, schema
 from tunefleet_db.models import Device
+from tunefleet_scheduler.api import callers
 from tunefleet_scheduler.api.context import Context, Paged, read_body
 
 MAX_UPLOAD_BYTES = 512 << 20
@@ -58,7 +59,7 @@ async def list_operators(paging: Paged) -> Page[catalog.Operator]:
     return paging.page(numbered, lambda row: row[0], lambda row: row[1])
 
 
-@router.post("/uploads", status_code=201)
+@router.post("/uploads", status_code=201, dependencies=[Depends(callers.submitter)])
 async def upload(context: Context, request: Request) -> Upload:
     """The body is the file itself. Its id is the SHA-256 of its content."""
     content = await read_body(request, MAX_UPLOAD_BYTES)

@@ -1,16 +1,14 @@
-"""What routes depend on: the database, children, the token check, paging and request bodies."""
+"""What routes depend on: the database, children, paging and request bodies."""
 
-import hmac
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions
-from tunefleet.errors import TokenRefused, TooLarge
+from tunefleet.errors import TooLarge
 from tunefleet.settings import Settings
 from tunefleet.views import Item, Page
 from tunefleet_db.engine import Database
@@ -18,7 +16,6 @@ from tunefleet_db.engine import Database
 _CHILD_MEMORY_BYTES = 4 << 30
 
 _Row = TypeVar("_Row")
-_bearer = HTTPBearer(auto_error=False)
 
 
 @dataclass(frozen=True)
@@ -39,19 +36,6 @@ async def _services(request: Request) -> Services:
 
 
 Context = Annotated[Services, Depends(_services)]
-
-
-async def require_token(
-    context: Context, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
-) -> None:
-    remedy = "`tunefleet token show` on the server prints it"
-    if given is None:
-        raise TokenRefused(
-            "no token was sent; set TUNEFLEET_TOKEN, "
-            f"or send 'Authorization: Bearer TOKEN' ({remedy})"
-        )
-    if not hmac.compare_digest(given.credentials.encode(), context.admin_token.encode()):
-        raise TokenRefused(f"the token was refused; set TUNEFLEET_TOKEN to a valid one ({remedy})")
 
 
 @dataclass(frozen=True)
@@ -81,3 +65,9 @@ async def read_body(request: Request, limit_bytes: int) -> bytes:
         if len(body) > limit_bytes:
             raise refusal
     return bytes(body)
+
+
+def json_body(schema: str) -> dict[str, object]:
+    """For the description of a route that reads its own body, after the token's check."""
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema}"}}}
+    return {"requestBody": {"required": True, "content": content}}

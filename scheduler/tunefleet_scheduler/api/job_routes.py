@@ -11,25 +11,20 @@ from tunefleet.spec import parse_job
 from tunefleet.views import JobView, Page, TrialView
 from tunefleet_db import jobs, trials
 from tunefleet_scheduler.api import export, presentation, submission
-from tunefleet_scheduler.api.context import Context, Paged, read_body
+from tunefleet_scheduler.api.callers import Submitter
+from tunefleet_scheduler.api.context import Context, Paged, json_body, read_body
 
 MAX_JOB_BYTES = 64 << 20
-
-_JOB_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/JobSpec"}}},
-    }
-}
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 log = logging.getLogger(__name__)
 
 
-@router.post("", status_code=201, openapi_extra=_JOB_BODY)
+@router.post("", status_code=201, openapi_extra=json_body("JobSpec"))
 async def submit_job(
     context: Context,
+    caller: Submitter,
     request: Request,
     response: Response,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
@@ -39,10 +34,12 @@ async def submit_job(
 
     def submit() -> JobView:
         spec = parse_job(documents.read_json(documents.decode(body, "the job"), "the job"))
-        return get_job(context, submission.submit(context, spec, idempotency_key))
+        if any(workload.is_code for workload in spec.workloads):
+            caller.require("code", "sending TVMScript, IR JSON or traces")
+        return get_job(context, submission.submit(context, spec, caller.name, idempotency_key))
 
     job = await run_in_threadpool(submit)
-    with logs.about(job=job.id):
+    with logs.about(job=job.id, token=caller.name):
         log.info("the job was accepted")
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
@@ -80,10 +77,11 @@ def export_job(context: Context, job_id: str) -> Response:
 
 
 @router.post("/{job_id}/cancel")
-def cancel_job(context: Context, job_id: str) -> JobView:
+def cancel_job(context: Context, caller: Submitter, job_id: str) -> JobView:
     """Keeps what was measured. A job that has ended stays as it is."""
     with context.database.write() as session:
+        caller.require_control_of(jobs.find(session, job_id, lock=True))
         jobs.cancel(session, job_id)
-    with logs.about(job=job_id):
+    with logs.about(job=job_id, token=caller.name):
         log.info("the job was told to stop")
     return get_job(context, job_id)

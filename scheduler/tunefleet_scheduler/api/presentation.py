@@ -21,6 +21,7 @@ def job_view(session: Session, job: Job) -> JobView:
     return JobView(
         id=job.id,
         name=job.name,
+        token_name=job.token_name,
         spec=_spec_of(job),
         state=job.state,
         created_at=job.created_at,

@@ -27,7 +27,7 @@ class _Entry:
     function: steps.ParsedFunction
 
 
-def submit(context: Services, spec: JobSpec, idempotency_key: str | None) -> str:
+def submit(context: Services, spec: JobSpec, token_name: str, idempotency_key: str | None) -> str:
     """Returns the job's id."""
     with context.database.read() as session:
         if repeated := _repeated(session, spec, idempotency_key):
@@ -39,7 +39,7 @@ def submit(context: Services, spec: JobSpec, idempotency_key: str | None) -> str
             try:
                 with context.database.write() as session:
                     return _repeated(session, spec, idempotency_key) or _insert(
-                        session, child, spec, class_name, entries, idempotency_key
+                        session, child, spec, class_name, entries, token_name, idempotency_key
                     )
             except IntegrityError:
                 # Another request stored the same workload, task or key first.
@@ -106,6 +106,7 @@ def _insert(
     spec: JobSpec,
     class_name: str,
     entries: list[_Entry],
+    token_name: str,
     idempotency_key: str | None,
 ) -> str:
     names = task_names([(entry.workload, entry.function) for entry in entries])
@@ -120,6 +121,7 @@ def _insert(
         id=secrets.token_hex(6),
         name=spec.name
         or (names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"),
+        token_name=token_name,
         spec=spec,
         idempotency_key=idempotency_key,
         task_set=content_key([question, tolerance.rtol, float(tolerance.atol)]),

@@ -5,13 +5,15 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query
+from fastapi import APIRouter, Depends, Path, Query
 
 from tunefleet import logs
 from tunefleet.errors import NotFound
 from tunefleet.views import MAX_PRUNE_DAYS, PRUNE_DAYS, Pruned, Withdrawal
 from tunefleet_db import blobs, pruning, withdrawal
 from tunefleet_db.columns import now
+from tunefleet_db.jobs import find as find_job
+from tunefleet_scheduler.api import callers
 from tunefleet_scheduler.api.context import Context, Services
 
 router = APIRouter(tags=["upkeep"])
@@ -20,12 +22,14 @@ log = logging.getLogger(__name__)
 
 
 @router.delete("/jobs/{job_id}", status_code=204)
-def delete_job(context: Context, job_id: str) -> None:
+def delete_job(context: Context, caller: callers.Submitter, job_id: str) -> None:
     """A job that has ended, with the files that only it needs. Its trials stay."""
+    with context.database.read() as session:
+        caller.require_control_of(find_job(session, job_id))
     _delete(context, job_id)
 
 
-@router.post("/prune")
+@router.post("/prune", dependencies=[Depends(callers.admin)])
 def prune(
     context: Context,
     days: Annotated[float, Query(ge=0, le=MAX_PRUNE_DAYS)] = PRUNE_DAYS,
@@ -48,7 +52,7 @@ def prune(
     return Pruned(jobs=len(old), uploads=uploads, bytes=freed + size)
 
 
-@router.post("/devices/{device_id}/withdraw")
+@router.post("/devices/{device_id}/withdraw", dependencies=[Depends(callers.admin)])
 def withdraw_device(
     context: Context, device_id: Annotated[int, Path(ge=0, lt=2**63)]
 ) -> Withdrawal:

@@ -1,0 +1,63 @@
+"""Who is asking, and what they may do."""
+
+import hmac
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from tunefleet import access
+from tunefleet.errors import Forbidden, TokenRefused
+from tunefleet_db import tokens
+from tunefleet_db.models import Job
+from tunefleet_scheduler.api.context import Context
+
+_REMEDY = "`tunefleet token show` on the server prints the admin token"
+
+_bearer = HTTPBearer(auto_error=False)
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    scopes: list[access.Scope]
+
+    def require(self, scope: access.Scope, purpose: str) -> None:
+        if not access.allows(self.scopes, scope):
+            raise Forbidden(
+                f"{purpose} needs the '{scope}' scope, and token '{self.name}' has only "
+                f"{', '.join(self.scopes)}; an admin can run `tunefleet token create --scope {scope}`"
+            )
+
+    def require_control_of(self, job: Job) -> None:
+        if job.token_name != self.name:
+            self.require("admin", f"changing a job of token '{job.token_name}'")
+
+
+def identify(
+    context: Context, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> Caller:
+    if given is None:
+        raise TokenRefused(
+            "no token was sent; set TUNEFLEET_TOKEN, "
+            f"or send 'Authorization: Bearer TOKEN' ({_REMEDY})"
+        )
+    if hmac.compare_digest(given.credentials.encode(), context.admin_token.encode()):
+        return Caller(access.ADMIN_NAME, ["admin"])
+    with context.database.read() as session:
+        if token := tokens.valid(session, given.credentials):
+            return Caller(token.name, token.scopes)
+    raise TokenRefused(f"the token was refused; set TUNEFLEET_TOKEN to a valid one ({_REMEDY})")
+
+
+async def submitter(caller: Annotated[Caller, Depends(identify)]) -> Caller:
+    caller.require("submit", "this request")
+    return caller
+
+
+async def admin(caller: Annotated[Caller, Depends(identify)]) -> None:
+    caller.require("admin", "this request")
+
+
+Submitter = Annotated[Caller, Depends(submitter)]

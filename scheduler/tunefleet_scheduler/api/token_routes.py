@@ -1,0 +1,64 @@
+"""Routes under /v1/tokens."""
+
+import logging
+
+from fastapi import APIRouter, Depends, Request
+from fastapi.concurrency import run_in_threadpool
+
+from tunefleet import documents, logs
+from tunefleet.access import TokenSpec, new_token
+from tunefleet.spec import parse
+from tunefleet.views import NewToken, Page, TokenView
+from tunefleet_db import tokens
+from tunefleet_db.models import Token
+from tunefleet_scheduler.api import callers
+from tunefleet_scheduler.api.context import Context, Paged, json_body, read_body
+
+_MAX_BODY_BYTES = 1 << 20
+
+router = APIRouter(prefix="/tokens", tags=["tokens"], dependencies=[Depends(callers.admin)])
+
+log = logging.getLogger(__name__)
+
+
+@router.post("", status_code=201, openapi_extra=json_body("TokenSpec"))
+async def create_token(context: Context, request: Request) -> NewToken:
+    """The answer is the only place where the token itself appears."""
+    text = documents.decode(await read_body(request, _MAX_BODY_BYTES), "the request")
+    spec, secret = parse(TokenSpec, documents.read_json(text, "the request")), new_token()
+
+    def store() -> TokenView:
+        with context.database.write(notify=False) as session:
+            return _view(tokens.add(session, spec, secret))
+
+    stored = await run_in_threadpool(store)
+    with logs.about(token=spec.name):
+        log.info("a token was created")
+    return NewToken(**stored.model_dump(), token=secret)
+
+
+@router.get("")
+def list_tokens(context: Context, paging: Paged) -> Page[TokenView]:
+    """Revoked ones too, but not the admin token that the server was started with."""
+    with context.database.read() as session:
+        found = tokens.oldest(session, paging.cursor or 0, paging.limit + 1)
+        return paging.page(found, lambda token: token.id, _view)
+
+
+@router.delete("/{name}", status_code=204)
+def revoke_token(context: Context, name: str) -> None:
+    """By its name or its id. Its jobs carry on."""
+    with context.database.write(notify=False) as session:
+        tokens.revoke(session, name)
+    with logs.about(token=name):
+        log.info("a token was revoked")
+
+
+def _view(token: Token) -> TokenView:
+    return TokenView(
+        id=str(token.id),
+        name=token.name,
+        scopes=token.scopes,
+        created_at=token.created_at,
+        revoked_at=token.revoked_at,
+    )

@@ -1,0 +1,68 @@
+"""`tunefleet token`."""
+
+from typing import Annotated
+
+import typer
+
+from tunefleet.access import SCOPES, TokenSpec
+from tunefleet.cli import display
+from tunefleet.cli.options import AsJson, Server, client_settings, require_server
+from tunefleet.local.home import Home
+from tunefleet.settings import load_settings
+from tunefleet.spec import parse
+
+commands = typer.Typer(no_args_is_help=True, help="Show, create, list and revoke tokens.")
+
+
+@commands.command()
+def show() -> None:
+    """Print the admin token of the cluster on this host."""
+    home = Home(load_settings())
+    running = home.running()
+    print(running.token if running else home.admin_token())
+
+
+@commands.command()
+def create(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="Its jobs carry this name.")],
+    scope: Annotated[
+        str, typer.Option(help=f"{', '.join(SCOPES)}. Each includes those before it.")
+    ] = "submit",
+    as_json: AsJson = False,
+    server: Server = None,
+) -> None:
+    """Create a token and print it. It cannot be shown again."""
+    scopes = [each.strip().lower() for each in scope.split(",")]
+    spec = parse(TokenSpec, {"name": name, "scopes": scopes})
+    with require_server(client_settings(context, server)) as connection:
+        created = connection.create_token(spec)
+    if as_json:
+        display.print_json(created)
+    else:
+        print(created.token)
+
+
+@commands.command("list")
+def list_tokens(context: typer.Context, as_json: AsJson = False, server: Server = None) -> None:
+    """List the tokens that have been created."""
+    with require_server(client_settings(context, server)) as connection:
+        found = list(connection.tokens())
+    if as_json:
+        display.print_json(found)
+    elif not found:
+        print("There is only the admin token. Add one with: tunefleet token create NAME")
+    else:
+        rows = (
+            (t.name, ",".join(t.scopes), display.moment(t.created_at), display.moment(t.revoked_at))
+            for t in found
+        )
+        display.console().print(display.table(("name", "scopes", "created", "revoked"), rows))
+
+
+@commands.command()
+def revoke(context: typer.Context, name: str, server: Server = None) -> None:
+    """Refuse a token from now on. Its jobs carry on."""
+    with require_server(client_settings(context, server)) as connection:
+        connection.revoke_token(name)
+    print(f"Token {name} is revoked.")
