@@ -21,6 +21,7 @@ _ERRORS: dict[int, type[errors.TunefleetError]] = {
     403: errors.Forbidden,
     404: errors.NotFound,
     409: errors.Conflict,
+    429: errors.TooMany,
     502: errors.Unreachable,
     503: errors.Unreachable,
     504: errors.Unreachable,

@@ -1,13 +1,14 @@
 """Reads users' text, JSON and YAML, however their editors saved it."""
 
 import codecs
+import itertools
 import json
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import yaml
 
-from tunefleet.errors import BadInput
+from tunefleet.errors import BadInput, TooLarge
 
 
 def decode(content: bytes, label: str) -> str:
@@ -21,9 +22,17 @@ def decode(content: bytes, label: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(text: str, label: str) -> Any:
+def read_json(text: str, label: str, max_objects: int | None = None) -> Any:
+    """A small object takes many times its text's memory, so a server should limit their number."""
+    numbers = itertools.count(1)
+
+    def as_mapping(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Any, Any]:
+        if max_objects is not None and next(numbers) > max_objects:
+            raise TooLarge(f"{label} has over {max_objects:,} JSON objects; split it")
+        return _without_repeats(pairs, label)
+
     try:
-        return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(pairs, label))
+        return json.loads(text, object_pairs_hook=as_mapping)
     except json.JSONDecodeError as error:
         raise BadInput(
             f"{label}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})"

@@ -30,6 +30,12 @@ class TooLarge(BadInput):
     http_status = 413
 
 
+class TooMany(TunefleetError):
+    """The same request may succeed later."""
+
+    http_status = 429
+
+
 class Unreachable(TunefleetError):
     """The server, or something that it depends on, does not answer."""
 

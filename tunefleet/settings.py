@@ -39,6 +39,7 @@ class Settings(BaseSettings):
     build_children: int | None = Field(None, ge=1)
     build_memory_mb: int = Field(4096, ge=1)
     run_memory_mb: int = Field(4096, ge=1)
+    max_jobs: int = Field(1000, ge=1)
     lease_s: float = Field(15, gt=0)
     lock_dir: Path = Field(default_factory=_default_lock_dir)
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"

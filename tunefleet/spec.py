@@ -19,10 +19,13 @@ from pydantic import (
 from tunefleet import catalog
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernel import TraceJson
+from tunefleet.limits import MAX_NESTING, MAX_SECONDS, MAX_TASKS, MAX_TRIALS
 
 DEFAULT_TRIALS_PER_TASK = 256
-MAX_TASKS = 1000
-MAX_TENSOR_BYTES = 8 << 30
+NO_TARGETS = (
+    "the target comes from the device, so give the job a 'device' instead: cpu, cuda, "
+    "or a class from `tunefleet devices`"
+)
 
 _T = TypeVar("_T")
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -37,7 +40,7 @@ def _printable(text: str) -> str:
 def _storable(text: str) -> str:
     if "\0" in text:
         raise ValueError("this is not text: it contains a NUL byte")
-    return text.removeprefix("\ufeff")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
 def _listed(value: object) -> object:
@@ -54,7 +57,7 @@ def _as_text(value: object) -> object:
 Number = Annotated[_T, BeforeValidator(catalog.refuse_bool)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_printable), BeforeValidator(_as_text)]
 Source = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
-Seconds = Number[Annotated[float, Field(gt=0, le=30 * 86400)]]
+Seconds = Number[Annotated[float, Field(gt=0, le=MAX_SECONDS)]]
 DimValues = Annotated[
     list[Annotated[Number[int], Field(ge=1, lt=2**31)]],
     Field(min_length=1),
@@ -63,13 +66,15 @@ DimValues = Annotated[
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_fields(cls, data: Any) -> Any:
         """Pydantic's own refusal could not suggest the nearest name."""
         for name in data if isinstance(data, Mapping) else ():
+            if name == "target":
+                raise ValueError(f"unknown field 'target' ({NO_TARGETS})")
             if name not in cls.model_fields:
                 raise ValueError(f"unknown field '{name}' ({suggest(str(name), cls.model_fields)})")
         return data
@@ -138,7 +143,7 @@ class WorkloadSpec(Strict):
 class JobSpec(Strict):
     workloads: list[WorkloadSpec] = Field(min_length=1, max_length=MAX_TASKS)
     device: Label = "cpu"
-    trials: Number[int] | None = Field(None, ge=1, le=100_000_000)
+    trials: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS)
     seconds: Seconds | None = None
     seed: Number[int] = Field(0, ge=0, lt=2**63)
     priority: Number[int] = Field(0, ge=-1_000_000, le=1_000_000)
@@ -153,10 +158,14 @@ class JobSpec(Strict):
 def parse_job(data: object) -> JobSpec:
     if not isinstance(data, Mapping):
         raise BadInput('a job is an object with a "workloads" list')
+    if isinstance(workloads := data.get("workloads"), list) and len(workloads) > MAX_TASKS:
+        raise BadInput(f"the job has over {MAX_TASKS} workloads; split it into several jobs")
     return parse(JobSpec, data)
 
 
 def parse(model: type[_Model], data: object) -> _Model:
+    if _nesting(data) > MAX_NESTING:
+        raise BadInput(f"it is nested too deeply: the limit is {MAX_NESTING} levels")
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -174,6 +183,19 @@ def describe_problem(problem: Mapping[str, Any]) -> str:
         message = problem["msg"].removeprefix("Input ")
         what = f"{message[0].lower()}{message[1:]} (got {repr(problem['input'])[:60]})"
     return f"{where.lstrip('.')}: {what}" if where else what
+
+
+def _nesting(data: object) -> int:
+    """Counted to just past the limit, and by identity, since YAML can repeat a list or loop."""
+    depth, level = 0, [data]
+    while depth <= MAX_NESTING and (
+        containers := {id(each): each for each in level if isinstance(each, dict | list)}.values()
+    ):
+        depth += 1
+        level = [
+            x for each in containers for x in (each.values() if isinstance(each, dict) else each)
+        ]
+    return depth
 
 
 def _is_trace(trace: TraceJson) -> bool:

@@ -22,6 +22,15 @@ class Page(BaseModel, Generic[Item]):
     next: str | None
 
 
+class Problem(BaseModel):
+    """RFC 9457 problem details."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+
+
 class JobError(BaseModel):
     code: str
     message: str

@@ -1,37 +1,57 @@
 """Content-addressed bytes."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+import io
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from typing import IO
 
-from sqlalchemy import ColumnElement, delete, exists, func, or_, select
+from sqlalchemy import ColumnElement, delete, exists, func, insert, or_, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from tunefleet_db.columns import Now, upsert
-from tunefleet_db.models import Batch, Blob, Task, Trial
+from tunefleet_db.models import Batch, Blob, BlobPart, Task, Trial
+
+PART_BYTES = 4 << 20
 
 _REFERENCES = (Trial.binary_blob, Batch.binary_blob, Task.reference_blob, Task.inputs_blob)
 _IS_UNUSED = ~or_(*(exists().where(column == Blob.key) for column in _REFERENCES))
 
 
 def put(session: Session, content: bytes, uploaded: bool = False) -> str:
+    return put_file(session, io.BytesIO(content), uploaded)
+
+
+def put_file(session: Session, file: IO[bytes], uploaded: bool = False) -> str:
     """An upload that is sent again is as old as the latest time."""
-    key = hashlib.sha256(content).hexdigest()
-    statement = upsert(session, Blob).values(key=key, content=content, uploaded=uploaded)
+    digest = hashlib.sha256()
+    for part in _parts_of(file):
+        digest.update(part)
+    key, size, parts = digest.hexdigest(), file.tell(), _parts_of(file)
+    row = upsert(session, Blob).values(
+        key=key, content=next(parts, b""), size=size, uploaded=uploaded
+    )
     # An update, even one that changes nothing, locks the row against a concurrent `release`.
     changes = {"uploaded": True, "created_at": Now()} if uploaded else {"uploaded": Blob.uploaded}
-    session.execute(statement.on_conflict_do_update(index_elements=[Blob.key], set_=changes))
+    stored = row.on_conflict_do_update(index_elements=[Blob.key], set_=changes)
+    is_whole = session.scalar(stored.returning(func.length(Blob.content))) == size
+    if not is_whole and not session.scalar(select(exists().where(BlobPart.key == key))):
+        for number, part in enumerate(parts, start=1):
+            session.execute(insert(BlobPart), {"key": key, "number": number, "content": part})
     return key
 
 
 def get(session: Session, key: str) -> bytes:
-    return session.execute(select(Blob.content).where(Blob.key == key)).scalar_one()
+    first, size = session.execute(select(Blob.content, Blob.size).filter_by(key=key)).one()
+    rest = select(BlobPart.content).filter_by(key=key).order_by(BlobPart.number)
+    return b"".join([first, *(session.scalars(rest) if len(first) < size else ())])
 
 
 def get_upload(session: Session, key: str) -> bytes | None:
-    return session.scalar(select(Blob.content).where(Blob.key == key, Blob.uploaded))
+    is_upload = session.scalar(select(Blob.uploaded).filter_by(key=key))
+    return get(session, key) if is_upload else None
 
 
 def release(session: Session, keys: Iterable[str | None]) -> int:
@@ -56,9 +76,14 @@ def delete_uploads(
     return len(sizes), sum(sizes)
 
 
+def _parts_of(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(lambda: file.read(PART_BYTES), b"")
+
+
 def _delete_unused(session: Session, which: ColumnElement[bool]) -> Sequence[int]:
     session.flush()
-    unused = delete(Blob).where(which, _IS_UNUSED).returning(func.length(Blob.content))
+    unused = delete(Blob).where(which, _IS_UNUSED).returning(Blob.size)
     with suppress(IntegrityError), session.begin_nested():
         return session.scalars(unused, execution_options={"synchronize_session": False}).all()
     return []

@@ -1,5 +1,6 @@
 """Device classes, devices, and the workers that are alive."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -9,6 +10,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernel import DEVICE_KINDS, Hardware
+from tunefleet.spec import NO_TARGETS
 from tunefleet_db.columns import Now, now, upsert
 from tunefleet_db.models import Batch, Device, DeviceClass, Task, Worker
 
@@ -60,6 +62,8 @@ def resolve_class(session: Session, wanted: str) -> DeviceClass:
     """The class with this name, or the only one of this kind."""
     classes = device_classes(session)
     names, wanted = [known.name for known in classes], wanted.lower()
+    if wanted not in names:
+        wanted = _without_target(wanted)
     matches = [known for known in classes if wanted in (known.name, known.kind)]
     if len(matches) == 1:
         return matches[0]
@@ -73,6 +77,13 @@ def resolve_class(session: Session, wanted: str) -> DeviceClass:
     else:
         remedy = suggest(wanted, [*dict.fromkeys(known.kind for known in classes), *names])
     raise BadInput(f"no worker has ever offered the device '{wanted}' ({remedy})")
+
+
+def _without_target(wanted: str) -> str:
+    """Reads TVM's name for a CPU. A target's options cannot be honoured, so they are refused."""
+    if re.match(r"(llvm|cuda|c) +-|nvidia/|\{", wanted):
+        raise BadInput(f"device '{wanted}' is a TVM target; {NO_TARGETS}")
+    return "cpu" if wanted == "llvm" else wanted
 
 
 def list_devices(session: Session, after: int, limit: int | None) -> Sequence[Device]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import select, update
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session, selectinload
 
 from tunefleet.errors import NotFound
@@ -39,6 +39,10 @@ def active(session: Session, since: datetime | None) -> Sequence[Job]:
     if since is not None:
         query = query.where(Job.created_at >= since)
     return session.scalars(query.order_by(Job.priority.desc(), Job.number)).all()
+
+
+def count_active(session: Session) -> int:
+    return session.execute(select(func.count()).where(Job.finished_at.is_(None))).scalar_one()
 
 
 def trials_wanted(job: Job) -> int:

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from sqlalchemy import (
     JSON,
+    BigInteger,
     CheckConstraint,
     Double,
     ForeignKey,
@@ -65,7 +66,19 @@ class Blob(Row):
     uploaded: Mapped[bool]
     """An upload is kept while nothing refers to it, since a job may yet name it."""
     content: Mapped[bytes] = mapped_column(LargeBinary, deferred=True)
+    """Its first bytes. The rest, if any, are in its parts."""
+    size: Mapped[int] = mapped_column(BigInteger, server_default="0")
     created_at: Mapped[datetime] = mapped_column(default=Now())
+
+
+class BlobPart(Row):
+    """One value would have to be in memory whole, and PostgreSQL's end at 1 GB."""
+
+    __tablename__ = "blob_parts"
+
+    key: Mapped[str] = mapped_column(ForeignKey("blobs.key", ondelete="CASCADE"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True)
+    content: Mapped[bytes] = mapped_column(LargeBinary)
 
 
 class Workload(Row):

@@ -100,6 +100,12 @@ class Cluster:
         assert response.status_code == 200, response.text
         return response.json()
 
+    def is_ready(self):
+        try:
+            return self.http.get("/readyz").status_code == 200
+        except httpx.TransportError:
+            return False
+
     def submit(self, *workloads, **fields):
         response = self.http.post("/v1/jobs", json={"workloads": list(workloads), **fields})
         assert response.status_code == 201, response.text

@@ -98,7 +98,7 @@ def _tune(
 ) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _server_or_own_cluster(settings) as (connection, cluster):
-        if cluster is not None and submission.spec.device.lower() == "cpu":
+        if cluster is not None and submission.spec.device.lower() in ("cpu", "llvm"):
             submission.spec.device = _own_device_class(connection, settings)
         job, interrupted = _send(connection, submission), False
         try:

@@ -5,6 +5,7 @@ import __future__
 import re
 import sys
 import tempfile
+import textwrap
 import traceback
 import types
 from pathlib import Path
@@ -20,6 +21,7 @@ _OLD_SPELLINGS = {
     r"\bT\.block\(": "T.block is now T.sblock",
     r"@T\.prim_func\s*$": "write @T.prim_func(s_tir=True)",
     r"import tir as|tvm\.tir\b": "tir is now tirx, as in `from tvm.script import tirx as T`",
+    r"[Tt]arget\(\s*.\w+ +-": "target strings are gone; leave it out, as the device sets it",
 }
 
 Functions = list[tuple[str, tirx.PrimFunc]]
@@ -29,7 +31,7 @@ def read_script(source: str, label: str) -> Functions:
     """Run a Python file, or TVM's printed form, and collect the functions that it defines."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{_MODULE}.py")
-        path.write_text(source, encoding="utf-8")
+        path.write_text(textwrap.dedent(source), encoding="utf-8")
         try:
             try:
                 namespace = _execute(path, flags=0)

@@ -11,7 +11,7 @@ from tunefleet import dtypes
 from tunefleet.compiler.ir import find_all
 from tunefleet.errors import BadInput
 from tunefleet.kernel import Argument, Signature
-from tunefleet.spec import MAX_TENSOR_BYTES
+from tunefleet.limits import MAX_TENSOR_BYTES
 
 
 def symbolic_dims(function: tirx.PrimFunc) -> list[str]:

@@ -14,7 +14,8 @@ from tunefleet.compiler.ir import block_names, find_all
 from tunefleet.compiler.operators import build_operator
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernel import Signature, content_key
-from tunefleet.spec import MAX_TASKS, WorkloadSpec
+from tunefleet.limits import MAX_TASKS
+from tunefleet.spec import WorkloadSpec
 from tunefleet.steps import Match, MatchRequest, Parsed, ParsedFunction, ParseRequest
 
 

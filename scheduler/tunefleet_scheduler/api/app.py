@@ -15,6 +15,7 @@ from tunefleet.access import TokenSpec
 from tunefleet.errors import TunefleetError, Unreachable
 from tunefleet.settings import Settings
 from tunefleet.spec import JobSpec, describe_problem
+from tunefleet.views import Problem
 from tunefleet_db.engine import Database
 from tunefleet_scheduler.api import (
     callers,
@@ -26,14 +27,21 @@ from tunefleet_scheduler.api import (
 )
 from tunefleet_scheduler.api.context import Services
 
+_PROBLEM_TYPE = "application/problem+json"
+_PROBLEM = {
+    "description": "Its detail names the cause and the remedy.",
+    "content": {_PROBLEM_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "30"}}
+
 log = logging.getLogger(__name__)
 
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Requests' schemas are added by hand, because their routes read the body themselves."""
+        """With the schemas that no route's signature names."""
         description = super().openapi()
-        for model in (JobSpec, TokenSpec):
+        for model in (JobSpec, TokenSpec, Problem):
             schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
             description["components"]["schemas"] |= schema.pop("$defs", {})
             description["components"]["schemas"][model.__name__] = schema
@@ -41,7 +49,12 @@ class _Api(FastAPI):
 
 
 def create_app(settings: Settings, database: Database, nursery: str, admin_token: str) -> FastAPI:
-    app = _Api(title="tunefleet", version=tunefleet.__version__, redoc_url=None)
+    app = _Api(
+        title="tunefleet",
+        version=tunefleet.__version__,
+        redoc_url=None,
+        responses={"4XX": _PROBLEM, "5XX": _PROBLEM},
+    )
     app.state.services = Services(settings, database, nursery, admin_token)
     app.include_router(cluster_routes.health)
     # Every scope may read. A route that changes anything asks for more itself.
@@ -60,8 +73,7 @@ async def _as_problem(request: Request, error: Exception) -> JSONResponse:
         log.warning("%s", error)
         return _problem(503, "a service behind the API does not answer; see the API's log")
     if isinstance(error, TunefleetError):
-        challenge = {"WWW-Authenticate": "Bearer"} if error.http_status == 401 else None
-        return _problem(error.http_status, str(error), challenge)
+        return _problem(error.http_status, str(error), _HEADERS.get(error.http_status))
     if isinstance(error, HTTPException):
         detail = f"{request.method} {request.url.path}: {error.detail}; /docs lists the routes"
         return _problem(error.status_code, detail, error.headers)
@@ -71,10 +83,6 @@ async def _as_problem(request: Request, error: Exception) -> JSONResponse:
 
 
 def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    body = {
-        "type": "about:blank",
-        "title": HTTPStatus(status).phrase,
-        "status": status,
-        "detail": detail.encode(errors="replace").decode(),
-    }
-    return JSONResponse(body, status, headers, media_type="application/problem+json")
+    text = detail.encode(errors="replace").decode()
+    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=text)
+    return JSONResponse(problem.model_dump(), status, headers, media_type=_PROBLEM_TYPE)

@@ -27,7 +27,7 @@ class Caller:
         if not access.allows(self.scopes, scope):
             raise Forbidden(
                 f"{purpose} needs the '{scope}' scope, and token '{self.name}' has only "
-                f"{', '.join(self.scopes)}; an admin can run `tunefleet token create --scope {scope}`"
+                f"{', '.join(self.scopes)}; ask an admin for a token that has it"
             )
 
     def require_control_of(self, job: Job) -> None:

@@ -1,17 +1,18 @@
 """Routes for everything but jobs: health, devices, operators and uploads."""
 
+from typing import IO
+
 from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
 
 from tunefleet import catalog
 from tunefleet.errors import BadInput, Unreachable
+from tunefleet.limits import MAX_UPLOAD_BYTES
 from tunefleet.views import DeviceView, Page, Upload
 from tunefleet_db import blobs, fleet, schema
 from tunefleet_db.models import Device
-from tunefleet_scheduler.api import callers
-from tunefleet_scheduler.api.context import Context, Paged, read_body
-
-MAX_UPLOAD_BYTES = 512 << 20
+from tunefleet_scheduler.api import bodies, callers
+from tunefleet_scheduler.api.context import Context, Paged
 
 health = APIRouter(tags=["health"])
 router = APIRouter(tags=["cluster"])
@@ -59,17 +60,22 @@ async def list_operators(paging: Paged) -> Page[catalog.Operator]:
     return paging.page(numbered, lambda row: row[0], lambda row: row[1])
 
 
-@router.post("/uploads", status_code=201, dependencies=[Depends(callers.submitter)])
+@router.post(
+    "/uploads",
+    status_code=201,
+    dependencies=[Depends(callers.submitter)],
+    openapi_extra=bodies.described_as(None),
+)
 async def upload(context: Context, request: Request) -> Upload:
     """The body is the file itself. Its id is the SHA-256 of its content."""
-    content = await read_body(request, MAX_UPLOAD_BYTES)
-    if not content:
-        raise BadInput(
-            "the upload is empty; send the file as the body, as with --data-binary @FILE"
-        )
 
-    def store() -> str:
+    def store(body: IO[bytes]) -> str:
         with context.database.write(notify=False) as session:
-            return blobs.put(session, content, uploaded=True)
+            return blobs.put_file(session, body, uploaded=True)
 
-    return Upload(id=await run_in_threadpool(store), size=len(content))
+    async with bodies.received(request, MAX_UPLOAD_BYTES) as body:
+        if not (size := body.tell()):
+            raise BadInput(
+                "the upload is empty; send the file as the body, as with --data-binary @FILE"
+            )
+        return Upload(id=await run_in_threadpool(store, body), size=size)

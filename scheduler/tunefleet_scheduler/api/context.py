@@ -1,4 +1,4 @@
-"""What routes depend on: the database, children, paging and request bodies."""
+"""What routes depend on: the database, children and paging."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from fastapi import Depends, Query, Request
 
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions
-from tunefleet.errors import TooLarge
 from tunefleet.settings import Settings
 from tunefleet.views import Item, Page
 from tunefleet_db.engine import Database
@@ -53,21 +52,3 @@ class Paging:
 
 
 Paged = Annotated[Paging, Depends()]
-
-
-async def read_body(request: Request, limit_bytes: int) -> bytes:
-    refusal = TooLarge(f"the request is over this route's limit of {limit_bytes >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > limit_bytes:
-        raise refusal
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit_bytes:
-            raise refusal
-    return bytes(body)
-
-
-def json_body(schema: str) -> dict[str, object]:
-    """For the description of a route that reads its own body, after the token's check."""
-    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema}"}}}
-    return {"requestBody": {"required": True, "content": content}}

@@ -1,27 +1,26 @@
 """Routes under /v1/jobs."""
 
 import logging
-from typing import Annotated
+from typing import IO, Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from tunefleet import documents, logs
+from tunefleet import logs
+from tunefleet.limits import MAX_JOB_BYTES
 from tunefleet.spec import parse_job
 from tunefleet.views import JobView, Page, TrialView
 from tunefleet_db import jobs, trials
-from tunefleet_scheduler.api import export, presentation, submission
+from tunefleet_scheduler.api import bodies, export, presentation, submission
 from tunefleet_scheduler.api.callers import Submitter
-from tunefleet_scheduler.api.context import Context, Paged, json_body, read_body
-
-MAX_JOB_BYTES = 64 << 20
+from tunefleet_scheduler.api.context import Context, Paged
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 log = logging.getLogger(__name__)
 
 
-@router.post("", status_code=201, openapi_extra=json_body("JobSpec"))
+@router.post("", status_code=201, openapi_extra=bodies.described_as("JobSpec"))
 async def submit_job(
     context: Context,
     caller: Submitter,
@@ -29,16 +28,16 @@ async def submit_job(
     response: Response,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> JobView:
-    """The body is read as JSON whatever its Content-Type, since `curl -d` sends another."""
-    body = await read_body(request, MAX_JOB_BYTES)
+    """The body is read as JSON whatever its Content-Type."""
 
-    def submit() -> JobView:
-        spec = parse_job(documents.read_json(documents.decode(body, "the job"), "the job"))
+    def submit(body: IO[bytes]) -> JobView:
+        spec = parse_job(bodies.as_json(body, "the job"))
         if any(workload.is_code for workload in spec.workloads):
             caller.require("code", "sending TVMScript, IR JSON or traces")
         return get_job(context, submission.submit(context, spec, caller.name, idempotency_key))
 
-    job = await run_in_threadpool(submit)
+    async with bodies.received(request, MAX_JOB_BYTES) as body:
+        job = await run_in_threadpool(submit, body)
     with logs.about(job=job.id, token=caller.name):
         log.info("the job was accepted")
     response.headers["Location"] = f"/v1/jobs/{job.id}"
@@ -68,7 +67,11 @@ def list_trials(context: Context, job_id: str, paging: Paged) -> Page[TrialView]
         return paging.page(found, lambda trial: trial.id, presentation.trial_view)
 
 
-@router.get("/{job_id}/export", response_class=Response)
+@router.get(
+    "/{job_id}/export",
+    response_class=Response,
+    responses={200: {"content": {"application/zip": {}}}},
+)
 def export_job(context: Context, job_id: str) -> Response:
     """A zip of the output files: the best so far, or 409 if there is none."""
     archive = export.build_archive(context, job_id)

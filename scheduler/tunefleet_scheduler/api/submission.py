@@ -9,9 +9,10 @@ from sqlalchemy.orm import Session
 from tunefleet import steps
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
-from tunefleet.errors import BadInput, suggest
+from tunefleet.errors import BadInput, TooMany, suggest
 from tunefleet.kernel import Conditions, content_key
-from tunefleet.spec import DEFAULT_TRIALS_PER_TASK, MAX_TASKS, JobSpec, ToleranceSpec, WorkloadSpec
+from tunefleet.limits import MAX_TASKS
+from tunefleet.spec import DEFAULT_TRIALS_PER_TASK, JobSpec, ToleranceSpec, WorkloadSpec
 from tunefleet_db import blobs, fleet, jobs, tasks, trials
 from tunefleet_db.models import Finalist, Job, Link
 from tunefleet_scheduler.api.context import Services
@@ -32,6 +33,11 @@ def submit(context: Services, spec: JobSpec, token_name: str, idempotency_key: s
     with context.database.read() as session:
         if repeated := _repeated(session, spec, idempotency_key):
             return repeated
+        if (active := jobs.count_active(session)) >= context.settings.max_jobs:
+            raise TooMany(
+                f"{active} jobs are queued or running, which is the limit; send it again when one "
+                "has ended, or raise the server's TUNEFLEET_MAX_JOBS"
+            )
         class_name = fleet.resolve_class(session, spec.device).name
     with context.child() as child:
         entries = _parse(context, child, spec)

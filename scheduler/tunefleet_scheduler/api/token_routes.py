@@ -5,14 +5,14 @@ import logging
 from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
 
-from tunefleet import documents, logs
+from tunefleet import logs
 from tunefleet.access import TokenSpec, new_token
 from tunefleet.spec import parse
 from tunefleet.views import NewToken, Page, TokenView
 from tunefleet_db import tokens
 from tunefleet_db.models import Token
-from tunefleet_scheduler.api import callers
-from tunefleet_scheduler.api.context import Context, Paged, json_body, read_body
+from tunefleet_scheduler.api import bodies, callers
+from tunefleet_scheduler.api.context import Context, Paged
 
 _MAX_BODY_BYTES = 1 << 20
 
@@ -21,11 +21,11 @@ router = APIRouter(prefix="/tokens", tags=["tokens"], dependencies=[Depends(call
 log = logging.getLogger(__name__)
 
 
-@router.post("", status_code=201, openapi_extra=json_body("TokenSpec"))
+@router.post("", status_code=201, openapi_extra=bodies.described_as("TokenSpec"))
 async def create_token(context: Context, request: Request) -> NewToken:
     """The answer is the only place where the token itself appears."""
-    text = documents.decode(await read_body(request, _MAX_BODY_BYTES), "the request")
-    spec, secret = parse(TokenSpec, documents.read_json(text, "the request")), new_token()
+    async with bodies.received(request, _MAX_BODY_BYTES) as body:
+        spec, secret = parse(TokenSpec, bodies.as_json(body, "the request")), new_token()
 
     def store() -> TokenView:
         with context.database.write(notify=False) as session:

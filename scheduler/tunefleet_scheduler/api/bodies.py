@@ -1,0 +1,46 @@
+"""Request bodies. Routes read their own, so that a token is checked first and a limit holds."""
+
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import IO
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from tunefleet import documents
+from tunefleet.errors import BadInput, TooLarge
+from tunefleet.limits import MAX_JSON_OBJECTS
+
+_IN_MEMORY_BYTES = 1 << 20
+
+
+@asynccontextmanager
+async def received(request: Request, limit_bytes: int) -> AsyncIterator[IO[bytes]]:
+    """The body in a temporary file, so that no request's size shows in the server's memory."""
+    refusal = TooLarge(f"the request is over this route's limit of {limit_bytes >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > limit_bytes:
+        raise refusal
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
+        try:
+            async for chunk in request.stream():
+                if file.tell() + len(chunk) > limit_bytes:
+                    raise refusal
+                file.write(chunk)
+        except ClientDisconnect:
+            raise BadInput("the request was cut off") from None
+        yield file
+
+
+def as_json(body: IO[bytes], label: str) -> object:
+    """Whatever its Content-Type, since `curl -d` sends another."""
+    body.seek(0)
+    return documents.read_json(documents.decode(body.read(), label), label, MAX_JSON_OBJECTS)
+
+
+def described_as(schema: str | None) -> dict[str, object]:
+    """For the API's description: a named schema, or else any bytes."""
+    content: dict[str, object] = {"application/octet-stream": {"schema": {"type": "string"}}}
+    if schema is not None:
+        content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema}"}}}
+    return {"requestBody": {"required": True, "content": content}}

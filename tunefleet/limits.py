@@ -1,0 +1,10 @@
+"""The limits on what a user may send, all well above real use. docs/http.md lists them."""
+
+MAX_JOB_BYTES = 64 << 20
+MAX_UPLOAD_BYTES = 512 << 20
+MAX_TASKS = 1000
+MAX_TENSOR_BYTES = 8 << 30
+MAX_TRIALS = 100_000_000
+MAX_SECONDS = 30 * 86400
+MAX_NESTING = 32
+MAX_JSON_OBJECTS = 100_000
