@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-compose test-kubernetes lint bench
+.PHONY: setup demo test test-compose test-kubernetes chaos lint bench
 
 setup: .venv/.installed
 
@@ -25,6 +25,10 @@ test-compose:
 test-kubernetes: setup
 	tests/install-services kubernetes
 	$(BIN)/pytest tests/deployment/check_kubernetes.py
+
+chaos: setup
+	tests/install-services
+	$(BIN)/pytest --capture=no tests/chaos/check_faults.py $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

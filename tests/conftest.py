@@ -10,6 +10,7 @@ for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
     del os.environ[name]
 
 from tests.support import servers  # noqa: E402
+from tests.support.program import Site  # noqa: E402
 from tunefleet.child.nursery import Nursery  # noqa: E402
 from tunefleet_db import schema  # noqa: E402
 from tunefleet_db.engine import Database  # noqa: E402
@@ -26,8 +27,13 @@ def postgres():
 
 @pytest.fixture(scope="session")
 def redis_url():
-    with servers.redis() as url:
-        yield url
+    with servers.redis() as server:
+        yield server.url
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -1,8 +1,9 @@
-"""The cores and memory that this process may really use, container limits included."""
+"""What this process has to work with: TVM, and cores and memory within a container's limits."""
 
 import math
 import os
 from collections.abc import Iterable, Iterator
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,14 @@ BYTES_PER_BUILD_CHILD = 1 << 30
 """Room for one compiler at work. Its hard limit is higher, since few builds come near it."""
 
 _ROOT = Path("/")
+
+
+def tvm_version() -> str:
+    """Without importing TVM."""
+    try:
+        return metadata.version("apache-tvm")
+    except metadata.PackageNotFoundError:
+        return "unknown"
 
 
 def parse_cores(text: str) -> tuple[int, ...]:

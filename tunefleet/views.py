@@ -99,7 +99,8 @@ class DeviceView(BaseModel):
     host: str
     cores: list[int]
     target: dict[str, Any]
-    state: Literal["idle", "busy", "offline"]
+    state: Literal["idle", "busy", "faulty", "offline"]
+    fault: str | None = None
     last_seen_at: datetime
 
 

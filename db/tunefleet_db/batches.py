@@ -15,6 +15,7 @@ from tunefleet_db import blobs, tallies
 from tunefleet_db.columns import Now, now
 from tunefleet_db.models import Batch, BatchState, Finalist, Job, Link, Stage, Trial, Worker
 
+LOSSES_TO_SPLIT = 2
 MAX_LOSSES = 4
 
 
@@ -150,20 +151,11 @@ def give_back(session: Session, batch: Batch, cause: str | None) -> None:
     """Return a claimed batch to its queue. With a cause, the loss counts against it."""
     _move(session, batch, "waiting")
     batch.losses += cause is not None
-    if batch.losses < MAX_LOSSES:
-        return
-    message = f"its batch was lost {batch.losses} times while in the {batch.stage} stage: {cause}"
-    outcome: Outcome = "build_error" if batch.stage == "build" else "run_error"
-    trials, finished_at = members(session, batch), now(session)
-    if batch.kind != "race":
-        binaries = [trial.binary_blob for trial in trials]
-        for trial in trials:
-            end_trial(session, batch, trial, outcome, message, finished_at)
-            trial.binary_blob = None
-        blobs.release(session, binaries)
-    if batch.kind != "trials":
-        batch.link.error = message
-    finish(session, batch)
+    trials = members(session, batch)
+    if batch.losses >= LOSSES_TO_SPLIT and batch.kind == "trials" and len(trials) > 1:
+        _split(session, batch, trials)
+    elif batch.losses >= MAX_LOSSES:
+        _fail(session, batch, trials, cause)
 
 
 def expire_leases(session: Session, blameless_before: datetime) -> Sequence[Batch]:
@@ -175,6 +167,31 @@ def expire_leases(session: Session, blameless_before: datetime) -> Sequence[Batc
         blameless = batch.lease_expires_at is None or batch.lease_expires_at <= blameless_before
         give_back(session, batch, None if blameless else "its worker stopped answering")
     return found
+
+
+def _split(session: Session, batch: Batch, trials: Sequence[Trial]) -> None:
+    """Give each trial a batch of its own, so that one which kills workers fails alone."""
+    for trial in trials:
+        alone = Batch(link_id=batch.link_id, kind="trials", size=1, stage=batch.stage)
+        session.add(alone)
+        session.flush()
+        trial.batch_id = alone.id
+    finish(session, batch)
+
+
+def _fail(session: Session, batch: Batch, trials: Sequence[Trial], cause: str | None) -> None:
+    message = f"its batch was lost {batch.losses} times while in the {batch.stage} stage: {cause}"
+    outcome: Outcome = "build_error" if batch.stage == "build" else "run_error"
+    finished_at = now(session)
+    if batch.kind != "race":
+        binaries = [trial.binary_blob for trial in trials]
+        for trial in trials:
+            end_trial(session, batch, trial, outcome, message, finished_at)
+            trial.binary_blob = None
+        blobs.release(session, binaries)
+    if batch.kind != "trials":
+        batch.link.error = message
+    finish(session, batch)
 
 
 def _lock(session: Session, batch_id: int) -> Batch | None:

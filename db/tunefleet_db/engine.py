@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Connection, NullPool, create_engine, event, make_url, text
-from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
+from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 
 from tunefleet.errors import BadInput, Unreachable
@@ -17,12 +17,17 @@ CHANGES_CHANNEL = "tunefleet"
 
 _BUSY_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 5
+_STALL_S = 15
+
+
+class DatabaseDown(Unreachable):
+    """The database did not serve a transaction."""
 
 
 class Database:
-    """Raises `Unreachable` from any transaction that the database did not serve."""
+    """With `ends_stalls`, PostgreSQL frees the locks of a process that freezes in a transaction."""
 
-    def __init__(self, url: str, pooled: bool = True) -> None:
+    def __init__(self, url: str, pooled: bool = True, ends_stalls: bool = False) -> None:
         self.url = parse_url(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         options: dict[str, Any] = {"max_overflow": -1} if pooled else {"poolclass": NullPool}
@@ -36,6 +41,8 @@ class Database:
         if self.is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", _begin_sqlite)
+        elif ends_stalls:
+            event.listen(self.engine, "connect", _limit_stalls)
         self._writer = self.engine.execution_options(writes=True)
         self._reader = self.engine
         if not self.is_sqlite:
@@ -73,9 +80,12 @@ class Database:
     def _reporting_outages(self) -> Iterator[None]:
         try:
             yield
-        except (OperationalError, InterfaceError) as error:
+        except DBAPIError as error:
+            is_outage = isinstance(error, OperationalError | InterfaceError)
+            if not (is_outage or error.connection_invalidated):
+                raise
             cause = str(error.orig).strip().splitlines()[0]
-            raise Unreachable(
+            raise DatabaseDown(
                 f"the database at {self.address} cannot be used "
                 f"({cause}); start it, or correct --database or TUNEFLEET_DATABASE_URL"
             ) from error
@@ -93,6 +103,11 @@ def parse_url(url: str) -> URL:
     raise BadInput(
         "the database's URL must look like postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
     )
+
+
+def _limit_stalls(connection: Any, _: object) -> None:
+    connection.execute(f"SET idle_in_transaction_session_timeout = {int(_STALL_S * 1000)}")
+    connection.commit()
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:

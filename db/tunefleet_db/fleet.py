@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernel import DEVICE_KINDS, Hardware
 from tunefleet.spec import NO_TARGETS
+from tunefleet_db import cluster
 from tunefleet_db.columns import Now, now, upsert
 from tunefleet_db.models import Batch, Device, DeviceClass, Task, Worker
 
@@ -107,9 +108,26 @@ def live_workers(session: Session) -> Sequence[Worker]:
 def live_slots(session: Session) -> Counter[str]:
     """How many batches each queue's consumers can work on at once."""
     slots: Counter[str] = Counter()
-    for worker in live_workers(session):
-        slots.update(dict.fromkeys(worker.queues, worker.slots))
+    for worker, fault in live_faults(session).items():
+        if fault is None:
+            slots.update(dict.fromkeys(worker.queues, worker.slots))
     return slots
+
+
+def live_faults(session: Session) -> dict[Worker, str | None]:
+    """Each live worker, with the reason why it takes no work, if there is one."""
+    wanted = cluster.tvm_version(session)
+    return {w: w.fault or version_fault(w.tvm_version, wanted) for w in live_workers(session)}
+
+
+def version_fault(own: str | None, wanted: str | None) -> str | None:
+    if None in (own, wanted) or own == wanted:
+        return None
+    return f"it has TVM {own} and the cluster has {wanted}; install the same tunefleet on both"
+
+
+def set_fault(session: Session, worker_id: str, fault: str | None) -> None:
+    session.execute(update(Worker).filter_by(id=worker_id).values(fault=fault))
 
 
 def busy_worker_ids(session: Session) -> set[str | None]:

@@ -11,7 +11,7 @@ from tunefleet.spec import DEFAULT_TRIALS_PER_TASK
 from tunefleet.views import JobError, JobState
 from tunefleet_db import batches
 from tunefleet_db.columns import Now, now
-from tunefleet_db.models import Job
+from tunefleet_db.models import Batch, Job, Link, Task
 
 
 def find(session: Session, job_id: str, lock: bool = False) -> Job:
@@ -70,14 +70,32 @@ def answered_by(session: Session, job: Job) -> Job | None:
     return None
 
 
-def mark_started(session: Session, job_id: str) -> None:
-    queued = update(Job).filter_by(id=job_id, state="queued")
-    session.execute(queued.values(state="running", started_at=Now()))
+def mark_served(session: Session, job_id: str) -> None:
+    active = update(Job).filter_by(id=job_id, finished_at=None)
+    started_at = func.coalesce(Job.started_at, Now())
+    session.execute(active.values(state="running", started_at=started_at, served_at=Now()))
+
+
+def ahead_of(session: Session, job: Job) -> str | None:
+    """A job of a higher priority that has work out on the same class, while this one has none."""
+    out = (
+        select(Job.id)
+        .select_from(Batch)
+        .join(Link)
+        .join(Job)
+        .join(Task, Task.id == Link.task_id)
+        .where(Batch.finished_at.is_(None), Task.class_name == job.links[0].task.class_name)
+    )
+    ahead = session.scalar(out.where(Job.priority > job.priority).limit(1))
+    own = out.where(Job.id == job.id, Batch.state != "waiting").limit(1)
+    return None if ahead is None or session.scalar(own) else ahead
 
 
 def end(session: Session, job: Job, state: JobState, error: JobError | None = None) -> None:
-    for batch in batches.open_batches(session, job.id):
-        batches.cancel(session, batch.id)
+    # Again, since a batch may have been split meanwhile.
+    while unwanted := batches.open_batches(session, job.id):
+        for batch in unwanted:
+            batches.cancel(session, batch.id)
     job.finished_at, job.state = now(session), state
     if state == "succeeded" and job.started_at is None:
         job.started_at = job.finished_at

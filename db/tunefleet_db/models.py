@@ -149,7 +149,20 @@ class Worker(Row):
     pid: Mapped[int]
     supervisor_pid: Mapped[int | None]
     device_id: Mapped[int | None] = mapped_column(RowId, ForeignKey("devices.id"))
+    tvm_version: Mapped[str | None]
+    fault: Mapped[str | None]
+    """Set while its device fails its health check."""
     expires_at: Mapped[datetime]
+
+
+class Cluster(Row):
+    __tablename__ = "cluster"
+    __table_args__ = (CheckConstraint("id = 1", name="is_one_row"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    tvm_version: Mapped[str | None]
+    """That of the API which started last, since it turns what users send into stored modules."""
+    scheduler_seen_at: Mapped[datetime | None]
 
 
 class Task(Row):
@@ -220,9 +233,16 @@ class Job(Row):
     error_message: Mapped[str | None]
     created_at: Mapped[datetime] = mapped_column(default=Now())
     started_at: Mapped[datetime | None]
+    served_at: Mapped[datetime | None]
+    """When one of its batches was last sent."""
     finished_at: Mapped[datetime | None]
 
     links: Mapped[list["Link"]] = relationship(back_populates="job", order_by="Link.id")
+
+    @property
+    def turn(self) -> float:
+        """Lowest for the job that has waited longest, and for one that has had nothing yet."""
+        return self.served_at.timestamp() if self.served_at else 0
 
 
 class Link(Row):

@@ -48,8 +48,8 @@ def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Or
         ]
         if not candidates:
             return
-        # Within a priority: the job with least in flight, then the one that has had least.
-        job = min(candidates, key=lambda job: (-job.priority, by_job[job.id], job.trials_reserved))
+        # Within a priority: the job with least in flight, then the one that has waited longest.
+        job = min(candidates, key=lambda job: (-job.priority, by_job[job.id], job.turn))
         if (order := _order_for(snapshot, job, orders)) is None:
             hopeless.add(job.id)
         else:

@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
     for batch in list(due_batches(snapshot)):
         with database.write(notify=False) as session:
-            jobs.mark_started(session, batch.link.job_id)
+            jobs.mark_served(session, batch.link.job_id)
             if not batches.mark_sent(session, batch):
                 continue
-            message = _message(session, batch)
+            message = message_for(session, batch)
         task = queues.BUILD_TASK if batch.stage == "build" else queues.MEASURE_TASK
         try:
             app.send_task(
@@ -61,12 +61,17 @@ def due_batches(snapshot: Snapshot) -> Iterator[Batch]:
         waiting = [batch for batch in queued if batch.state == "waiting"]
         while room > 0 and waiting:
             shares = Counter(batch.link.job_id for batch in out)
-            batch = min(waiting, key=lambda b: (-b.link.job.priority, shares[b.link.job_id], b.id))
+            batch = min(waiting, key=lambda b: _rank(b, shares))
             waiting.remove(batch)
             if _is_ready(snapshot, batch, out):
                 out.append(batch)
                 room -= 1
                 yield batch
+
+
+def _rank(batch: Batch, shares: Counter[str]) -> tuple[float, ...]:
+    job = batch.link.job
+    return -job.priority, shares[job.id], job.turn, batch.id
 
 
 def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
@@ -82,7 +87,7 @@ def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
     return alone or trials.anchor_of(snapshot.session, task.id) is not None
 
 
-def _message(session: Session, seen: Batch) -> queues.BatchMessage:
+def message_for(session: Session, seen: Batch) -> queues.BatchMessage:
     link = seen.link
     message = queues.BatchMessage(
         batch=seen.id, kind=seen.kind, job=link.job_id, task=link.task_id, size=seen.size

@@ -13,7 +13,7 @@ from tunefleet.child.protocol import ChildOptions
 from tunefleet.errors import NotFound, Unreachable
 from tunefleet.settings import Settings
 from tunefleet.views import JobError
-from tunefleet_db import batches, fleet, jobs, schema, tasks
+from tunefleet_db import batches, cluster, fleet, jobs, schema, tasks
 from tunefleet_db.changes import ChangeWatcher
 from tunefleet_db.columns import now
 from tunefleet_db.engine import Database
@@ -36,7 +36,7 @@ class Scheduler:
         self._name = uuid.uuid4().hex
         self._jobs_since = jobs_since
         self._lease = timedelta(seconds=settings.lease_s)
-        self._database = Database(settings.database)
+        self._database = Database(settings.database, ends_stalls=True)
         self._watcher = ChangeWatcher(self._database)
         self._app = queues.create_app(settings.broker)
         options = ChildOptions(_SEARCH_MEMORY_BYTES, settings.lock_dir, turn="shared")
@@ -85,6 +85,7 @@ class Scheduler:
                 with logs.about(job=batch.link.job_id, task=batch.link.task_id, batch=batch.id):
                     log.warning("the batch's worker stopped answering in the %s stage", batch.stage)
             fleet.forget_expired_workers(session)
+            cluster.note_scheduler(session)
         if leased := [order.task_id for order in self._searches.copy().values()]:
             with self._database.write(notify=False) as session:
                 tasks.renew_leases(session, leased, self._name)

@@ -1,11 +1,7 @@
 import pytest
 
 from tests.support.program import Site
-
-
-@pytest.fixture
-def site(tmp_path):
-    return Site(tmp_path)
+from tests.support.servers import PASSWORD
 
 
 @pytest.fixture(scope="session")
@@ -16,4 +12,5 @@ def cluster(tmp_path_factory, postgres, redis_url):
     with site.up("--database", url, "--broker", f"{redis_url}/0", "--build-workers", 2) as running:
         running.database_url = url
         yield running
-        assert "Traceback" not in running.process.log.read_text()
+        log = running.process.log.read_text()
+        assert ("Traceback" not in log, PASSWORD not in log) == (True, True), log

@@ -6,7 +6,6 @@ import sys
 
 import numpy as np
 import psycopg
-import pytest
 import tvm
 
 from tests.support import kernels
@@ -211,15 +210,18 @@ def test_a_function_with_no_blocks_is_kept_as_submitted(cluster):
     assert kernels.run(kernel, np.zeros(8, "float32")).tolist() == [3] * 8
 
 
-@pytest.mark.parametrize("service", ["tunefleet_workers.measure", "tunefleet_scheduler"])
-def test_a_job_spends_its_exact_budget_though_a_service_is_killed(cluster, service):
-    job_id = cluster.submit(matmul(64, 64, 32 + len(service)), trials=30)
-    cluster.wait(job_id, until=lambda job: job["trials"])
+def test_a_small_job_is_served_beside_a_huge_one_and_shares_its_trials(cluster):
+    workload = matmul(32, 64, 56)
+    huge = cluster.submit(workload, trials=100_000)
+    cluster.wait(huge, until=lambda job: job["trials"])
 
-    next(process for process in cluster.processes() if service in process.cmdline()).kill()
+    small = cluster.tune(workload, trials=4)
 
-    job = cluster.wait(job_id)
-    assert (job["state"], job["tasks"][0]["outcomes"]["ok"]) == ("succeeded", 30)
+    assert (small["state"], small["trials"], small["trials_reused"] > 0) == ("succeeded", 4, True)
+    assert cluster.job(huge)["state"] == "running"
+    cluster.http.post(f"/v1/jobs/{huge}/cancel")
+    traces = [json.dumps(t["trace"]) for job in (huge, small["id"]) for t in cluster.trials(job)]
+    assert len(set(traces)) == len(traces)
 
 
 def test_ten_shapes_in_turn_then_together_leave_nothing_behind(cluster):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import kernels
 from tests.support.program import matmul
-from tests.support.servers import free_port
+from tests.support.servers import PASSWORD, free_port
 from tests.support.waiting import wait_for
 
 BROKEN_TRACE = [[["GetSBlock", [], ["no such block", "main"], ["b0"]]], []]
@@ -65,7 +65,8 @@ def test_flower_needs_the_login_and_changes_nothing(cluster):
         for path in ("/", "/tasks", "/broker", "/api/workers", "/api/tasks", "/metrics"):
             assert http.get(path).status_code == 401
             assert http.get(path, auth=("admin", "wrong")).status_code == 401
-            assert cluster.token not in cluster.flower(path).text
+            page = cluster.flower(path).text
+            assert (cluster.token in page, PASSWORD in page) == (False, False)
         assert http.get("/healthcheck").status_code == 200
         sending = http.post("/api/task/send-task/tunefleet.build", auth=("admin", cluster.token))
         assert sending.status_code == 403

@@ -66,7 +66,7 @@ def etcd(tmp_path_factory):
         f"--advertise-client-urls={clients}",
         f"--listen-peer-urls={peers}",
     ]
-    with servers.serving(command, lambda: httpx.get(f"{clients}/health", trust_env=False)):
+    with servers.Server(command, lambda: httpx.get(f"{clients}/health", trust_env=False)):
         yield clients
 
 
@@ -109,7 +109,7 @@ def kubernetes(etcd, tmp_path_factory):
         trust_env=False,
         timeout=60,
     )
-    with http, servers.serving(command, lambda: http.get("/readyz").raise_for_status()):
+    with http, servers.Server(command, lambda: http.get("/readyz").raise_for_status()):
         cluster = Kubernetes(http, folder / "kubeconfig")
         for kind, version in ADD_ONS.items():
             define_kind(cluster, kind, version)

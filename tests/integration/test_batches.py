@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import func, select
 
 from tests.support import rows
-from tunefleet_db import batches, jobs, results, tasks, trials
+from tunefleet_db import batches, engine, jobs, results, schema, tasks, trials
 from tunefleet_db.models import Batch, Blob, Link, Measurement, Trial
 
 LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
@@ -23,8 +23,8 @@ def count(database, model):
         return session.scalar(select(func.count()).select_from(model))
 
 
-def lose(database, batch_id, blameless_before=LONG_AGO):
-    held = rows.claim(database, batch_id, "build", lease_s=-1)
+def lose(database, batch_id, blameless_before=LONG_AGO, stage="build"):
+    held = rows.claim(database, batch_id, stage, lease_s=-1)
     with database.write() as session:
         batches.expire_leases(session, blameless_before)
     return held
@@ -66,6 +66,41 @@ def test_a_batch_that_keeps_being_lost_fails_but_outages_do_not_count(database, 
     with database.read() as session:
         assert session.get(Batch, batch_id).state == "done"
         assert f"lost {batches.MAX_LOSSES} times" in session.get(Trial, trial_id).error
+
+
+@pytest.mark.parametrize("stage", ["build", "measure"])
+def test_a_batch_that_keeps_killing_workers_is_split_and_one_trial_fails(database, link_id, stage):
+    batch_id, trial_ids = rows.add_batch(database, link_id, [rows.trial(n) for n in range(3)])
+    if stage == "measure":
+        rows.build(database, batch_id, trial_ids)
+
+    def batch_of(trial_id):
+        with database.read() as session:
+            return session.get(Trial, trial_id).batch_id
+
+    for _ in range(batches.LOSSES_TO_SPLIT + batches.MAX_LOSSES):
+        lose(database, batch_of(trial_ids[1]), stage=stage)
+
+    with database.read() as session:
+        left = [
+            (b.stage, b.losses, batches.members(session, b)) for b in batches.open_batches(session)
+        ]
+        assert left == [(stage, 0, [session.get(Trial, n)]) for n in trial_ids[::2]]
+        assert "stopped answering" in session.get(Trial, trial_ids[1]).error
+        assert jobs.find(session, "job").trials_reserved == 3
+
+
+def test_a_writer_that_freezes_loses_its_locks_and_is_told_so(postgres, monkeypatch):
+    monkeypatch.setattr(engine, "_STALL_S", 0.2)
+    url = postgres.create_database("stalls")
+    database, frozen = engine.Database(url, False), engine.Database(url, False, ends_stalls=True)
+    schema.migrate(database)
+    rows.add_job(database)
+
+    with pytest.raises(engine.DatabaseDown), frozen.write() as stalled:
+        jobs.find(stalled, "job", lock=True)
+        with database.write() as session:
+            jobs.cancel(session, "job")
 
 
 def test_cancel_keeps_what_was_measured_and_refunds_the_rest(database, link_id):

@@ -1,14 +1,15 @@
 """What the scheduler orders and sends, given the rows."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from tests.support import rows
-from tunefleet_db import batches, jobs
+from tunefleet_db import batches, cluster, jobs
 from tunefleet_db.models import Batch, Link
 from tunefleet_scheduler import lifecycle
 from tunefleet_scheduler.allocation import next_orders
+from tunefleet_scheduler.api.presentation import job_view
 from tunefleet_scheduler.dispatch import due_batches
 from tunefleet_scheduler.snapshot import Snapshot
 
@@ -43,6 +44,33 @@ def test_queues_stay_shallow_and_go_by_priority_then_share(database):
     rows.add_workers(database, builders=2)
 
     assert due(database) == [urgent[0], large[0], small[0], large[1]]
+
+
+def test_jobs_of_one_priority_take_turns_however_many_there_are(database):
+    first = {name: add_batches(database, name, 3)[0] for name in ("old", "older", "new")}
+    rows.add_workers(database)
+    with database.write() as session:
+        jobs.mark_served(session, "old")
+        jobs.find(session, "older").served_at = datetime(2000, 1, 1, tzinfo=UTC)
+
+    assert due(database) == [first["new"], first["older"]]
+
+
+def test_a_job_says_what_it_waits_for(database):
+    def waiting_for():
+        with database.read() as session:
+            return job_view(session, jobs.find(session, "job")).waiting_for
+
+    (own,) = add_batches(database, "job", 1)
+    add_batches(database, "urgent", 1, priority=1)
+    rows.add_workers(database)
+    assert waiting_for() == "a scheduler; none is running"
+    with database.write() as session:
+        cluster.note_scheduler(session)
+        jobs.mark_served(session, "job")
+    assert waiting_for() == "job urgent, which has a higher priority"
+    rows.claim(database, own, "build")
+    assert waiting_for() is None
 
 
 def test_an_unclaimed_batch_is_sent_again_only_while_a_consumer_is_idle(database):

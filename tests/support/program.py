@@ -48,13 +48,13 @@ class Site:
         return json.loads(self.run(*arguments, "--json", **options).stdout)
 
     @contextmanager
-    def start(self, *arguments):
+    def start(self, *arguments, **environment):
         log = self.folder / f"{arguments[0]}-{len(list(self.folder.glob('*.log')))}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
                 [TUNEFLEET, *map(str, arguments)],
                 cwd=self.folder,
-                env=self.environment,
+                env=self.environment | environment,
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )

@@ -116,11 +116,13 @@ class _Process:
                 self._control.settimeout(_FORK_TIMEOUT_S)
                 self._control.connect(f"\0{nursery}")
                 socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-            self.pid = int(self._control.recv(32))
+            if not (answer := self._control.recv(4096)).isdigit():
+                raise OSError(answer.decode(errors="replace") or "their parent process ended")
+            self.pid = int(answer)
             self._watched = psutil.Process(self.pid)
             self._initial_size = self._size()
             self._pipe.send(options)
-        except (OSError, ValueError, psutil.Error) as error:
+        except (OSError, psutil.Error) as error:
             self._pipe.close()
             self._control.close()
             raise Unreachable(f"no child process could be started ({error})") from error

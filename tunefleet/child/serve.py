@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pickle
 import resource
 import signal
 import time
@@ -21,6 +22,7 @@ _LINGER_S = 0.02
 _LONGEST_TURN_S = 2.0
 _THREAD_STACK_BYTES = 16 << 20
 _MAX_ERROR_CHARACTERS = 4000
+_FITS_IN_A_PIPE_BYTES = 64 << 10
 
 
 @contextmanager
@@ -53,9 +55,11 @@ def serve(connection: Connection) -> None:
         connection.send(STARTED)
         with time_limit(limit_s):
             reply = _run(step, request)
-        if lock and options.turn == "shared":
+        message = pickle.dumps(reply)
+        # A long reply waits for its reader, and a frozen service must not keep the cores.
+        if lock and (options.turn == "shared" or len(message) > _FITS_IN_A_PIPE_BYTES):
             lock.release()
-        connection.send(reply)
+        connection.send_bytes(message)
         if lock and lock.held:
             _end_turn_unless_more_follows(lock, connection, turn_began)
 

@@ -77,12 +77,18 @@ class Zygote:
         _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
         if not descriptors:
             return
-        scratch, parent = Path(tempfile.mkdtemp(dir=self._scratch)), os.getpid()
-        pid = os.fork()
-        if pid == 0:
-            control.close()
-            self._become_child(parent, descriptors[0], scratch)
-        os.close(descriptors[0])
+        try:
+            # A cleaner of temporary files may have taken it during a quiet spell.
+            self._scratch.mkdir(mode=0o700, exist_ok=True)
+            scratch, parent = Path(tempfile.mkdtemp(dir=self._scratch)), os.getpid()
+            if (pid := os.fork()) == 0:
+                control.close()
+                self._become_child(parent, descriptors[0], scratch)
+        except OSError as error:
+            control.send(str(error).encode(errors="replace"))
+            return
+        finally:
+            os.close(descriptors[0])
         self._children[pid] = _Forked(control, scratch)
         self._selector.register(control, selectors.EVENT_READ, pid)
         control.send(str(pid).encode())

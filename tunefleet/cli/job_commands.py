@@ -122,6 +122,9 @@ def devices(context: typer.Context, as_json: AsJson = False, server: Server = No
     else:
         rows = ((d.id, d.device_class, d.host, d.name, d.state) for d in found)
         display.console().print(display.table(("id", "class", "host", "device", "state"), rows))
+        for device in found:
+            if device.fault is not None:
+                print(f"Device {device.id} takes no work: {device.fault}")
 
 
 def _show(job: JobView, as_json: bool) -> None:

@@ -15,13 +15,14 @@ import psutil
 from celery import signals
 from celery.exceptions import SecurityWarning
 
-from tunefleet import logs, queues, service
+from tunefleet import host, logs, queues, service
 from tunefleet.errors import Unreachable
 from tunefleet.service import Launch
 from tunefleet.settings import Settings
-from tunefleet_db import fleet
+from tunefleet_db import cluster, fleet
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Stage, Worker
+from tunefleet_workers.standby import Standby
 
 Handler = Callable[[dict[str, Any]], str]
 """Works on one message, and returns a line that says what came of it."""
@@ -43,6 +44,7 @@ def new_worker(
         pid=os.getpid(),
         supervisor_pid=launch.supervisor_pid,
         device_id=device_id,
+        tvm_version=host.tvm_version(),
     )
 
 
@@ -51,16 +53,16 @@ def consume(
     launch: Launch,
     worker: Worker,
     label: str,
-    make_handler: Callable[[], Handler],
+    make_handler: Callable[[Standby], Handler],
 ) -> None:
     """`make_handler` is called once in each of Celery's pool processes."""
     app = queues.create_app(settings.broker)
     app.conf.worker_send_task_events = launch.watched
-    handler = cache(make_handler)
+    handler, standby = cache(make_handler), Standby()
 
     def work(message: dict[str, Any]) -> str:
         with logs.about(job=message["job"], task=message["task"], batch=message["batch"]):
-            summary = handler()(message)
+            summary = handler(standby)(message)
             log.info("%s", summary)
         return summary
 
@@ -70,6 +72,7 @@ def consume(
     heartbeat = _Heartbeat(settings, worker)
     signals.worker_ready.connect(lambda **_: heartbeat.start(), weak=False)
     signals.worker_shutting_down.connect(lambda **_: heartbeat.stopping.set(), weak=False)
+    signals.worker_shutting_down.connect(lambda **_: standby.stop(), weak=False)
     log.info("%s takes batches from %s", label, ", ".join(worker.queues))
     try:
         # Prefork, because the solo pool sends no heartbeats while it works.
@@ -94,7 +97,7 @@ class _Heartbeat(threading.Thread):
         self._worker = worker
         self._settings = settings
         # Celery forks from this process, and a connection must never cross a fork.
-        self._database = Database(settings.database, pooled=False)
+        self._database = Database(settings.database, pooled=False, ends_stalls=True)
         self._connected = threading.Lock()
         release = self._connected.release
         os.register_at_fork(
@@ -107,12 +110,15 @@ class _Heartbeat(threading.Thread):
                 # In a container that was restarted, it had this very process id.
                 if other.pid == self._worker.pid or not psutil.pid_exists(other.pid):
                     fleet.forget_worker(session, other.id)
-        first = True
+        first, fault = True, None
         while not self.stopping.is_set():
             try:
                 with self._connected, self._database.write(notify=first) as session:
                     fleet.beat(session, self._worker, self._settings.lease_s)
-                first = False
+                    wanted = cluster.tvm_version(session)
+                first, said = False, fault
+                if (fault := fleet.version_fault(self._worker.tvm_version, wanted)) and not said:
+                    log.error("this worker takes no work: %s", fault)
             except Exception as error:
                 log.warning("%s", error)
             service.show_alive(self._settings)

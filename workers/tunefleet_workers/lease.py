@@ -8,18 +8,23 @@ from contextlib import suppress
 
 from sqlalchemy.orm import Session
 
+from tunefleet import host
 from tunefleet.child.handle import Aborted, Child
 from tunefleet.child.serve import describe_error
-from tunefleet.errors import Unreachable
 from tunefleet.queues import BatchMessage
-from tunefleet_db import batches
-from tunefleet_db.engine import Database
+from tunefleet_db import batches, cluster, fleet
+from tunefleet_db.engine import Database, DatabaseDown
 from tunefleet_db.models import Batch, Stage
+from tunefleet_workers.standby import Standby
 
 _RENEWAL_S = 1.0
 """Also how soon a worker learns that its batch was cancelled."""
 
 log = logging.getLogger(__name__)
+
+
+class Unfit(Exception):
+    """The worker is at fault, and not its batch."""
 
 
 class Lease:
@@ -35,14 +40,14 @@ class Lease:
             try:
                 with self._database.write() as session:
                     return record(session, batches.hold(session, self._claim))
-            except Unreachable as error:
+            except DatabaseDown as error:
                 log.warning("%s", error)
                 time.sleep(_RENEWAL_S)
 
     def renew_until(self, finished: threading.Event, children: Sequence[Child]) -> None:
         while not finished.wait(min(_RENEWAL_S, self._lease_s / 3)):
             try:
-                with suppress(Unreachable), self._database.write(notify=False) as session:
+                with suppress(DatabaseDown), self._database.write(notify=False) as session:
                     batches.renew(session, self._claim, self._lease_s)
             except batches.LeaseLost:
                 if not finished.wait(0.05):
@@ -61,7 +66,10 @@ class Leaser:
         stage: Stage,
         lease_s: float,
         children: Sequence[Child],
+        standby: Standby,
     ) -> None:
+        self._standby = standby
+        self._tvm_version = host.tvm_version()
         self._database = database
         self._worker_id = worker_id
         self._stage: Stage = stage
@@ -69,11 +77,7 @@ class Leaser:
         self._children = children
 
     def run(self, message: BatchMessage, work: Callable[[Lease], str]) -> str:
-        with self._database.write(notify=False) as session:
-            claim = batches.claim(
-                session, message.job, message.batch, self._stage, self._worker_id, self._lease_s
-            )
-        if claim is None:
+        if (claim := self._claim(message)) is None:
             return "nothing to do: the message was late or a duplicate"
         lease, finished = Lease(self._database, claim, self._lease_s), threading.Event()
         renewer = threading.Thread(target=lease.renew_until, args=(finished, self._children))
@@ -84,12 +88,28 @@ class Leaser:
             return "dropped: the batch was cancelled, or has passed to another worker"
         except Exception as error:
             cause = describe_error(error)
+            blamed = None if isinstance(error, Unfit | DatabaseDown) else cause
             log.error("giving the batch back: %s", cause)
             with suppress(batches.LeaseLost):
-                lease.write(lambda session, batch: batches.give_back(session, batch, cause))
+                lease.write(lambda session, batch: batches.give_back(session, batch, blamed))
             return f"given back: {cause}"
         finally:
             finished.set()
             renewer.join()
             for child in self._children:
                 child.resume()
+
+    def _claim(self, message: BatchMessage) -> batches.Claim | None:
+        """Waits while the database is down, or the cluster has another TVM."""
+        for _ in self._standby.every(_RENEWAL_S):
+            with suppress(DatabaseDown), self._database.write(notify=False) as session:
+                if not fleet.version_fault(self._tvm_version, cluster.tvm_version(session)):
+                    return batches.claim(
+                        session,
+                        message.job,
+                        message.batch,
+                        self._stage,
+                        self._worker_id,
+                        self._lease_s,
+                    )
+        return None

@@ -5,10 +5,10 @@ import time
 
 import uvicorn
 
-from tunefleet import queues, service
+from tunefleet import host, queues, service
 from tunefleet.local.home import Home, listen
 from tunefleet.settings import Settings
-from tunefleet_db import fleet, schema
+from tunefleet_db import cluster, fleet, schema
 from tunefleet_db.engine import Database
 from tunefleet_scheduler.api.app import create_app
 
@@ -25,6 +25,8 @@ def main(settings: Settings, launch: service.Launch) -> None:
     if launch.migrate or schema.current_revision(database) is None:
         schema.migrate(database)
     schema.wait_until_current(database)
+    with database.write() as session:
+        cluster.set_tvm_version(session, host.tvm_version())
     if launch.supervisor_pid is not None:
         queues.check_broker(queues.create_app(settings.broker))
     app = create_app(settings, database, launch.nursery or "", Home(settings).admin_token())

@@ -34,10 +34,11 @@ def is_ready(context: Context) -> dict[str, str]:
 @router.get("/devices")
 def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
     with context.database.read() as session:
-        live, busy = fleet.live_workers(session), fleet.busy_worker_ids(session)
+        live, busy = fleet.live_faults(session), fleet.busy_worker_ids(session)
 
         def view(device: Device) -> DeviceView:
-            workers = {worker.id for worker in live if worker.device_id == device.id}
+            faults = {w.id: fault for w, fault in live.items() if w.device_id == device.id}
+            fit = {worker_id for worker_id, fault in faults.items() if fault is None}
             return DeviceView(
                 id=str(device.id),
                 name=device.name,
@@ -46,7 +47,14 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
                 host=device.host,
                 cores=device.cores,
                 target=device.device_class.hardware.target,
-                state="busy" if workers & busy else "idle" if workers else "offline",
+                state="busy"
+                if fit & busy
+                else "idle"
+                if fit
+                else "faulty"
+                if faults
+                else "offline",
+                fault=None if fit else next(iter(faults.values()), None),
                 last_seen_at=device.last_seen_at,
             )
 

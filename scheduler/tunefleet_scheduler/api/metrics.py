@@ -96,11 +96,11 @@ class _Cluster(Collector):
             (str(device.id), device.host, device.name, device.class_name): device.id
             for device in fleet.list_devices(self._session, 0, None)
         }
-        live = {worker.device_id for worker in fleet.live_workers(self._session)}
+        live = {w.device_id for w, fault in fleet.live_faults(self._session).items() if not fault}
         busy_s = tallies.totals(self._session, "device_s")
         yield _gauge(
             "device_up",
-            "Whether the device has a live worker.",
+            "Whether the device has a live worker that takes work.",
             labels,
             {key: device_id in live for key, device_id in devices.items()},
         )

@@ -1,14 +1,15 @@
 """Rows, as the objects that the API returns."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import get_args
 
 from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Outcome
 from tunefleet.views import JobError, JobView, TaskView, TrialView
-from tunefleet_db import fleet, trials
-from tunefleet_db.models import Job, Link, Trial
+from tunefleet_db import cluster, fleet, jobs, trials
+from tunefleet_db.models import Job, Link, Trial, Worker
 from tunefleet_scheduler.snapshot import queue_of
 
 
@@ -95,9 +96,21 @@ def _task_view(session: Session, link: Link, outcomes: Counter[Outcome]) -> Task
 def _waiting_for(session: Session, job: Job) -> str | None:
     if job.finished_at is not None:
         return None
-    slots, link = fleet.live_slots(session), job.links[0]
-    if not slots[queue_of(link, "measure")]:
-        return f"a measure worker of class {link.task.class_name}; none is running"
-    if not slots[queue_of(link, "build")]:
-        return f"a build worker for {link.task.device_class.hardware.architecture}; none is running"
+    workers, link = fleet.live_faults(session), job.links[0]
+    if cause := _why_nobody_takes(queue_of(link, "measure"), workers):
+        return f"a measure worker of class {link.task.class_name}; {cause}"
+    if cause := _why_nobody_takes(queue_of(link, "build"), workers):
+        return f"a build worker for {link.task.device_class.hardware.architecture}; {cause}"
+    if not cluster.has_scheduler(session):
+        return "a scheduler; none is running"
+    if ahead := jobs.ahead_of(session, job):
+        return f"job {ahead}, which has a higher priority"
     return "the scheduler to send its first batch" if job.state == "queued" else None
+
+
+def _why_nobody_takes(queue: str, workers: Mapping[Worker, str | None]) -> str | None:
+    faults = {worker: fault for worker, fault in workers.items() if queue in worker.queues}
+    if None in faults.values():
+        return None
+    reasons = (f"the one on {worker.host} takes no work: {f}" for worker, f in faults.items())
+    return next(reasons, "none is running")

@@ -18,6 +18,7 @@ from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch, Workload
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
+from tunefleet_workers.standby import Standby
 
 
 class Builder:
@@ -28,6 +29,7 @@ class Builder:
         worker_id: str,
         child_count: int,
         linkers: Mapping[str, str],
+        standby: Standby,
     ) -> None:
         self._linkers = linkers
         options = ChildOptions(settings.build_memory_mb << 20, settings.lock_dir, turn="shared")
@@ -36,8 +38,10 @@ class Builder:
         for child in children:
             self._idle.put(child)
         self._child_count = child_count
-        self._database = Database(settings.database)
-        self._leaser = Leaser(self._database, worker_id, "build", settings.lease_s, children)
+        self._database = Database(settings.database, ends_stalls=True)
+        self._leaser = Leaser(
+            self._database, worker_id, "build", settings.lease_s, children, standby
+        )
 
     def __call__(self, payload: dict[str, Any]) -> str:
         message = BuildMessage.model_validate(payload)

@@ -62,6 +62,11 @@ def _devices(database: Database, is_embedded: bool) -> Iterator[Finding]:
     with database.read() as session:
         slots, classes = fleet.live_slots(session), fleet.device_classes(session)
         findings = [_device_class(known, slots) for known in classes]
+        findings += [
+            failed("workers", f"the {worker.stage} worker on {worker.host} takes no work: {fault}")
+            for worker, fault in fleet.live_faults(session).items()
+            if fault
+        ]
     if is_embedded and not slots:
         yield ok("devices", "no cluster is running; `tune` and `up` start one on these cores")
         return

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ from sqlalchemy.orm import Session
 from tunefleet import logs
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions
-from tunefleet.queues import BatchMessage
+from tunefleet.errors import TunefleetError
+from tunefleet.queues import BatchKind, BatchMessage
 from tunefleet.settings import Settings
 from tunefleet_db import batches, blobs, results, trials
 from tunefleet_db.engine import Database
@@ -20,7 +22,9 @@ from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.measure import baseline, final_race
 from tunefleet_workers.measure.device import Device
+from tunefleet_workers.measure.health import Health
 from tunefleet_workers.measure.messages import Setup, TrialRequest
+from tunefleet_workers.standby import Standby
 
 _WRITE_INTERVAL_S = 1.0
 """The most measuring that a crash can cost."""
@@ -43,23 +47,41 @@ class Measurer:
         worker_id: str,
         device_id: int,
         cores: tuple[int, ...],
+        standby: Standby,
     ) -> None:
         options = ChildOptions(settings.run_memory_mb << 20, settings.lock_dir, "exclusive", cores)
         child = Child(nursery, options)
         self._device = Device(child)
         self._device_id = device_id
-        self._database = Database(settings.database)
-        self._leaser = Leaser(self._database, worker_id, "measure", settings.lease_s, [child])
+        self._database = Database(settings.database, ends_stalls=True)
+        self._health = Health(Child(nursery, options), self._database, worker_id, standby)
+        self._leaser = Leaser(
+            self._database, worker_id, "measure", settings.lease_s, [child], standby
+        )
 
     def __call__(self, payload: dict[str, Any]) -> str:
         message = BatchMessage.model_validate(payload)
+        summary = self._leaser.run(message, partial(self._work, message.kind))
+        self._health.recover()
+        return summary
+
+    def _work(self, kind: BatchKind, lease: Lease) -> str:
         work = {"trials": self._trials, "reference": self._reference, "race": self._race}
-        return self._leaser.run(message, work[message.kind])
+        try:
+            return work[kind](lease)
+        except TunefleetError:
+            self._health.require()
+            raise
+
+    def _before_storing(self, measured: Iterable[results.Measured]) -> None:
+        if any(result.outcome != "ok" for result in measured):
+            self._health.require()
 
     def _trials(self, lease: Lease) -> str:
         finished: list[results.Measured] = []
         while requests := self._fetch(lease).requests:
             measured = self._measure_for_a_while(requests)
+            self._before_storing(measured)
             lease.write(partial(results.record_trials, device_id=self._device_id, results=measured))
             for result in measured:
                 faults.log_outcome(result.trial_id, result.outcome, result.error)
@@ -89,6 +111,7 @@ class Measurer:
         found = baseline.establish(
             self._device, work.setup, trial_id, request.binary, work.widened, request.limit_s
         )
+        self._before_storing([found.default])
         if found.reference is None:
             error = f"the function as submitted cannot be checked: {found.default.error}"
             default = replace(found.default, samples_s=[])
@@ -117,6 +140,7 @@ class Measurer:
             spent = session.get_one(Batch, lease.batch_id).link.trials_reserved
         finalists, duration_s = self._fetch(lease).requests, final_race.duration_after(spent)
         placings = final_race.run_race(self._device, finalists, lease.batch_id, duration_s)
+        self._before_storing(placing.measured for placing in placings)
         lease.write(partial(results.record_race, device_id=self._device_id, placings=placings))
         return f"raced {len(placings)} finalists"
 

@@ -1,0 +1,59 @@
+"""A device's own check, which keeps a faulty one from condemning good trials."""
+
+import logging
+
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import Fault
+from tunefleet.errors import TunefleetError
+from tunefleet_db import fleet
+from tunefleet_db.engine import Database, DatabaseDown
+from tunefleet_workers.lease import Unfit
+from tunefleet_workers.measure.messages import CHECK_HEALTH
+from tunefleet_workers.standby import Standby
+
+_CHECK_LIMIT_S = 60
+_FAILURES_TO_TAKE_OUT = 3
+_RECHECK_S = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Health:
+    def __init__(self, child: Child, database: Database, worker_id: str, standby: Standby) -> None:
+        self._child = child
+        self._database = database
+        self._worker_id = worker_id
+        self._standby = standby
+        self._failures = 0
+
+    def require(self) -> None:
+        """Call it before blaming a trial or a batch."""
+        if fault := self._check():
+            raise Unfit(fault)
+
+    def recover(self) -> None:
+        """If the last check failed, wait until one passes."""
+        for _ in self._standby.every(_RECHECK_S) if self._failures else ():
+            was_out, fault = self._failures >= _FAILURES_TO_TAKE_OUT, self._check()
+            if self._failures == _FAILURES_TO_TAKE_OUT:
+                log.error("the device is taken out: %s", fault)
+            if was_out or self._failures >= _FAILURES_TO_TAKE_OUT:
+                try:
+                    with self._database.write() as session:
+                        fleet.set_fault(session, self._worker_id, fault)
+                except DatabaseDown:
+                    self._failures = _FAILURES_TO_TAKE_OUT + 1
+                    continue
+            if fault is None:
+                log.info("the device passes its health check again")
+                return
+
+    def _check(self) -> str | None:
+        try:
+            with self._child:
+                self._child.run(CHECK_HEALTH, None, _CHECK_LIMIT_S)
+        except (Fault, TunefleetError) as error:
+            self._failures += 1
+            return f"its health check fails: {error}"
+        self._failures = 0
+        return None
