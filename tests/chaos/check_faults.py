@@ -69,4 +69,6 @@ def test_a_trial_that_kills_each_worker_that_builds_it_fails_alone(site):
         trials = cluster.trials(job_id)
 
     assert [trial["outcome"] for trial in trials] == ["ok", "build_error", "ok"]
-    assert deaths == LOSSES_TO_SPLIT + MAX_LOSSES
+    assert f"lost {MAX_LOSSES} times" in trials[1]["error"]
+    # More if some came within a lease of the scheduler's start, when no batch is blamed.
+    assert deaths >= LOSSES_TO_SPLIT + MAX_LOSSES
