@@ -8,6 +8,7 @@ import itertools
 import os
 import random
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import psycopg
@@ -51,8 +52,11 @@ class Rig:
 
         def find():
             for process in psutil.Process(self.cluster.process.pid).children():
-                with suppress(psutil.NoSuchProcess):
-                    if module in process.cmdline() and os.getsid(process.pid) == process.pid:
+                with suppress(psutil.NoSuchProcess, OSError):
+                    # Its launcher has the same command line, but prints to a pipe.
+                    is_launcher = Path(f"/proc/{process.pid}/fd/1").is_fifo()
+                    leads = os.getsid(process.pid) == process.pid
+                    if module in process.cmdline() and leads and not is_launcher:
                         return process
             return None
 
