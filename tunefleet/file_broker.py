@@ -18,7 +18,7 @@ from urllib.parse import quote
 from kombu.transport import filesystem
 from kombu.utils.json import dumps, loads
 
-_UNREAD_BROADCASTS = 1000
+_UNREAD_MESSAGES = 1000
 
 
 class Channel(filesystem.Channel):  # type: ignore[misc]
@@ -31,16 +31,17 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
         return self._folder("exchanges")
 
     def _put(self, queue: str, payload: dict[str, Any], **_: object) -> None:
+        # A listener that has died leaves its queue bound, and the folder would grow for ever.
+        if self._size(queue) >= _UNREAD_MESSAGES:
+            return
         name = f"{time.time_ns():020d}-{uuid.uuid4().hex}"
         draft = self._folder("drafts") / name
         draft.write_text(dumps(payload))
         draft.rename(self._folder(_folder_name(queue)) / name)
 
     def _put_fanout(self, exchange: str, payload: dict[str, Any], *_: object, **__: object) -> None:
-        """A listener that has died leaves its queue bound, and the folder would grow for ever."""
         for binding in self.get_table(exchange):
-            if self._size(binding.queue) < _UNREAD_BROADCASTS:
-                self._put(binding.queue, payload)
+            self._put(binding.queue, payload)
 
     def _get(self, queue: str) -> Any:
         for message in self._messages(queue):

@@ -38,7 +38,7 @@ def test_each_message_arrives_whole_and_once_under_contention(tmp_path):
 
 
 def test_broadcasts_to_a_listener_that_died_do_not_pile_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_broker, "_UNREAD_BROADCASTS", 5)
+    monkeypatch.setattr(file_broker, "_UNREAD_MESSAGES", 5)
     app = create_app(f"file://{tmp_path}")
     with app.connection() as connection:
         abandoned = app.events.Receiver(connection).queue(connection.default_channel)
