@@ -19,6 +19,7 @@ from tunefleet_scheduler.search.device_space import DeviceSpace
 from tunefleet_scheduler.search.messages import Observation, SearchRequest
 from tunefleet_scheduler.search.stock_space import StockSpace
 from tunefleet_scheduler.search.strategy import propose
+from tunefleet_scheduler.search.tiles import Placement
 
 REPLAY_WITH_STOCK_TVM = """
 import json, sys, tvm, tvm_ffi
@@ -73,6 +74,27 @@ def test_traces_survive_json_and_replay_in_a_fresh_process():
 )
 def test_schedules_of_the_device_space_keep_the_result(text):
     function = kernels.parse_operator(text)
+
+    check_results(
+        function, random_schedules(DeviceSpace(kernels.module_of(function), TWO_CORES), 4)
+    )
+
+
+@pytest.mark.parametrize(
+    "sizes", ["h=16,w=16,c=32,padding=1", "h=13,w=23,c=16,padding=2,stride=2,bias=true"]
+)
+def test_padding_inlined_into_a_sliding_window_keeps_the_result(sizes):
+    function = kernels.parse_operator(f"depthwise_conv2d:kh=3,kw=3,{sizes}")
+    space, rng = DeviceSpace(kernels.module_of(function), TWO_CORES), random.Random(0)
+    wanted = {"0.0.producer0": Placement.INLINED}
+    candidates = [space.candidate(Chooser(rng, wanted)) for _ in range(40)]
+    inlined = [c for c in candidates if wanted.items() <= c.decisions.items()][:3]
+
+    assert len(inlined) == 3
+    check_results(function, map(space.schedule, inlined))
+
+
+def check_results(function, schedules):
     module = kernels.module_of(function)
     arrays = [
         tensors.random_array(argument, seed, *tensors.default_range(argument, positive=False))
@@ -80,7 +102,7 @@ def test_schedules_of_the_device_space_keep_the_result(text):
     ]
     expected = kernels.run(tvm.tirx.build(module, HARDWARE.target), *arrays)
 
-    for schedule in random_schedules(DeviceSpace(module, TWO_CORES), 4):
+    for schedule in schedules:
         actual = kernels.run(tvm.tirx.build(schedule.mod, HARDWARE.target), *arrays)
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4 * abs(expected).max())
 

@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 from tunefleet import dtypes
 from tunefleet.compiler.ir import called_operations, find_all
 
-_CHEAP_OPERATIONS = {"tirx.if_then_else", "tirx.fabs", "tirx.likely"}
+_CHEAP_OPERATIONS = {"prim.if_then_else", "tirx.fabs", "prim.likely"}
 
 
 class Unrecognised(Exception):

@@ -35,10 +35,15 @@ def extent_of(schedule: s_tir.Schedule, loop: Any) -> int:
     return int(getattr(extent, "value", 0))
 
 
+def peel(schedule: s_tir.Schedule, loop: Any) -> None:
+    """Have lowering cut the loop where the conditions inside it change."""
+    schedule.annotate(loop, "pragma_loop_partition_hint", 1)
+
+
 def peel_tail(schedule: s_tir.Schedule, steps: Any, lanes: Any) -> None:
     """Have lowering make the last, partial step a shorter vector, so that none checks bounds."""
     for loop in (steps, lanes):
-        schedule.annotate(loop, "pragma_loop_partition_hint", 1)
+        peel(schedule, loop)
 
 
 def vectorize(schedule: s_tir.Schedule, loop: Any, width: int, unroll: bool = False) -> None:

@@ -16,10 +16,16 @@ _LOADS_PER_CYCLE = 2
 _MULTIPLY_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 32
 _FAR_BYTES_PER_CYCLE = 12
-_CYCLES_PER_PRODUCED_VECTOR = {Placement.UP_FRONT: 4, Placement.IN_PANEL: 3, Placement.IN_TILE: 0.7}
+_CYCLES_PER_PRODUCED_VECTOR = {
+    Placement.UP_FRONT: 4,
+    Placement.IN_PANEL: 3,
+    Placement.IN_TILE: 0.7,
+    Placement.INLINED: 0.5,
+}
 _MULTIPLIES_IN_DECODED_CACHE = 256
 _CACHE_LINE = 64
 _PAGE = 4096
+_PREFETCHED_RUN = 128
 
 
 def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str, float]]:
@@ -36,7 +42,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
 
     features: dict[str, float] = {}
     placed = zip(work.producers, tiling.producers, strict=True)
-    in_registers = [producer for producer, where in placed if where is Placement.IN_TILE]
+    in_registers = [producer for producer, where in placed if where >= Placement.IN_TILE]
     loads = copying = near_bytes = far_bytes = 0.0
     for read, pack in zip(block.reads, tiling.packs, strict=True):
         streamed = work.streams(read, vector_axis)
@@ -54,8 +60,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         produced = {
             Placement.UP_FRONT: producer.size,
             Placement.IN_PANEL: read.footprint(tiling.panel) * panels * passes,
-            Placement.IN_TILE: read.footprint(tiling.strip(block)) * tiles * passes,
-        }[placement]
+        }.get(placement, read.footprint(tiling.strip(block)) * tiles * passes)
         copying += produced / work.lanes * _CYCLES_PER_PRODUCED_VECTOR[placement]
         features["producer_placement"] = placement
         features["producer_repeats"] = produced / producer.size
@@ -167,7 +172,8 @@ def _traffic(
     stays = streamed == rows_run_innermost
     fits_l1 = strip_bytes * scatter <= hardware.l1_bytes / 2
     near: float = panel_bytes * panel_passes if stays and fits_l1 else strip_bytes * tile_passes
-    if fits_l1 and any(len(terms) > 1 for terms in read.terms) and streamed:
+    slides = fits_l1 and streamed and any(len(terms) > 1 for terms in read.terms)
+    if slides:
         # Neighbouring windows overlap, so most of a strip is in L1 already.
         near = min(near, 1.5 * panel_bytes * panel_passes)
     whole_bytes = math.prod(read.shape) * read.item_size
@@ -175,6 +181,10 @@ def _traffic(
         far = whole_bytes * (
             tiling.cores if pack is Placement.UP_FRONT and not work.is_constant(read) else 0
         )
+    elif slides and not pack:
+        # Each line comes from afar once, and the prefetcher needs long runs of them.
+        run = (tiling.tile if rows_run_innermost else tiling.panel)[vector_axis]
+        far = whole_bytes * (1 + _PREFETCHED_RUN / (run * read.item_size))
     elif (strip_bytes if stays else panel_bytes) * scatter <= hardware.l2_bytes / 2:
         far = panel_bytes * panel_passes
     else:

@@ -17,6 +17,9 @@ from tunefleet_scheduler.search.choices import Chooser
 from tunefleet_scheduler.search.tile_estimate import describe_tiling
 from tunefleet_scheduler.search.tiles import Contraction, Placement, Tiling, decide_tiling
 
+_MAX_PEELED_AXES = 2
+"""Each one triples the code."""
+
 
 class TileStage:
     def __init__(self, work: Contraction) -> None:
@@ -43,7 +46,7 @@ class _Loops:
     panels: Any
     reduction_block: Any | None
     tiles: list[Any]
-    vector_tiles: Any
+    tiles_of: dict[int, Any]
     reduction: list[Any]
     unrolled: list[Any]
     vector: Any
@@ -103,7 +106,8 @@ class _Scheduler:
     def _clear_by_rows(self, init: Any, loops: _Loops) -> None:
         """LLVM unrolls a panel's columns into thousands of stores, which take seconds to emit."""
         tiles = list(self.schedule.get_loops(init)[1 : 1 + len(loops.tiles)])
-        vector_tiles = tiles.pop([t.same_as(loops.vector_tiles) for t in loops.tiles].index(True))
+        along_vector = loops.tiles_of[self.tiling.vector_axis]
+        vector_tiles = tiles.pop([t.same_as(along_vector) for t in loops.tiles].index(True))
         self.schedule.reorder(*tiles, vector_tiles)
 
     def _pad(self) -> None:
@@ -174,8 +178,8 @@ class _Scheduler:
         *tile_rows, vector = level(2, vector_first=False)
         schedule.reorder(*panels, *blocks, *tiles, *steps, *tile_rows, vector, *within_lane)
         fused = rewrite.fuse(schedule, panels)
-        block, vector_tiles = next(iter(blocks), None), split[vector_axis][1]
-        return _Loops(fused, block, tiles, vector_tiles, steps, unrolled + tile_rows, vector)
+        block, tiles_of = next(iter(blocks), None), {a: parts[1] for a, parts in split.items()}
+        return _Loops(fused, block, tiles, tiles_of, steps, unrolled + tile_rows, vector)
 
     def _unroll_reduction(self, reduction: dict[int, Any]) -> tuple[list[Any], list[Any]]:
         """The reduction's loops in order, and those among them to unroll."""
@@ -197,6 +201,10 @@ class _Scheduler:
     def _place_producer(self, producer: Block, placement: Placement, loops: _Loops) -> None:
         schedule = self.schedule
         handle = schedule.get_sblock(producer.name)
+        if placement is Placement.INLINED:
+            schedule.compute_inline(handle)
+            self._peel_borders(producer, loops)
+            return
         if placement is not Placement.UP_FRONT:
             home = loops.tiles[-1] if placement is Placement.IN_TILE else loops.panel_body
             schedule.compute_at(handle, home, preserve_unit_loops=True)
@@ -210,6 +218,13 @@ class _Scheduler:
                     schedule.unroll(loop)
         vectors = 1 if self.width & (self.width - 1) else 4
         rewrite.vectorize_block(schedule, producer, last, vectors * self.work.lanes)
+
+    def _peel_borders(self, producer: Block, loops: _Loops) -> None:
+        """Tiles at a border get code of their own, so that the others check nothing."""
+        axes = sorted(self.work.border_axes(producer) & loops.tiles_of.keys())
+        for axis in axes[-_MAX_PEELED_AXES:]:
+            if rewrite.extent_of(self.schedule, loops.tiles_of[axis]) > 2:
+                rewrite.peel(self.schedule, loops.tiles_of[axis])
 
     def _shape_store(self, store: Any) -> None:
         schedule, output, vector_axis = self.schedule, self.work.output, self.tiling.vector_axis

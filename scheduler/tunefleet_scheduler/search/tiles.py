@@ -31,6 +31,7 @@ class Placement(IntEnum):
     UP_FRONT = 1
     IN_PANEL = 2
     IN_TILE = 3
+    INLINED = 4
 
 
 @dataclass
@@ -71,6 +72,14 @@ class Contraction:
     def streams(self, read: Access, axis: int) -> bool:
         """Whether the operand changes from lane to lane, rather than being broadcast."""
         return axis in read.axes and read.steps.get(axis, 1) == 1
+
+    def border_axes(self, producer: Block) -> set[int]:
+        """The axes along which a producer that only pads meets its borders."""
+        if producer.costly or producer.branch_axes is None:
+            return set()
+        written = producer.writes[0].plain
+        dimensions = [n for n, axis in enumerate(written) if axis in producer.branch_axes]
+        return {a for r in self.block.reads_of(producer) for n in dimensions for a in r.terms[n]}
 
     def is_constant(self, read: Access) -> bool:
         return read.buffer in self.constants
@@ -177,10 +186,26 @@ def _producer_placements(work: Contraction, tiling: Tiling, producer: Block) -> 
     }
     if Placement.UP_FRONT in packs:
         return [Placement.UP_FRONT]
-    elements = max(read.footprint(tiling.strip(work.block)) for read in reads)
-    if Placement.IN_PANEL in packs or elements > work.hardware.vector_registers * work.lanes:
-        return [Placement.UP_FRONT, Placement.IN_PANEL]
-    return [Placement.UP_FRONT, Placement.IN_PANEL, Placement.IN_TILE]
+    places: list[int] = [Placement.UP_FRONT, Placement.IN_PANEL]
+    if Placement.IN_PANEL in packs:
+        return places
+    vectors = max(read.footprint(tiling.strip(work.block)) for read in reads) / work.lanes
+    if vectors <= work.hardware.vector_registers:
+        places.append(Placement.IN_TILE)
+    if vectors <= 3 * work.hardware.vector_registers and _can_inline(work, tiling, producer):
+        places.append(Placement.INLINED)
+    return places
+
+
+def _can_inline(work: Contraction, tiling: Tiling, producer: Block) -> bool:
+    """Padding that loads whole vectors, into registers that the sums leave free."""
+    borders, axis = work.border_axes(producer), tiling.vector_axis
+    return (
+        bool(borders)
+        and axis not in borders
+        and all(work.streams(read, axis) for read in work.block.reads_of(producer))
+        and math.prod(tiling.tile) <= work.hardware.vector_registers * work.lanes / 2
+    )
 
 
 def _register_tile(work: Contraction, chooser: Chooser, vector_axis: int) -> list[int]:
