@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-compose test-kubernetes chaos lint bench
+.PHONY: setup demo test test-compose test-kubernetes chaos lint bench bench-scale
 
 setup: .venv/.installed
 
@@ -38,3 +38,7 @@ lint: setup
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-build-isolation --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+bench-scale: setup
+	tests/install-services
+	$(BIN)/python -m benchmarks.scale $(BENCH_ARGS)

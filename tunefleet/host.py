@@ -18,10 +18,14 @@ _ROOT = Path("/")
 
 def tvm_version() -> str:
     """Without importing TVM."""
+    return version_of("apache-tvm")
+
+
+def version_of(package: str) -> str:
     try:
-        return metadata.version("apache-tvm")
+        return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return "unknown"
+        return "none"
 
 
 def parse_cores(text: str) -> tuple[int, ...]:

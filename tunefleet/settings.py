@@ -37,6 +37,7 @@ class Settings(BaseSettings):
     machine: str = Field(default_factory=socket.gethostname)
     cores: str | None = None
     build_children: int | None = Field(None, ge=1)
+    search_children: int | None = Field(None, ge=1)
     build_memory_mb: int = Field(4096, ge=1)
     run_memory_mb: int = Field(4096, ge=1)
     max_jobs: int = Field(1000, ge=1)

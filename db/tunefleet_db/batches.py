@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import ColumnElement, and_, delete, select, update
 from sqlalchemy.orm import Session
 
-from tunefleet.kernel import EMPTY_TRACE, Outcome, content_key
+from tunefleet.kernel import EMPTY_TRACE, Outcome, TraceJson, content_key
 from tunefleet_db import blobs, tallies
 from tunefleet_db.columns import Now, now
 from tunefleet_db.models import Batch, BatchState, Finalist, Job, Link, Stage, Trial, Worker
@@ -68,11 +68,13 @@ def open_batches(session: Session, job_id: str | None = None) -> Sequence[Batch]
 
 def members(session: Session, batch: Batch) -> Sequence[Trial]:
     """The trials that the batch has yet to finish."""
-    if batch.kind == "race":
-        query = select(Trial).join(Finalist).where(Finalist.link_id == batch.link_id)
-    else:
-        query = select(Trial).filter_by(batch_id=batch.id, outcome=None)
-    return session.scalars(query.order_by(Trial.id)).all()
+    return session.scalars(select(Trial).where(_is_member(batch)).order_by(Trial.id)).all()
+
+
+def unbuilt_traces(session: Session, batch: Batch) -> dict[int, TraceJson]:
+    """By trial."""
+    query = select(Trial.id, Trial.trace).where(_is_member(batch), Trial.binary_blob.is_(None))
+    return {row.id: row.trace for row in session.execute(query.order_by(Trial.id))}
 
 
 def mark_sent(session: Session, seen: Batch) -> bool:
@@ -167,6 +169,12 @@ def expire_leases(session: Session, blameless_before: datetime) -> Sequence[Batc
         blameless = batch.lease_expires_at is None or batch.lease_expires_at <= blameless_before
         give_back(session, batch, None if blameless else "its worker stopped answering")
     return found
+
+
+def _is_member(batch: Batch) -> ColumnElement[bool]:
+    if batch.kind == "race":
+        return Trial.id.in_(select(Finalist.trial_id).filter_by(link_id=batch.link_id))
+    return and_(Trial.batch_id == batch.id, Trial.outcome.is_(None))
 
 
 def _split(session: Session, batch: Batch, trials: Sequence[Trial]) -> None:

@@ -24,6 +24,24 @@ def put(session: Session, content: bytes, uploaded: bool = False) -> str:
     return put_file(session, io.BytesIO(content), uploaded)
 
 
+def put_all(session: Session, contents: Sequence[bytes]) -> list[str]:
+    """Like `put` for each, but the small ones go in one statement."""
+    keys = [hashlib.sha256(content).hexdigest() for content in contents]
+    rows = []
+    # In the order of their keys, so that two such writes cannot deadlock.
+    for key, content in sorted(dict(zip(keys, contents, strict=True)).items()):
+        if len(content) > PART_BYTES:
+            put(session, content)
+        else:
+            rows.append({"key": key, "content": content, "size": len(content), "uploaded": False})
+    if rows:
+        stored = upsert(session, Blob).on_conflict_do_update(
+            index_elements=[Blob.key], set_={"uploaded": Blob.uploaded}
+        )
+        session.connection().execute(stored, rows)
+    return keys
+
+
 def put_file(session: Session, file: IO[bytes], uploaded: bool = False) -> str:
     """An upload that is sent again is as old as the latest time."""
     digest = hashlib.sha256()
@@ -44,9 +62,18 @@ def put_file(session: Session, file: IO[bytes], uploaded: bool = False) -> str:
 
 
 def get(session: Session, key: str) -> bytes:
-    first, size = session.execute(select(Blob.content, Blob.size).filter_by(key=key)).one()
-    rest = select(BlobPart.content).filter_by(key=key).order_by(BlobPart.number)
-    return b"".join([first, *(session.scalars(rest) if len(first) < size else ())])
+    return get_all(session, [key])[key]
+
+
+def get_all(session: Session, keys: Collection[str]) -> dict[str, bytes]:
+    found = {}
+    firsts = select(Blob.key, Blob.content, Blob.size).where(Blob.key.in_(keys))
+    for key, first, size in session.execute(firsts).all():
+        found[key] = first
+        if len(first) < size:
+            rest = select(BlobPart.content).filter_by(key=key).order_by(BlobPart.number)
+            found[key] = b"".join([first, *session.scalars(rest)])
+    return found
 
 
 def get_upload(session: Session, key: str) -> bytes | None:

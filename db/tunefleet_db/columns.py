@@ -62,7 +62,11 @@ def _sqlite_now(*_: Any, **__: Any) -> str:
 
 
 def now(session: Session) -> datetime:
-    return session.execute(select(Now())).scalar_one()
+    """Read once a session, when it is first asked for."""
+    if "now" not in session.info:
+        session.info["now"] = session.execute(select(Now())).scalar_one()
+    moment: datetime = session.info["now"]
+    return moment
 
 
 def upsert(session: Session, table: type[Any]) -> sqlite.Insert | postgresql.Insert:

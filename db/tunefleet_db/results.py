@@ -55,10 +55,11 @@ def record_builds(
 ) -> None:
     finished_at = now(session)
     waiting = {trial.id: trial for trial in batches.members(session, batch)}
+    keys = iter(blobs.put_all(session, [built.binary.content for built in builds if built.binary]))
     for built in builds:
         trial = waiting[built.trial_id]
         if built.binary is not None:
-            trial.binary_blob = blobs.put(session, built.binary.content)
+            trial.binary_blob = next(keys)
             trial.packed = [tensor.model_dump(mode="json") for tensor in built.binary.packed]
             trial.build_s = trial.build_s or built.build_s
         elif batch.kind == "race":

@@ -34,12 +34,13 @@ def store(session: Session) -> None:
     rows = [
         {"name": n, "labels": labels, "value": pending[n, labels]} for n, labels in sorted(pending)
     ]
-    statement = upsert(session, Tally).values(rows)
-    session.execute(
+    statement = upsert(session, Tally)
+    session.connection().execute(
         statement.on_conflict_do_update(
             index_elements=[Tally.name, Tally.labels],
             set_={"value": Tally.value + statement.excluded.value},
-        )
+        ),
+        rows,
     )
 
 

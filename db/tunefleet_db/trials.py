@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, and_, exists, func, or_, select, update
-from sqlalchemy.orm import Session, undefer
+from sqlalchemy.orm import Session, aliased, undefer
 
 from tunefleet.kernel import Argument, Library, Outcome, Tolerance
 from tunefleet_db import blobs
@@ -31,10 +31,17 @@ class Standing:
 
 
 def library_of(session: Session, trial: Trial | None) -> Library | None:
-    if trial is None or trial.binary_blob is None:
-        return None
-    packed = tuple(Argument.model_validate(tensor) for tensor in trial.packed)
-    return Library(blobs.get(session, trial.binary_blob), packed)
+    return None if trial is None else libraries_of(session, [trial]).get(trial.id)
+
+
+def libraries_of(session: Session, trials: Sequence[Trial]) -> dict[int, Library]:
+    """By trial, for those that have one."""
+    contents = blobs.get_all(session, [t.binary_blob for t in trials if t.binary_blob])
+    return {
+        t.id: Library(contents[t.binary_blob], tuple(map(Argument.model_validate, t.packed)))
+        for t in trials
+        if t.binary_blob
+    }
 
 
 def drop_binaries(session: Session, which: ColumnElement[bool]) -> list[str | None]:
@@ -46,6 +53,11 @@ def drop_binaries(session: Session, which: ColumnElement[bool]) -> list[str | No
 
 def anchor_of(session: Session, task_id: int) -> Trial | None:
     return session.scalar(select(Trial).where(Trial.task_id == task_id, Trial.is_anchor))
+
+
+def with_anchors(session: Session, task_ids: Sequence[int]) -> set[int]:
+    query = select(Trial.task_id).where(Trial.task_id.in_(task_ids), Trial.is_anchor)
+    return set(session.scalars(query))
 
 
 def default_of(session: Session, task_id: int) -> Trial | None:
@@ -61,6 +73,16 @@ def leaders(session: Session, link: Link, count: int, built: bool = False) -> Se
     if built:
         query = query.where(Trial.binary_blob.is_not(None))
     return session.scalars(query.order_by(Trial.anchor_ratio).limit(count)).all()
+
+
+def best_times(session: Session, task_ids: Sequence[int]) -> dict[int, float]:
+    """By task, for those with a verified trial. The anchor sets the scale."""
+    other = aliased(Trial)
+    ratios = select(other.anchor_ratio).where(other.task_id == Trial.task_id, other.outcome == "ok")
+    best = ratios.where(other.anchor_ratio.is_not(None)).order_by(other.anchor_ratio).limit(1)
+    query = select(Trial.task_id, Trial.latency_s * best.scalar_subquery())
+    found = session.execute(query.where(Trial.task_id.in_(task_ids), Trial.is_anchor))
+    return {task_id: seconds for task_id, seconds in found if seconds}
 
 
 def quickest(session: Session, link: Link, count: int) -> Sequence[Trial]:

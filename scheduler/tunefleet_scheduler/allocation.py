@@ -13,19 +13,26 @@ _FIRST_BATCH = 4
 """Small, so that the first result and the anchor come soon."""
 _SMALLEST_LATER_BATCH = 8
 _LARGEST_BATCH = 16
+_MOST_BATCHES = 8
+"""Of one search. Reading the rows and training take as long for many batches as for one."""
 _GAIN_HALVES_AFTER = 16
 """Trials. The more a task has had, the less the next one is likely to gain."""
 
 
 @dataclass(frozen=True)
 class Order:
-    """A batch for a search to fill."""
+    """Batches for one search to fill."""
 
     job_id: str
     link_id: int
     task_id: int
     class_name: str
     count: int
+    batch_size: int
+
+    @property
+    def batches(self) -> int:
+        return math.ceil(self.count / self.batch_size)
 
 
 def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Order]:
@@ -33,24 +40,25 @@ def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Or
     orders = list(searching)
     hopeless: set[str] = set()
     while True:
-        by_job = Counter(order.job_id for order in orders)
-        by_class = Counter(order.class_name for order in orders)
+        by_job: Counter[str] = Counter()
+        by_class: Counter[str] = Counter()
+        for ordered in orders:
+            by_job[ordered.job_id] += ordered.batches
+            by_class[ordered.class_name] += ordered.batches
         for batch in snapshot.batches:
             if batch.kind == "trials":
                 by_job[batch.link.job_id] += 1
                 by_class[batch.link.task.class_name] += 1
-        candidates = [
-            job
+        rooms = {
+            job: _depth(snapshot, job.links[0]) - by_class[job.links[0].task.class_name]
             for job in snapshot.jobs
-            if job.id not in hopeless
-            and job.stop_reason is None
-            and by_class[job.links[0].task.class_name] < _depth(snapshot, job.links[0])
-        ]
-        if not candidates:
+            if job.id not in hopeless and job.stop_reason is None
+        }
+        if not (candidates := [job for job, room in rooms.items() if room > 0]):
             return
         # Within a priority: the job with least in flight, then the one that has waited longest.
         job = min(candidates, key=lambda job: (-job.priority, by_job[job.id], job.turn))
-        if (order := _order_for(snapshot, job, orders)) is None:
+        if (order := _order_for(snapshot, job, orders, rooms[job] // len(candidates))) is None:
             hopeless.add(job.id)
         else:
             orders.append(order)
@@ -64,8 +72,9 @@ def _depth(snapshot: Snapshot, link: Link) -> int:
     return snapshot.slots[queue_of(link, "build")] + snapshot.slots[queue_of(link, "measure")]
 
 
-def _order_for(snapshot: Snapshot, job: Job, orders: list[Order]) -> Order | None:
-    remaining = _LARGEST_BATCH * len(job.links)
+def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> Order | None:
+    """`room` is the job's share of the batches that its class lacks."""
+    remaining = _LARGEST_BATCH * _MOST_BATCHES * len(job.links)
     if job.trial_budget is not None:
         ordered = sum(order.count for order in orders if order.job_id == job.id)
         remaining = job.trial_budget - job.trials_reserved - ordered
@@ -75,20 +84,27 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order]) -> Order | Non
         return None
     if untried := [link for link in links if not link.trials_reserved]:
         link = max(untried, key=lambda link: link.weight * link.task.workload.signature.flop_count)
-        count = min(_FIRST_BATCH, math.ceil(remaining / len(untried)))
+        count = size = min(_FIRST_BATCH, math.ceil(remaining / len(untried)))
     else:
-        link = links[0] if len(links) == 1 else max(links, key=lambda it: _gain(snapshot, it))
-        count = min(
-            max(_SMALLEST_LATER_BATCH, link.trials_reserved // 4), _LARGEST_BATCH, remaining
-        )
-    return Order(job.id, link.id, link.task_id, link.task.class_name, count)
+        link = _with_most_to_gain(snapshot, links)
+        size = min(max(_SMALLEST_LATER_BATCH, link.trials_reserved // 4), _LARGEST_BATCH)
+        # No search more than doubles a task's trials, or takes others' share of a small budget.
+        affordable = min(link.trials_reserved, remaining // len(links)) // size
+        count = min(size * max(1, min(room // 2, affordable, _MOST_BATCHES)), remaining)
+    return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
 
 
-def _gain(snapshot: Snapshot, link: Link) -> float:
-    """What another batch may save: more where much time is spent and little has been tried."""
-    standings = trials.standings(snapshot.session, link)
-    tuned = [s.latency_s for s in standings if s.trial.origin != "default"]
-    if not tuned:
-        # Its first results are still out; a second batch would be chosen blind.
-        return 0.0 if any(batch.link is link for batch in snapshot.batches) else math.inf
-    return link.weight * math.sqrt(tuned[0]) / (1 + link.trials_reserved / _GAIN_HALVES_AFTER)
+def _with_most_to_gain(snapshot: Snapshot, links: list[Link]) -> Link:
+    """More may be saved where much time is spent and little has been tried."""
+    if len(links) == 1:
+        return links[0]
+    best_s = trials.best_times(snapshot.session, [link.task_id for link in links])
+
+    def gain(link: Link) -> float:
+        if link.task_id not in best_s:
+            # While its first results are still out, a second batch would be chosen blind.
+            return 0.0 if any(batch.link is link for batch in snapshot.batches) else math.inf
+        tried = 1 + link.trials_reserved / _GAIN_HALVES_AFTER
+        return link.weight * math.sqrt(best_s[link.task_id]) / tried
+
+    return max(links, key=gain)

@@ -1,5 +1,6 @@
 """Sends batches to their queues, and keeps those shallow so that priority can still count."""
 
+import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from celery import Celery
 from sqlalchemy.orm import Session
 
 from tunefleet import logs, queues
-from tunefleet_db import batches, jobs, trials
+from tunefleet_db import batches, jobs
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch
 from tunefleet_scheduler.snapshot import Snapshot, queue_of
@@ -21,24 +22,26 @@ log = logging.getLogger(__name__)
 
 
 def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
-    for batch in list(due_batches(snapshot)):
+    for job_id, due in itertools.groupby(list(due_batches(snapshot)), lambda b: b.link.job_id):
         with database.write(notify=False) as session:
-            jobs.mark_served(session, batch.link.job_id)
-            if not batches.mark_sent(session, batch):
-                continue
-            message = message_for(session, batch)
-        task = queues.BUILD_TASK if batch.stage == "build" else queues.MEASURE_TASK
-        try:
-            app.send_task(
-                task,
-                [message.model_dump(mode="json")],
-                queue=queue_of(batch.link, batch.stage),
-                argsrepr=f"job {message.job}, task {batch.link.name}, {batch.kind} × {batch.size}",
-            )
-        except Exception as error:
-            with logs.about(job=message.job, task=message.task, batch=batch.id):
-                log.warning("the batch was not sent, and will be sent again: %s", error)
-            return
+            jobs.mark_served(session, job_id)
+            marked = [(b, message_for(session, b)) for b in due if batches.mark_sent(session, b)]
+        for batch, message in marked:
+            try:
+                _send(app, batch, message)
+            except Exception as error:
+                with logs.about(job=message.job, task=message.task, batch=batch.id):
+                    log.warning("the batch was not sent, and will be sent again: %s", error)
+                return
+
+
+def _send(app: Celery, batch: Batch, message: queues.BatchMessage) -> None:
+    app.send_task(
+        queues.BUILD_TASK if batch.stage == "build" else queues.MEASURE_TASK,
+        [message.model_dump(mode="json")],
+        queue=queue_of(batch.link, batch.stage),
+        argsrepr=f"job {message.job}, task {batch.link.name}, {batch.kind} × {batch.size}",
+    )
 
 
 def due_batches(snapshot: Snapshot) -> Iterator[Batch]:
@@ -84,7 +87,7 @@ def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
         return False
     # A task's first results choose its anchor, which every later batch needs.
     alone = not any(other.link.task_id == task.id for other in out)
-    return alone or trials.anchor_of(snapshot.session, task.id) is not None
+    return alone or task.id in snapshot.anchored
 
 
 def message_for(session: Session, seen: Batch) -> queues.BatchMessage:
@@ -94,9 +97,8 @@ def message_for(session: Session, seen: Batch) -> queues.BatchMessage:
     )
     if seen.stage == "measure":
         return message
-    unbuilt = [trial for trial in batches.members(session, seen) if trial.binary_blob is None]
     return queues.BuildMessage(
         **message.model_dump(),
         workload=link.task.workload_id,
-        traces={trial.id: trial.trace for trial in unbuilt},
+        traces=batches.unbuilt_traces(session, seen),
     )

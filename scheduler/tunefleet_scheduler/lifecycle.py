@@ -1,7 +1,7 @@
 """Moves a job through its phases: references, search, final races, the verdict."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 
 from sqlalchemy.orm import Session
@@ -29,15 +29,19 @@ def deadline_of(job: Job) -> datetime | None:
     return job.started_at + timedelta(seconds=job.seconds)
 
 
-def advance(session: Session, job_id: str) -> None:
-    """Make every change that is due. Doing it twice, or on two schedulers, changes nothing."""
+def advance(session: Session, job_id: str, quiet: Collection[int] = ()) -> None:
+    """Make every change that is due. Doing it twice, or on two schedulers, changes nothing.
+
+    The `quiet` links have had no results since the last call, so their trials need no reading.
+    """
     job = jobs.find(session, job_id, lock=True)
     if job.finished_at is not None:
         return
     # Read before the links, so that a batch seen as finished has left its marks on them.
     in_flight = list(batches.open_batches(session, job.id))
     for link in job.links:
-        _check_health(session, link, [batch for batch in in_flight if batch.link_id == link.id])
+        if link.id not in quiet or link.error is not None:
+            _check_health(session, link, [b for b in in_flight if b.link_id == link.id])
     if job.stop_reason is None:
         job.stop_reason = _stop_reason(session, job, in_flight)
     for link in job.links:

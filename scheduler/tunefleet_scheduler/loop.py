@@ -31,7 +31,14 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    def __init__(self, settings: Settings, nursery: str, jobs_since: datetime | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        nursery: str,
+        jobs_since: datetime | None,
+        find: proposer.Finder = proposer.find,
+    ) -> None:
+        self._find = find
         self._settings = settings
         self._name = uuid.uuid4().hex
         self._jobs_since = jobs_since
@@ -41,9 +48,10 @@ class Scheduler:
         self._app = queues.create_app(settings.broker)
         options = ChildOptions(_SEARCH_MEMORY_BYTES, settings.lock_dir, turn="shared")
         count = min(1 + len(host.usable_cores()) // _CORES_PER_SEARCH_CHILD, _MAX_SEARCH_CHILDREN)
-        self._children = [Child(nursery, options) for _ in range(count)]
+        self._children = [Child(nursery, options) for _ in range(settings.search_children or count)]
         self._searches: dict[Child, allocation.Order] = {}
         self._advanced: dict[str, object] = {}
+        self._finished: dict[int, int] = {}
         self._next_upkeep = 0.0
         self._blameless_before: datetime | None = None
 
@@ -94,16 +102,18 @@ class Scheduler:
     def _advance_jobs(self, snapshot: Snapshot) -> None:
         """Only those in which something has happened, since advancing takes the job's lock."""
         seen = {job.id: _fingerprint(snapshot, job) for job in snapshot.jobs}
+        finished = _finished_trials(snapshot)
+        quiet = {link_id for link_id, _ in finished.items() & self._finished.items()}
         for job_id, fingerprint in seen.items():
             if self._advanced.get(job_id) != fingerprint:
                 with logs.about(job=job_id):
-                    self._advance(job_id)
-        self._advanced = dict(seen)
+                    self._advance(job_id, quiet)
+        self._advanced, self._finished = dict(seen), finished
 
-    def _advance(self, job_id: str) -> None:
+    def _advance(self, job_id: str, quiet: set[int]) -> None:
         try:
             with self._database.write() as session:
-                lifecycle.advance(session, job_id)
+                lifecycle.advance(session, job_id, quiet)
         except (Unreachable, NotFound):
             raise
         except Exception as error:
@@ -146,7 +156,8 @@ class Scheduler:
     def _search(self, child: Child, order: allocation.Order) -> None:
         with logs.about(job=order.job_id, task=order.task_id):
             try:
-                proposer.fill(self._database, child, self._name, order)
+                found = self._find(self._database, child, order)
+                proposer.store(self._database, self._name, order, found)
             except Exception as error:
                 log.warning("no batch was made: %s", error)
                 time.sleep(_PASS_AT_LEAST_EVERY_S)
@@ -159,6 +170,14 @@ def _needs_reference(link: Link) -> bool:
     is_open = link.state in ("searching", "stopped") and link.error is None
     has_target = link.task.device_class.described is not None
     return is_open and link.task.reference_blob is None and has_target
+
+
+def _finished_trials(snapshot: Snapshot) -> dict[int, int]:
+    """By link."""
+    counts = {link.id: link.trials_reserved for job in snapshot.jobs for link in job.links}
+    for batch in snapshot.batches:
+        counts[batch.link_id] -= batch.size if batch.kind == "trials" else 0
+    return counts
 
 
 def _fingerprint(snapshot: Snapshot, job: Job) -> object:

@@ -1,8 +1,8 @@
-"""Fills an order: reads the task's rows, searches in a child, and stores the batch."""
+"""Fills an order: reads the task's rows, searches in a child, and stores the batches."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from sqlalchemy.orm import Session
 
@@ -23,38 +23,54 @@ _ENOUGH_OF_ITS_OWN = 128
 log = logging.getLogger(__name__)
 
 
-def fill(database: Database, child: Child, scheduler: str, order: Order) -> None:
-    """The scheduler must hold the task's lease, which this gives up."""
+@dataclass(frozen=True)
+class Found:
+    proposals: list[Proposal]
+    search_s: float | None = None
+    fault: Fault | None = None
+
+
+Finder = Callable[[Database, Child, Order], Found]
+
+
+def find(database: Database, child: Child, order: Order) -> Found:
+    """The user's own traces while any are left, and then the search's."""
     with database.read() as session:
         link = session.get_one(Link, order.link_id)
+        if own := {content_key(trace): trace for trace in link.own_traces}:
+            known = trials.known_traces(session, link)
+            if untried := [Proposal(trace, None) for key, trace in own.items() if key not in known]:
+                return Found(untried)
         request = search_request(session, link, order.count)
-        own = {content_key(trace): trace for trace in link.own_traces}
-    proposals = [Proposal(t, None) for key, t in own.items() if key not in request.known_traces]
-    fault, search_s = None, None
-    if not proposals:
-        try:
-            proposals, search_s = _search(child, request), child.last_step_s
-        except Fault as error:
-            log.warning("the search failed: %s", error)
-            fault = error
+    try:
+        return Found(_search(child, request), child.last_step_s)
+    except Fault as fault:
+        log.warning("the search failed: %s", fault)
+        return Found([], fault=fault)
+
+
+def store(database: Database, scheduler: str, order: Order, found: Found) -> None:
+    """The scheduler must hold the task's lease, which this gives up."""
+    proposed = [_trial(proposal) for proposal in found.proposals[: order.count]]
     with database.write() as session:
         job = jobs.find(session, order.job_id, lock=True)
         link = session.get_one(Link, order.link_id)
-        if search_s is not None:
-            tallies.add_stage(session, "search", order.class_name, search_s)
+        if found.search_s is not None:
+            tallies.add_stage(session, "search", order.class_name, found.search_s)
         is_wanted = (
             job.finished_at is None and job.stop_reason is None and link.state == "searching"
         )
         if not tasks.release(session, order.task_id, scheduler) or not is_wanted:
             return
-        if not proposals:
+        if not proposed:
             link.state, link.stop_reason = "stopped", "exhausted"
-            if fault is not None:
-                job.warnings = [*job.warnings, f"{link.name}: its search ended early: {fault}"]
-            return
-        room = order.count if job.trial_budget is None else job.trial_budget - job.trials_reserved
-        if accepted := proposals[: min(room, order.count)]:
-            batches.add_trials(session, link, [_trial(proposal) for proposal in accepted])
+            if found.fault is not None:
+                warning = f"{link.name}: its search ended early: {found.fault}"
+                job.warnings = [*job.warnings, warning]
+        if job.trial_budget is not None:
+            proposed = proposed[: job.trial_budget - job.trials_reserved]
+        for start in range(0, len(proposed), order.batch_size):
+            batches.add_trials(session, link, proposed[start : start + order.batch_size])
 
 
 def search_request(session: Session, link: Link, count: int) -> SearchRequest:

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 
 from sqlalchemy.orm import Session
 
 from tunefleet import queues
-from tunefleet_db import batches, fleet, jobs
+from tunefleet_db import batches, fleet, jobs, trials
 from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Job, Link, Stage
 
@@ -32,6 +33,11 @@ class Snapshot:
         for batch in ours:
             snapshot.by_job[batch.link.job_id].append(batch)
         return snapshot
+
+    @cached_property
+    def anchored(self) -> set[int]:
+        """The tasks with a batch out that have an anchor."""
+        return trials.with_anchors(self.session, [batch.link.task_id for batch in self.batches])
 
     def can_run(self, link: Link) -> bool:
         # In this order, as a class that has never had a device has no architecture either.

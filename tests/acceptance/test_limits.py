@@ -84,6 +84,7 @@ def nested(depth):
     [
         ({"workloads": [FINE] * 1001}, 422, "over 1000 workloads"),
         ({"workloads": [{}] * 1_000_000}, 413, "over 100,000 JSON objects"),
+        ({"workloads": [[]] * 5_000_000}, 413, "square brackets"),
         (
             {"workloads": [FINE | {"traces": [[[["Split", nested(300), [], []]], []]]}]},
             422,

@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 
+import psutil
+
 from tests.support.program import matmul
 from tests.support.waiting import wait_for
 
@@ -31,6 +33,10 @@ def test_they_take_nothing_blame_no_trial_and_say_why(site):
         (shown,) = cluster.get("/v1/devices")["items"]
         assert (shown["state"], str(scratch) in shown["fault"]) == ("faulty", True)
         assert "taken out" in device.log.read_text()
+        for process in psutil.Process(device.pid).children():
+            if "tunefleet.child.zygote" not in process.cmdline():
+                process.kill()
+        wait_for(lambda: device.log.read_text().count("taken out") == 2, "a new check")
 
         away.rename(scratch)
         job = cluster.wait(job_id)

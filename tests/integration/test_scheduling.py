@@ -5,12 +5,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.support import rows
-from tunefleet_db import batches, cluster, jobs
+from tunefleet_db import batches, cluster, jobs, tasks
 from tunefleet_db.models import Batch, Link
-from tunefleet_scheduler import lifecycle
+from tunefleet_scheduler import lifecycle, proposer
 from tunefleet_scheduler.allocation import next_orders
 from tunefleet_scheduler.api.presentation import job_view
 from tunefleet_scheduler.dispatch import due_batches
+from tunefleet_scheduler.search.messages import Proposal
 from tunefleet_scheduler.snapshot import Snapshot
 
 
@@ -103,6 +104,25 @@ def test_orders_keep_within_the_budget_and_favour_priority(database):
     rows.add_workers(database, builders=4)
 
     assert orders(database) == [("high", 3), ("low", 4)]
+
+
+@pytest.mark.parametrize(
+    ("devices", "budget", "count"), [(1, 1000, 16), (100, 1000, 64), (100, 100, 32), (100, 70, 6)]
+)
+def test_one_search_fills_several_batches_for_idle_devices(database, devices, budget, count):
+    link_id = rows.add_job(database, trial_budget=budget)
+    rows.measure(database, link_id, list(map(rows.trial, range(64))), lambda _, t: rows.timed(t, 1))
+    rows.add_workers(database, devices=devices)
+    with database.write() as session:
+        (order,) = next_orders(Snapshot.take(session, None), [])
+        tasks.lease(session, order.task_id, "scheduler")
+
+    found = proposer.Found([Proposal([[], [n]], None) for n in range(200)])
+    proposer.store(database, "scheduler", order, found)
+
+    with database.read() as session:
+        sizes = [batch.size for batch in batches.open_batches(session)]
+    assert (sum(sizes), max(sizes)) == (count, min(count, 16))
 
 
 @pytest.mark.parametrize(("late_time", "stop_reason"), [(0.995, "converged"), (0.9, None)])

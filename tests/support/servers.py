@@ -1,4 +1,7 @@
-"""Real PostgreSQL and Redis, on free loopback ports. A missing server fails the test."""
+"""Real PostgreSQL and Redis, on free loopback ports. A missing server fails the test.
+
+The scale benchmark starts its servers here too, which is why this file has types.
+"""
 
 import os
 import pwd
@@ -7,8 +10,10 @@ import signal
 import socket
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Self
 
 import httpx
 import psycopg
@@ -19,30 +24,40 @@ from tests.support.waiting import wait_for
 PASSWORD = "never-to-be-shown"
 
 
-def free_port():
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+        return int(listener.getsockname()[1])
 
 
 class Server:
-    def __init__(self, command, probe, port=None, **options):
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        probe: Callable[[], object],
+        port: int | None = None,
+        **options: Any,
+    ) -> None:
         self.port, self._command, self._probe, self._options = port, command, probe, options
 
-    def __enter__(self):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    def __enter__(self) -> Self:
+        quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(self._command, **quiet, **self._options)
         try:
-            wait_for(self._answers, self._command[0])
+            wait_for(self._answers, str(self._command[0]))
         except BaseException:
             self.__exit__()
             raise
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self._stop(signal.SIGINT)
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     @contextmanager
-    def crashed(self):
+    def crashed(self) -> Iterator[None]:
         """SIGQUIT is PostgreSQL's way to crash, and takes its other processes along."""
         self._stop(signal.SIGQUIT if isinstance(self, Postgres) else signal.SIGKILL)
         try:
@@ -50,11 +65,11 @@ class Server:
         finally:
             self.__enter__()
 
-    def _stop(self, number):
+    def _stop(self, number: int) -> None:
         self._process.send_signal(number)
         self._process.wait()
 
-    def _answers(self):
+    def _answers(self) -> bool:
         status = self._process.poll()
         assert status is None, f"{self._command[0]} exited with {status}"
         try:
@@ -65,45 +80,52 @@ class Server:
 
 
 class Postgres(Server):
-    def url(self, name):
+    def url(self, name: str) -> str:
         return f"postgresql://tunefleet:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 
-    def create_database(self, name):
+    def create_database(self, name: str) -> str:
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return self.url(name)
 
 
+class Redis(Server):
+    @property
+    def url(self) -> str:
+        return f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
+
+
 @contextmanager
-def postgres():
-    found = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))]
+def postgres(durable: bool = False) -> Iterator[Postgres]:
+    found: list[str | Path | None] = [
+        shutil.which("initdb"),
+        *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")),
+    ]
     assert any(found), "PostgreSQL is not installed; run tests/install-services"
     programs = Path(next(filter(None, found))).resolve().parent
     with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
-        account = {"cwd": folder}
+        account: dict[str, Any] = {"cwd": folder}
         if os.geteuid() == 0:
             # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(folder, nobody.pw_uid, nobody.pw_gid)
             account |= {"user": nobody.pw_uid, "group": nobody.pw_gid}
         options = ["--username=tunefleet", "--auth=trust", "--no-sync", "-E", "UTF8", "--locale=C"]
-        initdb = [programs / "initdb", "-D", "data", *options]
+        initdb = [str(programs / "initdb"), "-D", "data", *options]
         subprocess.run(initdb, check=True, capture_output=True, **account)
         port = free_port()
-        listen = ["-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
-        command = [programs / "postgres", "-D", "data", *listen]
-        server = Postgres(
+        listen = ["-h", "127.0.0.1", "-p", str(port), "-k", "", "-c", f"fsync={durable}"]
+        command = [str(programs / "postgres"), "-D", "data", *listen]
+        server: Postgres = Postgres(
             command, lambda: psycopg.connect(server.url("postgres")).close(), port, **account
         )
         with server:
             yield server
 
 
-def redis():
+def redis() -> Redis:
     assert shutil.which("redis-server"), "Redis is not installed; run tests/install-services"
     port = free_port()
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     client = redis_client.Redis("127.0.0.1", port, password=PASSWORD, retry=None)
-    server = Server([*command, "--requirepass", PASSWORD], client.ping)
-    server.url = f"redis://:{PASSWORD}@127.0.0.1:{port}"
-    return server
+    return Redis([*command, "--requirepass", PASSWORD], client.ping, port)

@@ -1,7 +1,9 @@
 import time
+from collections.abc import Callable
+from typing import Any
 
 
-def wait_for(condition, what, timeout_s=120):
+def wait_for(condition: Callable[[], Any], what: str, timeout_s: float = 120) -> Any:
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

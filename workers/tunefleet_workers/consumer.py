@@ -73,6 +73,7 @@ def consume(
     signals.worker_ready.connect(lambda **_: heartbeat.start(), weak=False)
     signals.worker_shutting_down.connect(lambda **_: heartbeat.stopping.set(), weak=False)
     signals.worker_shutting_down.connect(lambda **_: standby.stop(), weak=False)
+    signals.worker_before_create_process.connect(lambda **_: heartbeat.renewed.set(), weak=False)
     log.info("%s takes batches from %s", label, ", ".join(worker.queues))
     try:
         # Prefork, because the solo pool sends no heartbeats while it works.
@@ -94,6 +95,8 @@ class _Heartbeat(threading.Thread):
     def __init__(self, settings: Settings, worker: Worker) -> None:
         super().__init__(name="heartbeat", daemon=True)
         self.stopping = threading.Event()
+        self.renewed = threading.Event()
+        """A new pool process must find a fault for itself, or nobody would ever clear it."""
         self._worker = worker
         self._settings = settings
         # Celery forks from this process, and a connection must never cross a fork.
@@ -115,7 +118,11 @@ class _Heartbeat(threading.Thread):
             try:
                 with self._connected, self._database.write(notify=first) as session:
                     fleet.beat(session, self._worker, self._settings.lease_s)
-                    wanted = cluster.tvm_version(session)
+                    wanted, is_renewed = cluster.tvm_version(session), self.renewed.is_set()
+                    if is_renewed:
+                        fleet.set_fault(session, self._worker.id, None)
+                if is_renewed:
+                    self.renewed.clear()
                 first, said = False, fault
                 if (fault := fleet.version_fault(self._worker.tvm_version, wanted)) and not said:
                     log.error("this worker takes no work: %s", fault)

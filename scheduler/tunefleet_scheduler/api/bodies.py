@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from tunefleet import documents
 from tunefleet.errors import BadInput, TooLarge
-from tunefleet.limits import MAX_JSON_OBJECTS
+from tunefleet.limits import MAX_JSON_BRACKETS, MAX_JSON_OBJECTS
 
 _IN_MEMORY_BYTES = 1 << 20
 
@@ -35,7 +35,11 @@ async def received(request: Request, limit_bytes: int) -> AsyncIterator[IO[bytes
 def as_json(body: IO[bytes], label: str) -> object:
     """Whatever its Content-Type, since `curl -d` sends another."""
     body.seek(0)
-    return documents.read_json(documents.decode(body.read(), label), label, MAX_JSON_OBJECTS)
+    text = documents.decode(body.read(), label)
+    # The parser has no hook for lists, and an empty one takes twenty times its text.
+    if text.count("[") > MAX_JSON_BRACKETS:
+        raise TooLarge(f"{label} has over {MAX_JSON_BRACKETS:,} opening square brackets; split it")
+    return documents.read_json(text, label, MAX_JSON_OBJECTS)
 
 
 def described_as(schema: str | None) -> dict[str, object]:

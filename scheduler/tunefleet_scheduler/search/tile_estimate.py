@@ -178,7 +178,7 @@ def _traffic(
         near = min(near, 1.5 * panel_bytes * panel_passes)
     whole_bytes = math.prod(read.shape) * read.item_size
     if whole_bytes * scatter <= hardware.l2_bytes / 2:
-        far = whole_bytes * (
+        far: float = whole_bytes * (
             tiling.cores if pack is Placement.UP_FRONT and not work.is_constant(read) else 0
         )
     elif slides and not pack:

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from tunefleet import host, linkers, queues, service
+from tunefleet.child.handle import Child
 from tunefleet.errors import BadInput
 from tunefleet.settings import Settings
 from tunefleet_db import schema
@@ -23,7 +24,8 @@ def main(settings: Settings, launch: service.Launch) -> None:
     children = settings.build_children or host.build_child_count()
     slots = math.ceil(children / _CHILDREN_PER_SLOT)
     worker = consumer.new_worker(launch, "build", list(map(queues.build_queue, found)), slots)
-    builder = partial(Builder, settings, launch.nursery or "", worker.id, children // slots, found)
+    new_child = partial(Child, launch.nursery or "")
+    builder = partial(Builder, settings, new_child, worker.id, children // slots, found)
     consumer.consume(settings, launch, worker, f"build.{'-'.join(found)}", builder)
 
 

@@ -1,6 +1,6 @@
 """Builds one batch at a time, spreading its traces over supervised children."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -25,7 +25,7 @@ class Builder:
     def __init__(
         self,
         settings: Settings,
-        nursery: str,
+        new_child: Callable[[ChildOptions], Child],
         worker_id: str,
         child_count: int,
         linkers: Mapping[str, str],
@@ -33,7 +33,7 @@ class Builder:
     ) -> None:
         self._linkers = linkers
         options = ChildOptions(settings.build_memory_mb << 20, settings.lock_dir, turn="shared")
-        children = [Child(nursery, options) for _ in range(child_count)]
+        children = [new_child(options) for _ in range(child_count)]
         self._idle: SimpleQueue[Child] = SimpleQueue()
         for child in children:
             self._idle.put(child)

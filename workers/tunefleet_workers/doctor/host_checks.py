@@ -40,20 +40,13 @@ def check_host(settings: Settings) -> Iterator[Finding]:
 
 def _tvm(fault: str | None) -> Finding:
     pins = [r for r in metadata.requires("tunefleet") or () if r.split("==")[0] in _TVM_PACKAGES]
-    installed = [f"{name}=={_version_of(name)}" for name in _TVM_PACKAGES]
+    installed = [f"{name}=={host.version_of(name)}" for name in _TVM_PACKAGES]
     remedy = f"run `pip install --force-reinstall --no-deps {' '.join(pins)}`"
     if set(installed) != set(pins):
         return failed("tvm", f"this has {' and '.join(installed)}; {remedy}")
     if fault:
         return failed("tvm", f"it cannot build and run a kernel ({fault}); {remedy}")
-    return ok("tvm", f"{_version_of(_TVM_PACKAGES[0])} builds and runs a kernel")
-
-
-def _version_of(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "none"
+    return ok("tvm", f"{host.tvm_version()} builds and runs a kernel")
 
 
 def _self_test(linker: str | None) -> str | None:

@@ -39,7 +39,7 @@ def main(settings: Settings, launch: service.Launch) -> None:
     worker = consumer.new_worker(
         launch, "measure", [queues.measure_queue(class_name)], 1, device_id
     )
-    measurer = partial(Measurer, settings, nursery, worker.id, device_id, cores)
+    measurer = partial(Measurer, settings, partial(Child, nursery), worker.id, device_id, cores)
     label = f"measure.{class_name}.cores-{host.format_cores(cores)}"
     consumer.consume(settings, launch, worker, label, measurer)
 

@@ -32,21 +32,24 @@ class Health:
             raise Unfit(fault)
 
     def recover(self) -> None:
-        """If the last check failed, wait until one passes."""
+        """If the last check failed, wait until one passes and the worker's row says so."""
         for _ in self._standby.every(_RECHECK_S) if self._failures else ():
-            was_out, fault = self._failures >= _FAILURES_TO_TAKE_OUT, self._check()
+            fault = self._check()
             if self._failures == _FAILURES_TO_TAKE_OUT:
                 log.error("the device is taken out: %s", fault)
-            if was_out or self._failures >= _FAILURES_TO_TAKE_OUT:
-                try:
-                    with self._database.write() as session:
-                        fleet.set_fault(session, self._worker_id, fault)
-                except DatabaseDown:
-                    self._failures = _FAILURES_TO_TAKE_OUT + 1
-                    continue
-            if fault is None:
+            if fault is None and self._show(None):
                 log.info("the device passes its health check again")
                 return
+            if self._failures >= _FAILURES_TO_TAKE_OUT:
+                self._show(fault)
+
+    def _show(self, fault: str | None) -> bool:
+        try:
+            with self._database.write() as session:
+                fleet.set_fault(session, self._worker_id, fault)
+        except DatabaseDown:
+            return False
+        return True
 
     def _check(self) -> str | None:
         try:

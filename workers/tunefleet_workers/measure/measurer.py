@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -43,18 +43,18 @@ class Measurer:
     def __init__(
         self,
         settings: Settings,
-        nursery: str,
+        new_child: Callable[[ChildOptions], Child],
         worker_id: str,
         device_id: int,
         cores: tuple[int, ...],
         standby: Standby,
     ) -> None:
         options = ChildOptions(settings.run_memory_mb << 20, settings.lock_dir, "exclusive", cores)
-        child = Child(nursery, options)
+        child = new_child(options)
         self._device = Device(child)
         self._device_id = device_id
         self._database = Database(settings.database, ends_stalls=True)
-        self._health = Health(Child(nursery, options), self._database, worker_id, standby)
+        self._health = Health(new_child(options), self._database, worker_id, standby)
         self._leaser = Leaser(
             self._database, worker_id, "measure", settings.lease_s, [child], standby
         )
@@ -150,10 +150,10 @@ class Measurer:
             link, task = batch.link, batch.link.task
             leader = next(iter(trials.leaders(session, link, 1)), None)
             best_ratio = (leader and leader.anchor_ratio) or 1.0
+            libraries = trials.libraries_of(session, batches.members(session, batch))
             requests = {
-                trial.id: TrialRequest(library, link.job.run_timeout_s, link.tolerance, best_ratio)
-                for trial in batches.members(session, batch)
-                if (library := trials.library_of(session, trial))
+                trial_id: TrialRequest(library, link.job.run_timeout_s, link.tolerance, best_ratio)
+                for trial_id, library in libraries.items()
             }
             if batch.kind == "reference":
                 return _Work(requests, _blob(session, batch.binary_blob), _setup(session, task))

@@ -1,0 +1,1 @@
+"""`make bench-scale`: how the cluster bears more devices, more trials and more time."""

@@ -1,0 +1,73 @@
+"""`make bench-scale`: the cluster under more devices, more stored trials and a long run."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from benchmarks.scale import history, memory, sharing, throughput
+
+_DEVICES = 16
+_REPEATS = 3
+
+
+def devices(out: Path) -> None:
+    ratios = []
+    for _ in range(_REPEATS):
+        one = _show("1 simulated device", throughput.with_search(out, 1, 1))
+        many = _show(f"{_DEVICES} of them", throughput.with_search(out, _DEVICES, _DEVICES))
+        ratios.append(many / (_DEVICES * one))
+    print(f"Of linear: {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})")
+    alone = _show(f"{_DEVICES} on one task", throughput.with_search(out, _DEVICES, 1))
+    print(f"Of linear, on one task: {alone / (_DEVICES * one):.2f}×")
+
+
+def control_plane(out: Path) -> None:
+    rates = [_show("simulated, at no cost", throughput.control_plane(out)) for _ in range(_REPEATS)]
+    print(f"Median: {statistics.median(rates):.0f} trials a second")
+
+
+def stored_trials(out: Path) -> None:
+    for name, (seconds, ratio) in history.compare(out).items():
+        small = f"{seconds * 1000:.0f} ms with {history.SMALL:,} trials"
+        print(f"{name}: {small}, {ratio:.2f}× that with {history.LARGE:,}")
+
+
+def long_run(out: Path) -> None:
+    peaks = memory.peaks(out)
+    for name, early in peaks[memory.EARLY].items():
+        sizes = " ".join(str(peak[name] >> 20) for peak in peaks.values())
+        ratio = peaks[memory.LATE][name] / early
+        print(f"{name}: {ratio:.2f}× from {memory.EARLY} to {memory.LATE:,} trials; MiB: {sizes}")
+
+
+def waits(out: Path) -> None:
+    for name, times in sharing.waits(out).items():
+        print(f"{name}: {', '.join(f'{seconds:.1f}' for seconds in times)} s")
+
+
+def _show(label: str, found: throughput.Throughput) -> float:
+    costs = ", ".join(f"{name} {ms:.2f}" for name, ms in found.cpu_ms_per_trial.items())
+    print(
+        f"{label}: {found.trials_per_s:.1f} trials a second, {found.connections} connections; "
+        f"CPU ms a trial: {costs}",
+        flush=True,
+    )
+    return found.trials_per_s
+
+
+def main() -> None:
+    every = devices, control_plane, stored_trials, waits, long_run
+    parts = {part.__name__: part for part in every}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"default: {' '.join(parts)}")
+    parser.add_argument("--out", type=Path, default=Path("bench-out/scale"), help="for the logs")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"no part {unknown.pop()}; choose from {', '.join(parts)}")
+    for name in options.parts or parts:
+        print(f"{name}...", flush=True)
+        parts[name](options.out.absolute() / name)
+
+
+if __name__ == "__main__":
+    main()

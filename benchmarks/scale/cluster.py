@@ -1,0 +1,110 @@
+"""A cluster on PostgreSQL and Redis of its own, to which a benchmark adds services."""
+
+import json
+import secrets
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from sqlalchemy import text
+
+from benchmarks.interleave import environment
+from tests.support import servers
+from tests.support.waiting import wait_for
+from tunefleet.connection import Connection
+from tunefleet.job_files import read_operator
+from tunefleet.spec import parse_job
+from tunefleet_db import schema
+from tunefleet_db.engine import Database
+
+
+class Cluster:
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.services: dict[str, list[psutil.Popen]] = {}
+        postgres = stack.enter_context(servers.postgres(durable=True))
+        redis = stack.enter_context(servers.redis())
+        self._servers = {"PostgreSQL": postgres.pid, "Redis": redis.pid}
+        url = postgres.create_database("scale")
+        self.database = stack.enter_context(closing(Database(url)))
+        schema.migrate(self.database)
+        port, token = servers.free_port(), secrets.token_hex()
+        self._environment = environment() | {
+            "TUNEFLEET_HOME": str(folder / "home"),
+            "TUNEFLEET_DATABASE_URL": url,
+            "TUNEFLEET_BROKER_URL": redis.url,
+            "TUNEFLEET_ADMIN_TOKEN": token,
+        }
+        self._log = stack.enter_context((folder / "services.log").open("w"))
+        stack.callback(self._stop)
+        self.api = stack.enter_context(Connection(f"127.0.0.1:{port}", token, use_proxy=False))
+        self.start("api", "--port", str(port))
+        wait_for(lambda: self.api.is_ready(1), "the API")
+
+    def start(self, *command: str, **settings: object) -> None:
+        name = command[1] if command[0] == "worker" else command[0]
+        self._run(name, ["tunefleet", *command], settings)
+
+    def start_real_services(self) -> None:
+        self.start("scheduler")
+        self.start("worker", "build")
+        self.start("worker", "measure")
+        self.wait_for_workers(2)
+
+    def wait_for_workers(self, count: int) -> None:
+        wait_for(lambda: self.value("SELECT count(*) FROM workers") == count, "the workers")
+
+    def simulate(self, name: str, **options: object) -> None:
+        self._run(name, ["benchmarks.scale.simulated", name, json.dumps(options)], {})
+
+    def submit(self, *operators: str, **fields: object) -> str:
+        job = parse_job({"workloads": list(map(read_operator, operators)), **fields})
+        return self.api.submit(job).id
+
+    def value(self, query: str) -> Any:
+        with self.database.read() as session:
+            return session.scalar(text(query))
+
+    def processes(self) -> Iterator[tuple[str, psutil.Process]]:
+        """Each with the name of its service or server."""
+        roots = [(name, each.pid) for name, group in self.services.items() for each in group]
+        for name, pid in (*roots, *self._servers.items()):
+            root = psutil.Process(pid)
+            yield from ((name, process) for process in (root, *root.children(recursive=True)))
+
+    def cpu_seconds(self) -> dict[str, float]:
+        """By service, with its children, living or ended."""
+        spent: dict[str, float] = defaultdict(float)
+        for name, process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                spent[name] += sum(process.cpu_times()[:4])
+        return spent
+
+    def _run(self, name: str, arguments: list[str], settings: dict[str, object]) -> None:
+        extra = {f"TUNEFLEET_{key.upper()}": str(value) for key, value in settings.items()}
+        process = psutil.Popen(
+            [sys.executable, "-m", *arguments],
+            env=self._environment | extra,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+        self.services.setdefault(name, []).append(process)
+
+    def _stop(self) -> None:
+        processes = [process for group in self.services.values() for process in group]
+        for process in processes:
+            process.terminate()
+        for stuck in psutil.wait_procs(processes, timeout=30)[1]:
+            stuck.kill()
+
+
+@contextmanager
+def running(folder: Path) -> Iterator[Cluster]:
+    with ExitStack() as stack:
+        yield Cluster(folder, stack)

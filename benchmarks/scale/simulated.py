@@ -1,0 +1,126 @@
+"""SIMULATED services: python -m benchmarks.scale.simulated build|measure|scheduler ...
+
+The Celery tasks, leases and writes are the product's own. Only the children are replaced, by ones
+that sleep and make their results up. Their class is named `simulated`.
+"""
+
+import hashlib
+import itertools
+import json
+import math
+import pickle
+import random
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from tunefleet import queues, service
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import ChildOptions, Request, Result, Step
+from tunefleet.kernel import Hardware, Library
+from tunefleet.settings import Settings
+from tunefleet.steps import BuildRequest
+from tunefleet_db import fleet
+from tunefleet_db.engine import Database
+from tunefleet_scheduler.allocation import Order
+from tunefleet_scheduler.loop import Scheduler
+from tunefleet_scheduler.proposer import Found
+from tunefleet_scheduler.search.messages import Proposal
+from tunefleet_workers import consumer
+from tunefleet_workers.build.builder import Builder
+from tunefleet_workers.measure import messages
+from tunefleet_workers.measure.measurer import Measurer
+
+CLASS = "simulated"
+HARDWARE = Hardware(
+    model=CLASS,
+    architecture="x86_64",
+    target={"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell", "num-cores": 8},
+    cores=8,
+    vector_bits=256,
+    vector_registers=16,
+    l1_bytes=32 << 10,
+    l2_bytes=512 << 10,
+)
+
+_CODE_BYTES, _BINARY_BYTES = 8 << 10, 24 << 10
+"""Like a real library, much of which is padding."""
+_ANCHOR_S = 0.001
+_SAMPLES = 5
+_IMPROVES_IN_S = 20
+
+
+class Sleeper(Child):
+    def __init__(self, step_s: float, epoch: float, options: ChildOptions) -> None:
+        super().__init__("", options)
+        self.last_step_s, self._epoch = step_s, epoch
+
+    def run(self, step: Step[Request, Result], request: Request, limit_s: float) -> Result:
+        time.sleep(self.last_step_s)
+        return cast(Result, self._made_up(request))
+
+    def _made_up(self, request: object) -> object:
+        match request:
+            case BuildRequest():
+                code = hashlib.shake_128(json.dumps(request.trace).encode()).digest(_CODE_BYTES)
+                return Library(code.ljust(_BINARY_BYTES, b"\0"))
+            case messages.ReferenceRequest():
+                return b"simulated"
+            case messages.TrialRequest():
+                # Times fall with the clock, so that no task converges and stops.
+                ratio = math.exp((self._epoch - time.time()) / _IMPROVES_IN_S)
+                ratio *= random.Random(request.binary.content[:8]).uniform(1, 3)
+                verdict = messages.Verdict(0, 0, "simulated")
+                anchor_s = [_ANCHOR_S] * _SAMPLES
+                return messages.TrialReply(verdict, [ratio * s for s in anchor_s], anchor_s)
+        raise NotImplementedError(f"{type(request).__name__} is not simulated")
+
+
+def register_device(database: Database, number: int) -> int:
+    with database.write() as session:
+        return fleet.register_device(session, CLASS, HARDWARE, CLASS, f"sleeper:{number}", []).id
+
+
+def _build(settings: Settings, step_s: float, epoch: float, slots: int, children: int) -> None:
+    launch, linkers = service.Launch(), {HARDWARE.architecture: CLASS}
+    worker = consumer.new_worker(launch, "build", list(map(queues.build_queue, linkers)), slots)
+    sleeper = partial(Sleeper, step_s, epoch)
+    builder = partial(Builder, settings, sleeper, worker.id, children, linkers)
+    consumer.consume(settings, launch, worker, f"build.{CLASS}", builder)
+
+
+def _measure(settings: Settings, step_s: float, epoch: float, device_id: int) -> None:
+    launch = service.Launch()
+    worker = consumer.new_worker(launch, "measure", [queues.measure_queue(CLASS)], 1, device_id)
+    measurer = partial(
+        Measurer, settings, partial(Sleeper, step_s, epoch), worker.id, device_id, ()
+    )
+    consumer.consume(settings, launch, worker, f"measure.{CLASS}", measurer)
+
+
+def _scheduler(settings: Settings, example: str) -> None:
+    """In place of a search, it numbers copies of one real proposal."""
+    proposal: Proposal = pickle.loads(Path(example).read_bytes())
+    numbers = itertools.count()
+
+    def find(_: Database, __: Child, order: Order) -> Found:
+        traces = ([proposal.trace[0], [[0, next(numbers)]]] for _ in range(order.count))
+        return Found([replace(proposal, trace=trace) for trace in traces])
+
+    Scheduler(settings, "", None, find).run()
+
+
+if __name__ == "__main__":
+    roles: dict[str, Callable[..., Any]] = {
+        "build": _build,
+        "measure": _measure,
+        "scheduler": _scheduler,
+    }
+    name, options = sys.argv.pop(1), json.loads(sys.argv.pop(1))
+    service.run_service(
+        service.Service[name.upper()], lambda settings, _: roles[name](settings, **options)
+    )
