@@ -8,17 +8,20 @@ from benchmarks.scale import history, memory, sharing, throughput
 
 _DEVICES = 16
 _REPEATS = 3
+_TRIAL_S, _SLOW_TRIAL_S = 0.1, 1.0
 
 
 def devices(out: Path) -> None:
-    ratios = []
-    for _ in range(_REPEATS):
-        one = _show("1 simulated device", throughput.with_search(out, 1, 1))
-        many = _show(f"{_DEVICES} of them", throughput.with_search(out, _DEVICES, _DEVICES))
-        ratios.append(many / (_DEVICES * one))
+    def rate(count: int, tasks: int, trial_s: float) -> float:
+        label = f"simulated devices: {count} at {trial_s} s a trial, tasks: {tasks}"
+        return _show(label, throughput.with_search(out, count, tasks, trial_s))
+
+    pairs = [(rate(1, 1, _TRIAL_S), rate(_DEVICES, _DEVICES, _TRIAL_S)) for _ in range(_REPEATS)]
+    ratios = [many / (_DEVICES * one) for one, many in pairs]
     print(f"Of linear: {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})")
-    alone = _show(f"{_DEVICES} on one task", throughput.with_search(out, _DEVICES, 1))
-    print(f"Of linear, on one task: {alone / (_DEVICES * one):.2f}×")
+    print(f"Of linear, on one task: {rate(_DEVICES, 1, _TRIAL_S) / _DEVICES / pairs[-1][0]:.2f}×")
+    busy = rate(_DEVICES, _DEVICES, _SLOW_TRIAL_S) * _SLOW_TRIAL_S / _DEVICES
+    print(f"Of devices that never wait, with slow trials: {busy:.2f}×")
 
 
 def control_plane(out: Path) -> None:

@@ -24,7 +24,7 @@ from tunefleet_db.engine import Database
 
 
 class Cluster:
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, stack: ExitStack, settings: dict[str, object]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.services: dict[str, list[psutil.Popen]] = {}
@@ -40,6 +40,7 @@ class Cluster:
             "TUNEFLEET_DATABASE_URL": url,
             "TUNEFLEET_BROKER_URL": redis.url,
             "TUNEFLEET_ADMIN_TOKEN": token,
+            **{f"TUNEFLEET_{name.upper()}": str(value) for name, value in settings.items()},
         }
         self._log = stack.enter_context((folder / "services.log").open("w"))
         stack.callback(self._stop)
@@ -47,9 +48,9 @@ class Cluster:
         self.start("api", "--port", str(port))
         wait_for(lambda: self.api.is_ready(1), "the API")
 
-    def start(self, *command: str, **settings: object) -> None:
+    def start(self, *command: str) -> None:
         name = command[1] if command[0] == "worker" else command[0]
-        self._run(name, ["tunefleet", *command], settings)
+        self._run(name, ["tunefleet", *command])
 
     def start_real_services(self) -> None:
         self.start("scheduler")
@@ -61,7 +62,7 @@ class Cluster:
         wait_for(lambda: self.value("SELECT count(*) FROM workers") == count, "the workers")
 
     def simulate(self, name: str, **options: object) -> None:
-        self._run(name, ["benchmarks.scale.simulated", name, json.dumps(options)], {})
+        self._run(name, ["benchmarks.scale.simulated", name, json.dumps(options)])
 
     def submit(self, *operators: str, **fields: object) -> str:
         job = parse_job({"workloads": list(map(read_operator, operators)), **fields})
@@ -86,11 +87,10 @@ class Cluster:
                 spent[name] += sum(process.cpu_times()[:4])
         return spent
 
-    def _run(self, name: str, arguments: list[str], settings: dict[str, object]) -> None:
-        extra = {f"TUNEFLEET_{key.upper()}": str(value) for key, value in settings.items()}
+    def _run(self, name: str, arguments: list[str]) -> None:
         process = psutil.Popen(
             [sys.executable, "-m", *arguments],
-            env=self._environment | extra,
+            env=self._environment,
             stdout=self._log,
             stderr=subprocess.STDOUT,
         )
@@ -105,6 +105,6 @@ class Cluster:
 
 
 @contextmanager
-def running(folder: Path) -> Iterator[Cluster]:
+def running(folder: Path, **settings: object) -> Iterator[Cluster]:
     with ExitStack() as stack:
-        yield Cluster(folder, stack)
+        yield Cluster(folder, stack, settings)

@@ -10,12 +10,13 @@ from pathlib import Path
 from benchmarks.scale import simulated
 from benchmarks.scale.cluster import Cluster, running
 from benchmarks.scale.examples import proposals_for
-from tests.support.waiting import wait_for
 
-TRIAL_S = 0.1
 _BUILD_S, _BUILD_CHILDREN = 0.2, 8
-_WARM_UP_S, _WINDOW_S = 15, 30
-_CONTROL_PLANE_DEVICES = 4
+_WARM_UP_TRIALS = 64
+"""Of each task. Its earlier batches are small."""
+_WINDOW_S = 30
+_CORES = len(os.sched_getaffinity(0))
+_CONTROL_PLANE_DEVICES = 8
 _OPERATORS = (
     "matmul:m={n},n=768,k=768",
     "conv2d:h=28,w=28,ci=128,co={n},kh=3,kw=3,padding=1,bias=true,relu=true",
@@ -32,15 +33,15 @@ class Throughput:
     connections: int
 
 
-def with_search(folder: Path, devices: int, tasks: int) -> Throughput:
-    with running(folder) as cluster:
-        _add_workers(cluster, devices, _BUILD_S, TRIAL_S)
-        cluster.start("scheduler", search_children=len(os.sched_getaffinity(0)))
+def with_search(folder: Path, devices: int, tasks: int, trial_s: float) -> Throughput:
+    with running(folder, search_children=_CORES) as cluster:
+        _add_workers(cluster, devices, _BUILD_S, trial_s)
+        cluster.start("scheduler")
         return _run(cluster, tasks)
 
 
 def control_plane(folder: Path) -> Throughput:
-    with running(folder) as cluster:
+    with running(folder, search_children=_CORES) as cluster:
         _add_workers(cluster, _CONTROL_PLANE_DEVICES, 0, 0)
         example = folder / "proposal.pickle"
         example.write_bytes(pickle.dumps(proposals_for(_operators(1)[0], 1)[0]))
@@ -62,14 +63,17 @@ def _add_workers(cluster: Cluster, devices: int, build_s: float, trial_s: float)
     cluster.wait_for_workers(devices + 1)
 
 
+def _finished(cluster: Cluster) -> float:
+    return cluster.value("SELECT sum(value) FROM tallies WHERE name = 'trials'") or 0
+
+
 def _run(cluster: Cluster, tasks: int) -> Throughput:
     def so_far() -> tuple[float, float, dict[str, float]]:
-        finished = cluster.value("SELECT sum(value) FROM tallies WHERE name = 'trials'") or 0
-        return time.monotonic(), finished, cluster.cpu_seconds()
+        return time.monotonic(), _finished(cluster), cluster.cpu_seconds()
 
     job_id = cluster.submit(*_operators(tasks), trials=1_000_000)
-    wait_for(lambda: so_far()[1], "the first trial")
-    time.sleep(_WARM_UP_S)
+    while _finished(cluster) < _WARM_UP_TRIALS * tasks and not cluster.api.job(job_id).finished_at:
+        time.sleep(2)
     started, before, cpu_before = so_far()
     time.sleep(_WINDOW_S)
     ended, after, cpu_after = so_far()

@@ -4,19 +4,52 @@ Rows are locked in the order job, batch, link or task, trial.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, and_, delete, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import and_, bindparam, delete, insert, select, update
+from sqlalchemy.orm import Session, joinedload
 
 from tunefleet.kernel import EMPTY_TRACE, Outcome, TraceJson, content_key
 from tunefleet_db import blobs, tallies
 from tunefleet_db.columns import Now, now
-from tunefleet_db.models import Batch, BatchState, Finalist, Job, Link, Stage, Trial, Worker
+from tunefleet_db.models import Batch, BatchState, Finalist, Job, Link, Origin, Stage, Trial, Worker
 
 LOSSES_TO_SPLIT = 2
 MAX_LOSSES = 4
+
+# Every batch needs these, and building a statement takes as long as running it.
+_UNFINISHED = select(Trial).filter_by(batch_id=bindparam("batch"), outcome=None).order_by(Trial.id)
+_FINALISTS = (
+    select(Trial).join(Finalist).where(Finalist.link_id == bindparam("link")).order_by(Trial.id)
+)
+_SEND = (
+    update(Batch)
+    .filter_by(id=bindparam("batch"), stage=bindparam("in_stage"), state=bindparam("was"))
+    .where(Batch.sent_at.is_not_distinct_from(bindparam("last_sent")))
+    .values(state="sent", sent_at=Now())
+)
+_CLAIM = (
+    update(Batch)
+    .filter_by(id=bindparam("batch"), stage=bindparam("in_stage"), state="sent")
+    .where(Batch.link_id.in_(select(Link.id).filter_by(job_id=bindparam("of_job"))))
+    .values(state="claimed", attempt=Batch.attempt + 1)
+    .returning(Batch.attempt)
+)
+_IS_HELD = and_(
+    Batch.id == bindparam("batch"),
+    Batch.state == "claimed",
+    Batch.attempt == bindparam("held_attempt"),
+    Batch.claimed_at == bindparam("held_since"),
+)
+_HOLD = (
+    select(Batch)
+    .where(_IS_HELD)
+    .options(joinedload(Batch.link, innerjoin=True))
+    .with_for_update(key_share=True, of=Batch)
+    .execution_options(populate_existing=True)
+)
+_RENEW = update(Batch).where(_IS_HELD)
 
 
 class LeaseLost(Exception):
@@ -31,6 +64,17 @@ class Claim:
     """SQLite gives a deleted batch's id to the next one, so the attempt alone may repeat."""
 
 
+@dataclass(frozen=True)
+class NewTrial:
+    origin: Origin
+    trace: TraceJson
+    trace_hash: str
+    space: str | None = None
+    decisions: dict[str, int] = field(default_factory=dict)
+    features: dict[str, float] = field(default_factory=dict)
+    predicted_s: float | None = None
+
+
 def add_reference(session: Session, link: Link) -> None:
     """A batch that computes the task's reference, and times the function as submitted."""
     batch = Batch(link=link, kind="reference", size=1)
@@ -41,16 +85,22 @@ def add_reference(session: Session, link: Link) -> None:
     session.add(default)
 
 
-def add_trials(session: Session, link: Link, trials: Sequence[Trial]) -> None:
-    """Reserves their budget, so the job's row must be locked."""
-    batch = Batch(link=link, kind="trials", size=len(trials))
-    session.add(batch)
-    session.flush()
-    for trial in trials:
-        trial.task_id, trial.job_id = link.task_id, link.job_id
-        trial.link_id, trial.batch_id = link.id, batch.id
-    session.add_all(trials)
+def add_trials(session: Session, link: Link, trials: Sequence[NewTrial], size: int) -> list[Batch]:
+    """In batches of this size. Reserves their budget, so the job's row must be locked."""
+    groups = [trials[start : start + size] for start in range(0, len(trials), size)]
+    added = [Batch(link=link, kind="trials", size=len(group)) for group in groups]
+    session.add_all(added)
     _reserve(link, len(trials))
+    session.flush()
+    owners = {"task_id": link.task_id, "job_id": link.job_id, "link_id": link.id}
+    rows = [
+        vars(trial) | owners | {"batch_id": batch.id}
+        for batch, group in zip(added, groups, strict=True)
+        for trial in group
+    ]
+    if rows:
+        session.connection().execute(insert(Trial), rows)
+    return added
 
 
 def add_race(session: Session, link: Link, finalists: Sequence[Trial]) -> None:
@@ -68,52 +118,54 @@ def open_batches(session: Session, job_id: str | None = None) -> Sequence[Batch]
 
 def members(session: Session, batch: Batch) -> Sequence[Trial]:
     """The trials that the batch has yet to finish."""
-    return session.scalars(select(Trial).where(_is_member(batch)).order_by(Trial.id)).all()
+    if batch.kind == "race":
+        return session.scalars(_FINALISTS, {"link": batch.link_id}).all()
+    return session.scalars(_UNFINISHED, {"batch": batch.id}).all()
 
 
 def unbuilt_traces(session: Session, batch: Batch) -> dict[int, TraceJson]:
     """By trial."""
-    query = select(Trial.id, Trial.trace).where(_is_member(batch), Trial.binary_blob.is_(None))
-    return {row.id: row.trace for row in session.execute(query.order_by(Trial.id))}
+    every = _FINALISTS if batch.kind == "race" else _UNFINISHED
+    query = every.with_only_columns(Trial.id, Trial.trace).where(Trial.binary_blob.is_(None))
+    rows = session.connection().execute(query, {"link": batch.link_id, "batch": batch.id})
+    return {row.id: row.trace for row in rows}
 
 
 def mark_sent(session: Session, seen: Batch) -> bool:
     """False if a worker or another scheduler has moved the batch since it was read."""
-    unchanged = update(Batch).filter_by(
-        id=seen.id, stage=seen.stage, state=seen.state, sent_at=seen.sent_at
-    )
-    return bool(session.scalar(unchanged.values(state="sent", sent_at=Now()).returning(Batch.id)))
+    was = {"batch": seen.id, "in_stage": seen.stage, "was": seen.state, "last_sent": seen.sent_at}
+    return session.connection().execute(_SEND, was).rowcount == 1
 
 
 def claim(
     session: Session, job_id: str, batch_id: int, stage: Stage, worker_id: str, lease_s: float
 ) -> Claim | None:
     """None for a message that is late or a duplicate."""
-    batch = _lock(session, batch_id)
-    if batch is None or (batch.link.job_id, batch.stage, batch.state) != (job_id, stage, "sent"):
-        return None
     claimed_at = now(session)
-    waited_s = (claimed_at - (batch.sent_at or claimed_at)).total_seconds()
-    tallies.add(session, "queue_waits", stage, batch.link.task.class_name)
-    tallies.add(session, "queue_wait_s", stage, batch.link.task.class_name, amount=waited_s)
-    batch.state, batch.worker_id, batch.claimed_at = "claimed", worker_id, claimed_at
-    batch.lease_expires_at = claimed_at + timedelta(seconds=lease_s)
-    batch.attempt += 1
-    return Claim(batch_id, batch.attempt, claimed_at)
+    values = {
+        "of_job": job_id,
+        "batch": batch_id,
+        "in_stage": stage,
+        "worker_id": worker_id,
+        "claimed_at": claimed_at,
+        "lease_expires_at": claimed_at + timedelta(seconds=lease_s),
+    }
+    attempt = session.connection().scalar(_CLAIM, values)
+    return None if attempt is None else Claim(batch_id, attempt, claimed_at)
 
 
 def hold(session: Session, held: Claim) -> Batch:
     """Lock the batch for a write by the worker that claimed it."""
-    batch = _lock(session, held.batch_id)
-    if batch is None or batch.state != "claimed":
-        raise LeaseLost
-    if (batch.attempt, batch.claimed_at) != (held.attempt, held.claimed_at):
+    batch = session.scalar(_HOLD, _naming(held))
+    if batch is None:
         raise LeaseLost
     return batch
 
 
 def renew(session: Session, held: Claim, lease_s: float) -> None:
-    hold(session, held).lease_expires_at = now(session) + timedelta(seconds=lease_s)
+    until = {"lease_expires_at": now(session) + timedelta(seconds=lease_s)}
+    if not session.connection().execute(_RENEW, _naming(held) | until).rowcount:
+        raise LeaseLost
 
 
 def end_trial(
@@ -171,10 +223,8 @@ def expire_leases(session: Session, blameless_before: datetime) -> Sequence[Batc
     return found
 
 
-def _is_member(batch: Batch) -> ColumnElement[bool]:
-    if batch.kind == "race":
-        return Trial.id.in_(select(Finalist.trial_id).filter_by(link_id=batch.link_id))
-    return and_(Trial.batch_id == batch.id, Trial.outcome.is_(None))
+def _naming(held: Claim) -> dict[str, object]:
+    return {"batch": held.batch_id, "held_attempt": held.attempt, "held_since": held.claimed_at}
 
 
 def _split(session: Session, batch: Batch, trials: Sequence[Trial]) -> None:
@@ -209,11 +259,20 @@ def _lock(session: Session, batch_id: int) -> Batch | None:
 
 def _move(session: Session, batch: Batch, state: BatchState) -> None:
     if batch.state == "claimed" and batch.claimed_at is not None:
-        held_s = (now(session) - batch.claimed_at).total_seconds()
-        tallies.add_stage(session, batch.stage, batch.link.task.class_name, held_s)
-        if device_id := session.scalar(select(Worker.device_id).filter_by(id=batch.worker_id)):
-            tallies.add(session, "device_s", str(device_id), amount=held_s)
+        _count_times(session, batch, batch.claimed_at)
     batch.state, batch.worker_id, batch.lease_expires_at = state, None, None
+
+
+def _count_times(session: Session, batch: Batch, claimed_at: datetime) -> None:
+    labels = batch.stage, batch.link.task.class_name
+    waited_s = (claimed_at - (batch.sent_at or claimed_at)).total_seconds()
+    held_s = max(0, (now(session) - claimed_at).total_seconds())
+    tallies.add(session, "queue_waits", *labels)
+    tallies.add(session, "queue_wait_s", *labels, amount=waited_s)
+    tallies.add_stage(session, *labels, held_s)
+    device = select(Worker.device_id).filter_by(id=batch.worker_id)
+    if batch.stage == "measure" and (device_id := session.connection().scalar(device)):
+        tallies.add(session, "device_s", str(device_id), amount=held_s)
 
 
 def _reserve(link: Link, count: int) -> None:

@@ -10,10 +10,11 @@ from tunefleet_db.models import Cluster
 
 _NOTED_EVERY = timedelta(seconds=5)
 _MISSED_AFTER = 3 * _NOTED_EVERY
+_TVM_VERSION = select(Cluster.tvm_version)
 
 
 def tvm_version(session: Session) -> str | None:
-    return session.scalar(select(Cluster.tvm_version))
+    return session.connection().scalar(_TVM_VERSION)
 
 
 def set_tvm_version(session: Session, version: str) -> None:

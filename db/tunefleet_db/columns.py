@@ -61,10 +61,13 @@ def _sqlite_now(*_: Any, **__: Any) -> str:
     return "strftime('%Y-%m-%d %H:%M:%f000', 'now')"
 
 
+_ASK_THE_TIME = select(Now())
+
+
 def now(session: Session) -> datetime:
     """Read once a session, when it is first asked for."""
     if "now" not in session.info:
-        session.info["now"] = session.execute(select(Now())).scalar_one()
+        session.info["now"] = session.connection().scalar(_ASK_THE_TIME)
     moment: datetime = session.info["now"]
     return moment
 

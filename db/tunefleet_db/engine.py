@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,10 @@ class DatabaseDown(Unreachable):
 
 
 class Database:
-    """With `ends_stalls`, PostgreSQL frees the locks of a process that freezes in a transaction."""
+    """`unattended` is for a service that tries again by itself, so that its connections need no
+    test before each use. If it freezes in a transaction, PostgreSQL frees its locks."""
 
-    def __init__(self, url: str, pooled: bool = True, ends_stalls: bool = False) -> None:
+    def __init__(self, url: str, pooled: bool = True, unattended: bool = False) -> None:
         self.url = parse_url(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         options: dict[str, Any] = {"max_overflow": -1} if pooled else {"poolclass": NullPool}
@@ -36,18 +37,22 @@ class Database:
             options["connect_args"] = {"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}
         else:
             options["connect_args"] = {"connect_timeout": _CONNECT_TIMEOUT_S}
-            options["pool_pre_ping"] = pooled
+            options["pool_pre_ping"] = pooled and not unattended
         self.engine = create_engine(self.url, hide_parameters=True, **options)
         if self.is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", _begin_sqlite)
-        elif ends_stalls:
-            event.listen(self.engine, "connect", _limit_stalls)
+        else:
+            event.listen(self.engine, "connect", _compress_quickly)
+            if unattended:
+                event.listen(self.engine, "connect", _limit_stalls)
         self._writer = self.engine.execution_options(writes=True)
         self._reader = self.engine
         if not self.is_sqlite:
             # One snapshot, as on SQLite, so that a job's counts agree with each other.
-            self._reader = self.engine.execution_options(isolation_level="REPEATABLE READ")
+            self._reader = self.engine.execution_options(
+                isolation_level="REPEATABLE READ", postgresql_readonly=True
+            )
 
     @property
     def address(self) -> str:
@@ -57,8 +62,15 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Session]:
-        with self._reporting_outages(), Session(self._reader) as session:
+        with (
+            self._reporting_outages(),
+            self._reader.connect() as connection,
+            Session(connection, autoflush=False) as session,
+        ):
             yield session
+            if not self.is_sqlite:
+                # After a rollback, psycopg would prepare every statement again.
+                connection.commit()
 
     @contextmanager
     def write(self, notify: bool = True) -> Iterator[Session]:
@@ -103,6 +115,12 @@ def parse_url(url: str) -> URL:
     raise BadInput(
         "the database's URL must look like postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
     )
+
+
+def _compress_quickly(connection: Any, _: object) -> None:
+    """If the server has LZ4. Its default method costs more than the rest of storing a binary."""
+    with suppress(connection.Error), connection.transaction():
+        connection.execute("SET default_toast_compression = lz4")
 
 
 def _limit_stalls(connection: Any, _: object) -> None:

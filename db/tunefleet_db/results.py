@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, insert, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Library, Outcome, paired_ratio
@@ -13,6 +13,18 @@ from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Finalist, Measurement, Task, Trial
 
 _BINARIES_KEPT = 16
+_SLOW = (
+    select(Trial.id, Trial.binary_blob)
+    .where(Trial.task_id == bindparam("task"), Trial.anchor_ratio.is_not(None))
+    .where(trials.HAS_SPARE_BINARY)
+    .order_by(Trial.anchor_ratio)
+    .offset(_BINARIES_KEPT)
+)
+_DROP_BINARIES = (
+    update(Trial)
+    .where(Trial.id.in_(bindparam("trials", expanding=True)), trials.HAS_SPARE_BINARY)
+    .values(binary_blob=None)
+)
 
 
 @dataclass(frozen=True)
@@ -84,9 +96,9 @@ def record_trials(
     """Store some of a batch's results. The first verified ones of a task choose its anchor."""
     task_id = batch.link.task_id
     _lock_task(session, task_id)
-    finished = _finish_trials(session, batch, device_id, results)
+    finished, left = _finish_trials(session, batch, device_id, results)
     unpaired = [trial for trial in finished if trial.latency_s and trial.anchor_ratio is None]
-    anchor = trials.anchor_of(session, task_id)
+    anchor = trials.anchor_of(session, task_id) if unpaired else None
     if anchor is None and (verified := [trial for trial in unpaired if trial.outcome == "ok"]):
         anchor = min(verified, key=lambda trial: trial.latency_s or 0)
         anchor.is_anchor = True
@@ -94,7 +106,7 @@ def record_trials(
         if anchor is not None and anchor.latency_s and trial.latency_s:
             trial.anchor_ratio = trial.latency_s / anchor.latency_s
     _drop_slow_binaries(session, task_id)
-    if not batches.members(session, batch):
+    if not left:
         batches.finish(session, batch)
 
 
@@ -130,7 +142,7 @@ def record_race(
         finalist.device_id = device_id
         if placing.measured.outcome != "run_timeout":
             finalist.error = placing.measured.error
-        _add_measurement(session, batch, device_id, placing.measured)
+    _add_measurements(session, batch, device_id, [placing.measured for placing in placings])
     batches.finish(session, batch)
 
 
@@ -143,7 +155,8 @@ def _lock_task(session: Session, task_id: int) -> Task:
 
 def _finish_trials(
     session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
-) -> list[Trial]:
+) -> tuple[list[Trial], int]:
+    """Returns them, and how many of the batch's trials are left."""
     finished_at, finished, dropped = now(session), [], []
     waiting = {trial.id: trial for trial in batches.members(session, batch)}
     for result in results:
@@ -157,29 +170,33 @@ def _finish_trials(
         if result.outcome != "ok":
             dropped.append(trial.binary_blob)
             trial.binary_blob = None
-        _add_measurement(session, batch, device_id, result)
         finished.append(trial)
+    _add_measurements(session, batch, device_id, [r for r in results if r.trial_id in waiting])
     blobs.release(session, dropped)
-    return finished
+    return finished, len(waiting) - len(finished)
 
 
-def _add_measurement(session: Session, batch: Batch, device_id: int, result: Measured) -> None:
-    if result.samples_s:
-        session.add(
-            Measurement(
-                trial_id=result.trial_id,
-                device_id=device_id,
-                kind=batch.kind,
-                samples_s=result.samples_s,
-                anchor_samples_s=result.anchor_samples_s,
-            )
-        )
+def _add_measurements(
+    session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
+) -> None:
+    rows = [
+        {
+            "trial_id": result.trial_id,
+            "device_id": device_id,
+            "kind": batch.kind,
+            "samples_s": result.samples_s,
+            "anchor_samples_s": result.anchor_samples_s,
+        }
+        for result in results
+        if result.samples_s
+    ]
+    if rows:
+        session.connection().execute(insert(Measurement), rows)
 
 
 def _drop_slow_binaries(session: Session, task_id: int) -> None:
     """Keep the leaders', so that the best so far can be exported at any time."""
-    ranked = select(Trial.id).where(
-        Trial.task_id == task_id, Trial.anchor_ratio.is_not(None), trials.HAS_SPARE_BINARY
-    )
-    if slow := session.scalars(ranked.order_by(Trial.anchor_ratio).offset(_BINARIES_KEPT)).all():
-        blobs.release(session, trials.drop_binaries(session, Trial.id.in_(slow)))
+    session.flush()
+    if slow := session.connection().execute(_SLOW, {"task": task_id}).all():
+        session.connection().execute(_DROP_BINARIES, {"trials": [row.id for row in slow]})
+        blobs.release(session, [row.binary_blob for row in slow])

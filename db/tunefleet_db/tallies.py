@@ -4,16 +4,20 @@ import json
 from collections import defaultdict
 from typing import Literal
 
-from sqlalchemy import select
+from sqlalchemy import select, text
 from sqlalchemy.orm import Session
 
-from tunefleet_db.columns import upsert
 from tunefleet_db.models import Tally
 
 Name = Literal[
     "trials", "stage_runs", "stage_s", "queue_waits", "queue_wait_s", "device_s", "lease_expiries"
 ]
 Labels = tuple[str, ...]
+
+_ADD = text(
+    "INSERT INTO tallies (name, labels, value) VALUES (:name, :labels, :value)"
+    " ON CONFLICT (name, labels) DO UPDATE SET value = tallies.value + excluded.value"
+)
 
 
 def add(session: Session, name: Name, *labels: str, amount: float = 1) -> None:
@@ -34,14 +38,7 @@ def store(session: Session) -> None:
     rows = [
         {"name": n, "labels": labels, "value": pending[n, labels]} for n, labels in sorted(pending)
     ]
-    statement = upsert(session, Tally)
-    session.connection().execute(
-        statement.on_conflict_do_update(
-            index_elements=[Tally.name, Tally.labels],
-            set_={"value": Tally.value + statement.excluded.value},
-        ),
-        rows,
-    )
+    session.connection().execute(_ADD, rows)
 
 
 def totals(session: Session, name: Name) -> dict[Labels, float]:

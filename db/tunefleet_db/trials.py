@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, and_, exists, func, or_, select, update
+from sqlalchemy import ColumnElement, and_, bindparam, exists, func, or_, select, update
 from sqlalchemy.orm import Session, aliased, undefer
 
-from tunefleet.kernel import Argument, Library, Outcome, Tolerance
+from tunefleet.kernel import Argument, Library, Outcome
 from tunefleet_db import blobs
 from tunefleet_db.models import TIMEOUTS, Finalist, Link, Trial
 
@@ -19,6 +19,15 @@ HAS_SPARE_BINARY = and_(
     Trial.binary_blob.is_not(None), ~Trial.is_anchor, ~exists().where(Finalist.trial_id == Trial.id)
 )
 """Timings need the anchor's binary, and exports the finalists'."""
+
+_ANCHOR = select(Trial).where(Trial.task_id == bindparam("task"), Trial.is_anchor)
+_ACCEPTED = select(Trial).where(
+    Trial.task_id == bindparam("task"),
+    Trial.anchor_ratio.is_not(None),
+    or_(Trial.relative_error <= bindparam("rtol"), Trial.absolute_error <= bindparam("atol")),
+    ~exists().where(Finalist.trial_id == Trial.id, Finalist.error.is_not(None)),
+)
+_LEADERS = _ACCEPTED.order_by(Trial.anchor_ratio).limit(bindparam("count"))
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ def drop_binaries(session: Session, which: ColumnElement[bool]) -> list[str | No
 
 
 def anchor_of(session: Session, task_id: int) -> Trial | None:
-    return session.scalar(select(Trial).where(Trial.task_id == task_id, Trial.is_anchor))
+    return session.scalar(_ANCHOR, {"task": task_id})
 
 
 def with_anchors(session: Session, task_ids: Sequence[int]) -> set[int]:
@@ -69,10 +78,8 @@ def default_of(session: Session, task_id: int) -> Trial | None:
 
 def leaders(session: Session, link: Link, count: int, built: bool = False) -> Sequence[Trial]:
     """The fastest of the task's trials that this job's tolerance accepts, whoever paid."""
-    query = select(Trial).where(Trial.task_id == link.task_id, _is_acceptable(link.tolerance))
-    if built:
-        query = query.where(Trial.binary_blob.is_not(None))
-    return session.scalars(query.order_by(Trial.anchor_ratio).limit(count)).all()
+    query = _LEADERS.where(Trial.binary_blob.is_not(None)) if built else _LEADERS
+    return session.scalars(query, _terms_of(link) | {"count": count}).all()
 
 
 def best_times(session: Session, task_ids: Sequence[int]) -> dict[int, float]:
@@ -87,8 +94,7 @@ def best_times(session: Session, task_ids: Sequence[int]) -> dict[int, float]:
 
 def quickest(session: Session, link: Link, count: int) -> Sequence[Trial]:
     """Like `leaders`, but by the time on the clock."""
-    query = select(Trial).where(Trial.task_id == link.task_id, _is_acceptable(link.tolerance))
-    return session.scalars(query.order_by(Trial.latency_s).limit(count)).all()
+    return session.scalars(_ACCEPTED.order_by(Trial.latency_s).limit(count), _terms_of(link)).all()
 
 
 def acceptable_default(session: Session, link: Link) -> Trial | None:
@@ -142,9 +148,8 @@ def best_before_latest(session: Session, link: Link, count: int) -> float | None
     """The leading ratio as it stood before the link's latest `count` trials were proposed."""
     own = select(Trial.id).where(Trial.job_id == link.job_id, Trial.link_id == link.id)
     cut = session.scalar(own.order_by(Trial.id.desc()).offset(count - 1).limit(1))
-    earlier = select(Trial.anchor_ratio).where(Trial.task_id == link.task_id, Trial.id < (cut or 0))
-    query = earlier.where(_is_acceptable(link.tolerance)).order_by(Trial.anchor_ratio)
-    return session.scalar(query.limit(1))
+    leader = session.scalar(_LEADERS.where(Trial.id < (cut or 0)), _terms_of(link) | {"count": 1})
+    return None if leader is None else leader.anchor_ratio
 
 
 def count_finished(session: Session, task_ids: Sequence[int]) -> int:
@@ -195,9 +200,6 @@ def _counts_for(link: Link) -> ColumnElement[bool]:
     return and_(or_(Trial.outcome.is_(None), settled), ~Trial.withdrawn)
 
 
-def _is_acceptable(tolerance: Tolerance) -> ColumnElement[bool]:
-    return and_(
-        Trial.anchor_ratio.is_not(None),
-        or_(Trial.relative_error <= tolerance.rtol, Trial.absolute_error <= tolerance.atol),
-        ~exists().where(Finalist.trial_id == Trial.id, Finalist.error.is_not(None)),
-    )
+def _terms_of(link: Link) -> dict[str, float]:
+    tolerance = link.tolerance
+    return {"task": link.task_id, "rtol": tolerance.rtol, "atol": tolerance.atol}

@@ -25,8 +25,9 @@ def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
     for job_id, due in itertools.groupby(list(due_batches(snapshot)), lambda b: b.link.job_id):
         with database.write(notify=False) as session:
             jobs.mark_served(session, job_id)
-            marked = [(b, message_for(session, b)) for b in due if batches.mark_sent(session, b)]
-        for batch, message in marked:
+            marked = [batch for batch in due if batches.mark_sent(session, batch)]
+        for batch in marked:
+            message = message_for(snapshot.session, batch)
             try:
                 _send(app, batch, message)
             except Exception as error:

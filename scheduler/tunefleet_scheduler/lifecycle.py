@@ -66,27 +66,23 @@ def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
     elif link.state == "searching":
         searches = [batch for batch in own if batch.kind == "trials"]
         pending = sum(batch.size for batch in searches)
-        if _keeps_failing(session, link, link.trials_reserved - pending):
-            link.state, link.stop_reason = "stopped", "exhausted"
-            _cancel(session, searches)
-        elif _has_converged(session, link, pending):
+        finished = link.trials_reserved - pending
+        if finished < max(_FAILURES_TO_GIVE_UP, len(link.own_traces)):
+            return
+        if not (leaders := trials.leaders(session, link, 1)):
+            if finished >= _FAILURES_TO_GIVE_UP + len(link.own_traces):
+                link.state, link.stop_reason = "stopped", "exhausted"
+                _cancel(session, searches)
+        elif _has_converged(session, link, leaders[0], pending):
             link.state, link.stop_reason = "stopped", "converged"
 
 
-def _has_converged(session: Session, link: Link, pending: int) -> bool:
+def _has_converged(session: Session, link: Link, leader: Trial, pending: int) -> bool:
     """Whether the later half of a long search has gained next to nothing."""
-    finished = link.trials_reserved - pending
-    if finished < 2 * _PATIENCE or finished < len(link.own_traces):
+    if (finished := link.trials_reserved - pending) < 2 * _PATIENCE:
         return False
     before = trials.best_before_latest(session, link, pending + finished // 2)
-    latest = [trial.anchor_ratio or 0 for trial in trials.leaders(session, link, 1)]
-    return before is not None and latest[0] > before * (1 - _WORTHWHILE_GAIN)
-
-
-def _keeps_failing(session: Session, link: Link, finished: int) -> bool:
-    if finished < _FAILURES_TO_GIVE_UP or trials.leaders(session, link, 1):
-        return False
-    return finished >= _FAILURES_TO_GIVE_UP + len(link.own_traces)
+    return before is not None and (leader.anchor_ratio or 0) > before * (1 - _WORTHWHILE_GAIN)
 
 
 def _stop_reason(session: Session, job: Job, in_flight: Sequence[Batch]) -> StopReason | None:

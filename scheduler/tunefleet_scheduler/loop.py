@@ -43,7 +43,7 @@ class Scheduler:
         self._name = uuid.uuid4().hex
         self._jobs_since = jobs_since
         self._lease = timedelta(seconds=settings.lease_s)
-        self._database = Database(settings.database, ends_stalls=True)
+        self._database = Database(settings.database, unattended=True)
         self._watcher = ChangeWatcher(self._database)
         self._app = queues.create_app(settings.broker)
         options = ChildOptions(_SEARCH_MEMORY_BYTES, settings.lock_dir, turn="shared")

@@ -69,8 +69,7 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
                 job.warnings = [*job.warnings, warning]
         if job.trial_budget is not None:
             proposed = proposed[: job.trial_budget - job.trials_reserved]
-        for start in range(0, len(proposed), order.batch_size):
-            batches.add_trials(session, link, proposed[start : start + order.batch_size])
+        batches.add_trials(session, link, proposed, order.batch_size)
 
 
 def search_request(session: Session, link: Link, count: int) -> SearchRequest:
@@ -126,9 +125,10 @@ def _search(child: Child, request: SearchRequest) -> list[Proposal]:
     return child.run(PROPOSE, request, _SEARCH_LIMIT_S)
 
 
-def _trial(proposal: Proposal) -> Trial:
-    trial = Trial(origin="user", trace=proposal.trace, trace_hash=content_key(proposal.trace))
-    if (point := proposal.point) is not None:
-        trial.origin, trial.space, trial.predicted_s = "search", point.space, proposal.predicted_s
-        trial.decisions, trial.features = point.decisions, point.features
-    return trial
+def _trial(proposal: Proposal) -> batches.NewTrial:
+    trace, point, key = proposal.trace, proposal.point, content_key(proposal.trace)
+    if point is None:
+        return batches.NewTrial("user", trace, key)
+    return batches.NewTrial(
+        "search", trace, key, point.space, point.decisions, point.features, proposal.predicted_s
+    )

@@ -134,7 +134,6 @@ def deliver_messages_twice_and_late(rig):
         database.read() as session,
         queues.create_app(rig.redis.url) as app,
     ):
-        session.autoflush = False
         found = session.scalars(select(Batch).order_by(Batch.id.desc()).limit(12)).all()
         for batch in rig.rng.sample(2 * found, 2 * len(found)):
             for batch.stage, task in (

@@ -93,7 +93,7 @@ def test_a_batch_that_keeps_killing_workers_is_split_and_one_trial_fails(databas
 def test_a_writer_that_freezes_loses_its_locks_and_is_told_so(postgres, monkeypatch):
     monkeypatch.setattr(engine, "_STALL_S", 0.2)
     url = postgres.create_database("stalls")
-    database, frozen = engine.Database(url, False), engine.Database(url, False, ends_stalls=True)
+    database, frozen = engine.Database(url, False), engine.Database(url, False, unattended=True)
     schema.migrate(database)
     rows.add_job(database)
 

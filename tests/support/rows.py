@@ -7,7 +7,7 @@ from tunefleet import queues
 from tunefleet.kernel import Conditions, Library, content_key
 from tunefleet.spec import parse_job
 from tunefleet_db import batches, blobs, fleet, results, tasks
-from tunefleet_db.models import Batch, Job, Link, Trial, Worker
+from tunefleet_db.models import Batch, Job, Link, Worker
 
 CLASS = "cpu-test-2c"
 
@@ -45,14 +45,14 @@ def add_workers(database, builders=1, devices=1):
 
 def trial(label, **fields):
     trace = [[["GetSBlock", [], [str(label), "main"], ["b0"]]], []]
-    return Trial(origin="search", trace=trace, trace_hash=content_key(trace), **fields)
+    return batches.NewTrial("search", trace, content_key(trace), **fields)
 
 
 def add_batch(database, link_id, trials):
     """Returns the batch's id and its trials'."""
     with database.write() as session:
-        batches.add_trials(session, session.get_one(Link, link_id), trials)
-    return trials[0].batch_id, [each.id for each in trials]
+        (batch,) = batches.add_trials(session, session.get_one(Link, link_id), trials, len(trials))
+        return batch.id, [each.id for each in batches.members(session, batch)]
 
 
 def claim(database, batch_id, stage, lease_s=600):

@@ -1,12 +1,14 @@
 """Schedule traces as plain JSON, and back."""
 
 import importlib
+import inspect
 import sys
 import types
 from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.ir import block_names
@@ -17,8 +19,8 @@ _CPU_INTRINSICS = ("x86", "arm_cpu")
 
 
 def encode(trace: s_tir.Trace) -> TraceJson:
-    """`Trace.as_json` leaves IntImm and FloatImm objects, which `json.dumps` refuses."""
-    return list(_plain(trace.as_json()))
+    """`Trace.as_json` is slower, and leaves IntImm objects, which `json.dumps` refuses."""
+    return list(_plain(tvm.get_global_func("s_tir.schedule.TraceAsJSON")(trace, False)))
 
 
 def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
@@ -62,6 +64,13 @@ def skip_intrinsics_import() -> None:
         sys.modules[_INTRINSICS_PACKAGE] = s_tir.tensor_intrin = package
 
 
+def skip_type_checks() -> None:
+    """Python's checks take a quarter of a schedule's time, and TVM's C++ checks again."""
+    for name, method in list(vars(s_tir.Schedule).items()):
+        if inspect.isfunction(method) and hasattr(method, "__wrapped__"):
+            setattr(s_tir.Schedule, name, method.__wrapped__)
+
+
 def load_intrinsic(name: str) -> None:
     skip_intrinsics_import()
     for family in _CPU_INTRINSICS:
@@ -70,12 +79,18 @@ def load_intrinsic(name: str) -> None:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return str(value)
+    if type(value) is tvm_ffi.Array:
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
     if isinstance(value, tirx.IntImm):
         return bool(value.value) if str(value.ty.dtype) == "bool" else int(value.value)
     if isinstance(value, tirx.FloatImm):
         return float(value.value)
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
+    if isinstance(value, tvm_ffi.Map):
         return {str(key): _plain(item) for key, item in value.items()}
-    return str(value) if isinstance(value, str) else value
+    if isinstance(value, tirx.IndexMap):
+        return str(tvm.ir.save_json(value))
+    raise TypeError(f"a trace cannot hold a {type(value).__name__}")

@@ -100,7 +100,7 @@ class _Heartbeat(threading.Thread):
         self._worker = worker
         self._settings = settings
         # Celery forks from this process, and a connection must never cross a fork.
-        self._database = Database(settings.database, pooled=False, ends_stalls=True)
+        self._database = Database(settings.database, pooled=False, unattended=True)
         self._connected = threading.Lock()
         release = self._connected.release
         os.register_at_fork(

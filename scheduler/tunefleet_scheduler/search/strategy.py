@@ -48,6 +48,7 @@ def propose(request: SearchRequest) -> list[Proposal]:
 def _open(
     use_stock_rules: bool, module_json: str, hardware_json: str, constants: tuple[int, ...]
 ) -> Space | None:
+    traces.skip_type_checks()
     module, hardware = load_module(module_json), Hardware.model_validate_json(hardware_json)
     with suppress(Exception):
         if use_stock_rules:

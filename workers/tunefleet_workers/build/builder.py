@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from queue import SimpleQueue
 from typing import Any
 
@@ -13,12 +14,14 @@ from tunefleet.child.protocol import ChildOptions, Fault, Step
 from tunefleet.kernel import EMPTY_TRACE, Library
 from tunefleet.queues import BuildMessage
 from tunefleet.settings import Settings
-from tunefleet_db import results
+from tunefleet_db import jobs, results
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch, Workload
+from tunefleet_db.models import Task
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.standby import Standby
+
+_REMEMBERED_TASKS = 64
 
 
 class Builder:
@@ -38,7 +41,8 @@ class Builder:
         for child in children:
             self._idle.put(child)
         self._child_count = child_count
-        self._database = Database(settings.database, ends_stalls=True)
+        self._terms = lru_cache(_REMEMBERED_TASKS)(self._read_terms)
+        self._database = Database(settings.database, unattended=True)
         self._leaser = Leaser(
             self._database, worker_id, "build", settings.lease_s, children, standby
         )
@@ -48,16 +52,7 @@ class Builder:
         return self._leaser.run(message, lambda lease: self._build_batch(lease, message))
 
     def _build_batch(self, lease: Lease, message: BuildMessage) -> str:
-        with self._database.read() as session:
-            link = session.get_one(Batch, message.batch).link
-            limit_s, hardware = link.job.build_timeout_s, link.task.device_class.hardware
-            request = steps.BuildRequest(
-                session.get_one(Workload, message.workload).module_json,
-                hardware.target,
-                EMPTY_TRACE,
-                link.task.conditions.constants,
-                self._linkers[hardware.architecture],
-            )
+        request, limit_s = self._terms(message.job, message.task)
         with ThreadPoolExecutor(self._child_count) as threads:
             pending = [
                 threads.submit(self._build_trial, trial_id, replace(request, trace=trace), limit_s)
@@ -75,6 +70,20 @@ class Builder:
                 faults.log_outcome(built.trial_id, built.outcome, built.error)
         logs.add(trials=list(message.traces))
         return f"built {sum(built.binary is not None for built in builds)} of {len(builds)}"
+
+    def _read_terms(self, job_id: str, task_id: int) -> tuple[steps.BuildRequest, float]:
+        """All of a build but its trace, and its time limit. Neither changes during a job."""
+        with self._database.read() as session:
+            task = session.get_one(Task, task_id)
+            hardware = task.device_class.hardware
+            request = steps.BuildRequest(
+                task.workload.module_json,
+                hardware.target,
+                EMPTY_TRACE,
+                task.conditions.constants,
+                self._linkers[hardware.architecture],
+            )
+            return request, jobs.find(session, job_id).build_timeout_s
 
     def _build_trial(
         self, trial_id: int, request: steps.BuildRequest, limit_s: float

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, joinedload
 
 from tunefleet import logs
 from tunefleet.child.handle import Child
@@ -17,7 +17,7 @@ from tunefleet.queues import BatchKind, BatchMessage
 from tunefleet.settings import Settings
 from tunefleet_db import batches, blobs, results, trials
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch, Task
+from tunefleet_db.models import Batch, Link, Task
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.measure import baseline, final_race
@@ -28,6 +28,7 @@ from tunefleet_workers.standby import Standby
 
 _WRITE_INTERVAL_S = 1.0
 """The most measuring that a crash can cost."""
+_WITH_ITS_JOB = joinedload(Batch.link, innerjoin=True).joinedload(Link.job, innerjoin=True)
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Measurer:
         child = new_child(options)
         self._device = Device(child)
         self._device_id = device_id
-        self._database = Database(settings.database, ends_stalls=True)
+        self._database = Database(settings.database, unattended=True)
         self._health = Health(new_child(options), self._database, worker_id, standby)
         self._leaser = Leaser(
             self._database, worker_id, "measure", settings.lease_s, [child], standby
@@ -146,7 +147,7 @@ class Measurer:
 
     def _fetch(self, lease: Lease) -> _Work:
         with self._database.read() as session:
-            batch = session.get_one(Batch, lease.batch_id)
+            batch = session.get_one(Batch, lease.batch_id, options=[_WITH_ITS_JOB])
             link, task = batch.link, batch.link.task
             leader = next(iter(trials.leaders(session, link, 1)), None)
             best_ratio = (leader and leader.anchor_ratio) or 1.0
