@@ -36,11 +36,14 @@ def stored_trials(out: Path) -> None:
 
 
 def long_run(out: Path) -> None:
-    peaks = memory.peaks(out)
+    peaks = {}
+    for trials, peak in memory.peaks(out):
+        peaks[trials] = peak
+        sizes = ", ".join(f"{name} {size >> 20}" for name, size in peak.items())
+        print(f"MiB after {trials:,} trials: {sizes}", flush=True)
     for name, early in peaks[memory.EARLY].items():
-        sizes = " ".join(str(peak[name] >> 20) for peak in peaks.values())
         ratio = peaks[memory.LATE][name] / early
-        print(f"{name}: {ratio:.2f}× from {memory.EARLY} to {memory.LATE:,} trials; MiB: {sizes}")
+        print(f"{name}: {ratio:.2f}× from {memory.EARLY} to {memory.LATE:,} trials")
 
 
 def waits(out: Path) -> None:

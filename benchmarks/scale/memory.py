@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,13 +17,12 @@ _TRIALS_PER_JOB = 250
 _OPERATORS = ("matmul:m={n},n=96,k=64", "dense:m=48,n={n},k=96,bias=true,relu=true")
 
 
-def peaks(folder: Path, trials: int = LATE) -> dict[int, Counter[str]]:
-    """By the trials spent so far: each service's most bytes during the job that ended there."""
+def peaks(folder: Path) -> Iterator[tuple[int, Counter[str]]]:
+    """After each job: the trials spent so far, and each service's most bytes during it."""
     with running(folder) as cluster:
         cluster.start_real_services()
         cluster.start("flower", "--port", str(servers.free_port()))
-        found = {}
-        for number, text in zip(range(trials // _TRIALS_PER_JOB), itertools.cycle(_OPERATORS)):
+        for number, text in zip(range(LATE // _TRIALS_PER_JOB), itertools.cycle(_OPERATORS)):
             job_id = cluster.submit(text.format(n=48 + 8 * number), trials=_TRIALS_PER_JOB)
             peak: Counter[str] = Counter()
             while (job := cluster.api.job(job_id)).finished_at is None:
@@ -30,8 +30,7 @@ def peaks(folder: Path, trials: int = LATE) -> dict[int, Counter[str]]:
                 time.sleep(2)
             if job.trials != _TRIALS_PER_JOB:
                 raise RuntimeError(f"a job ended after {job.trials} trials; see {folder}")
-            found[(number + 1) * _TRIALS_PER_JOB] = peak
-        return found
+            yield (number + 1) * _TRIALS_PER_JOB, peak
 
 
 def _sizes(cluster: Cluster) -> Counter[str]:
