@@ -19,6 +19,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two lanes. The acceptance tests share a cluster, and leave a core idle much of the time."""
+    for item in items:
+        lane = "acceptance" if item.path.parent.name == "acceptance" else "others"
+        item.add_marker(pytest.mark.xdist_group(lane))
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with servers.postgres() as server:
