@@ -1,32 +1,26 @@
 """`make bench-scale`: the cluster under more devices, more stored trials and a long run."""
 
 import argparse
-import statistics
 from pathlib import Path
 
 from benchmarks.scale import history, memory, sharing, throughput
 
 _DEVICES = 16
-_REPEATS = 3
-_TRIAL_S, _SLOW_TRIAL_S = 0.1, 1.0
+_TRIAL_S = 0.1
 
 
 def devices(out: Path) -> None:
-    def rate(count: int, tasks: int, trial_s: float) -> float:
-        label = f"simulated devices: {count} at {trial_s} s a trial, tasks: {tasks}"
-        return _show(label, throughput.with_search(out, count, tasks, trial_s))
+    def rate(count: int, tasks: int) -> float:
+        label = f"simulated devices: {count} at {_TRIAL_S} s a trial, tasks: {tasks}"
+        return _show(label, throughput.with_search(out, count, tasks, _TRIAL_S))
 
-    pairs = [(rate(1, 1, _TRIAL_S), rate(_DEVICES, _DEVICES, _TRIAL_S)) for _ in range(_REPEATS)]
-    ratios = [many / (_DEVICES * one) for one, many in pairs]
-    print(f"Of linear: {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"Of linear, on one task: {rate(_DEVICES, 1, _TRIAL_S) / _DEVICES / pairs[-1][0]:.2f}×")
-    busy = rate(_DEVICES, _DEVICES, _SLOW_TRIAL_S) * _SLOW_TRIAL_S / _DEVICES
-    print(f"Of devices that never wait, with slow trials: {busy:.2f}×")
+    linear = _DEVICES * rate(1, 1)
+    print(f"Of linear: {rate(_DEVICES, _DEVICES) / linear:.2f}×")
+    print(f"Of linear, on one task: {rate(_DEVICES, 1) / linear:.2f}×")
 
 
 def control_plane(out: Path) -> None:
-    rates = [_show("simulated, at no cost", throughput.control_plane(out)) for _ in range(_REPEATS)]
-    print(f"Median: {statistics.median(rates):.0f} trials a second")
+    _show("simulated, at no cost", throughput.control_plane(out))
 
 
 def stored_trials(out: Path) -> None:

@@ -58,6 +58,10 @@ class Sleeper(Child):
     def __init__(self, step_s: float, epoch: float, options: ChildOptions) -> None:
         super().__init__("", options)
         self.last_step_s, self._epoch = step_s, epoch
+        self._has_anchor = False
+
+    def set_up_with(self, step: Step[Request, None], request: Request, limit_s: float) -> None:
+        self._has_anchor = isinstance(request, messages.Setup) and request.anchor is not None
 
     def run(self, step: Step[Request, Result], request: Request, limit_s: float) -> Result:
         time.sleep(self.last_step_s)
@@ -75,8 +79,8 @@ class Sleeper(Child):
                 ratio = math.exp((self._epoch - time.time()) / _IMPROVES_IN_S)
                 ratio *= random.Random(request.binary.content[:8]).uniform(1, 3)
                 verdict = messages.Verdict(0, 0, "simulated")
-                anchor_s = [_ANCHOR_S] * _SAMPLES
-                return messages.TrialReply(verdict, [ratio * s for s in anchor_s], anchor_s)
+                anchor_s = [_ANCHOR_S] * _SAMPLES if self._has_anchor else []
+                return messages.TrialReply(verdict, [ratio * _ANCHOR_S] * _SAMPLES, anchor_s)
         raise NotImplementedError(f"{type(request).__name__} is not simulated")
 
 

@@ -81,6 +81,8 @@ def _run(cluster: Cluster, tasks: int) -> Throughput:
     job = cluster.api.cancel(job_id)
     if job.state != "cancelled" or any(task.outcomes["ok"] < task.trials for task in job.tasks):
         raise RuntimeError(f"the job did not run through; see {cluster.folder}")
+    if cluster.value("SELECT count(*) FROM trials WHERE is_anchor") != tasks:
+        raise RuntimeError("a task has no anchor, so its batches were measured one at a time")
     trials = after - before
     return Throughput(
         trials / (ended - started),
