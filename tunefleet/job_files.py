@@ -1,4 +1,4 @@
-"""Turns WORKLOAD arguments into a job: catalog operators, scripts, IR JSON and job files."""
+"""Turns WORKLOAD arguments into a job: operators, scripts, IR JSON, models and job files."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,7 @@ def assemble(
     overrides: Mapping[str, object],
     dims: Sequence[str] = (),
     inputs: Path | None = None,
+    shapes: Sequence[str] = (),
 ) -> Submission:
     """`overrides` are job fields from flags; those that are None were not given."""
     reader = _Reader()
@@ -32,9 +33,13 @@ def assemble(
         reader.read(argument, Path())
     bound = _pairs(dims, "--dim", "seq=1,128")
     upload = reader.upload(inputs) if inputs else None
+    sizes = _pairs(shapes, "--shape", "input_ids=1x128")
+    if sizes and not any("onnx" in workload for workload in reader.workloads):
+        raise BadInput("--shape is for an ONNX model's inputs; bind a script's sizes with --dim")
     for workload in reader.workloads:
-        if bound and isinstance(workload.setdefault("dims", {}), Mapping):
-            workload["dims"] = {**workload["dims"], **bound}
+        for field, flagged in (("dims", bound), ("shapes", sizes if "onnx" in workload else {})):
+            if flagged and isinstance(workload.setdefault(field, {}), Mapping):
+                workload[field] = {**workload[field], **flagged}
         if upload:
             workload["inputs"] = upload
     given = {name: value for name, value in overrides.items() if value is not None}
@@ -67,12 +72,13 @@ class _Reader:
             if "=" not in argument and (suffix or "/" in argument):
                 raise BadInput(
                     f"{argument}: a workload is an operator such as matmul:m=512,n=512,k=512, "
-                    "or a file ending in .py, .json or .yaml"
+                    "or a file ending in .onnx, .py, .json or .yaml"
                 )
             self.workloads.append(read_operator(argument))
             return
         if suffix == ".onnx":
-            raise BadInput(f"{path}: ONNX models are not supported; submit their kernels as TIR")
+            self.workloads.append({"onnx": self.upload(path), "filename": path.name})
+            return
         text = _read_text(path)
         if suffix == ".py":
             self.workloads.append({"tvmscript": text, "filename": path.name})
@@ -88,6 +94,11 @@ class _Reader:
 
     def upload(self, path: Path) -> str:
         content = _read_bytes(path)
+        if path.suffix.lower() == ".onnx":
+            # Imported here because it brings NumPy, which would slow down every command.
+            from tunefleet.onnx_files import with_weights_inside
+
+            content = with_weights_inside(content, path)
         key = hashlib.sha256(content).hexdigest()
         self.uploads[key] = content
         return key
@@ -123,6 +134,8 @@ class _Reader:
         for field, suffix in (("tvmscript", ".py"), ("ir_json", ".json")):
             if path := path_in(field, suffix):
                 workload = {"filename": path.name, **workload, field: _read_text(path)}
+        if path := path_in("onnx", ".onnx"):
+            workload = {"filename": path.name, **workload, "onnx": self.upload(path)}
         if path := path_in("inputs", ".npz"):
             workload["inputs"] = self.upload(path)
         return workload

@@ -9,3 +9,6 @@ MAX_SECONDS = 30 * 86400
 MAX_NESTING = 32
 MAX_JSON_OBJECTS = 100_000
 MAX_JSON_BRACKETS = 1_000_000
+
+MODEL_COPIES = 16
+"""A child that handles a model may take this many times its size, beyond its usual memory."""

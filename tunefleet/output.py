@@ -29,7 +29,7 @@ def write_export(archive: bytes, folder: Path) -> list[str]:
     """Replaces an earlier export's files and leaves all others. Returns the names written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        stale = _earlier_kernels(folder)
+        stale = _earlier_files(folder)
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
             names = [name for name in files.namelist() if name == Path(name).name]
             for name in names:
@@ -47,8 +47,9 @@ def write_export(archive: bytes, folder: Path) -> list[str]:
     return sorted(names)
 
 
-def _earlier_kernels(folder: Path) -> set[str]:
+def _earlier_files(folder: Path) -> set[str]:
     with suppress(OSError, ValueError, LookupError, TypeError):
-        kernels = json.loads((folder / "result.json").read_bytes())["kernels"]
-        return {Path(kernel["file"]).name for kernel in kernels}
+        result = json.loads((folder / "result.json").read_bytes())
+        of_model = {"model.so", "lowered.json"} if result.get("model") else set()
+        return {Path(kernel["file"]).name for kernel in result["kernels"]} | of_model
     return set()

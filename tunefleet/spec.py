@@ -1,6 +1,7 @@
 """A job, as users write it."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
@@ -49,6 +50,11 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _sizes(value: object) -> object:
+    """`1x128`, `1,128` or a list."""
+    return re.split("[x×,]", value.lower()) if isinstance(value, str) else _listed(value)
+
+
 def _as_text(value: object) -> object:
     """YAML reads a name such as 2024 as a number."""
     return str(value) if type(value) in (int, float) else value
@@ -58,11 +64,9 @@ Number = Annotated[_T, BeforeValidator(catalog.refuse_bool)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_printable), BeforeValidator(_as_text)]
 Source = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
 Seconds = Number[Annotated[float, Field(gt=0, le=MAX_SECONDS)]]
-DimValues = Annotated[
-    list[Annotated[Number[int], Field(ge=1, lt=2**31)]],
-    Field(min_length=1),
-    BeforeValidator(_listed),
-]
+Size = Annotated[Number[int], Field(ge=1, lt=2**31)]
+DimValues = Annotated[list[Size], Field(min_length=1), BeforeValidator(_listed)]
+Shape = Annotated[list[Size], Field(max_length=16), BeforeValidator(_sizes)]
 
 
 class Strict(BaseModel):
@@ -86,14 +90,16 @@ class ToleranceSpec(Strict):
 
 
 class WorkloadSpec(Strict):
-    """Exactly one of `op`, `tvmscript` and `ir_json`."""
+    """Exactly one of `op`, `tvmscript`, `ir_json` and `onnx`."""
 
     op: Label | None = None
     params: dict[Label, catalog.Value] = {}
     dtype: Label | None = None
     tvmscript: Source | None = None
     ir_json: Source | None = None
-    filename: Label | None = Field(None, description="Names the script in errors.")
+    onnx: Label | None = Field(None, description="The id of an uploaded ONNX model.")
+    shapes: dict[Label, Shape] = Field({}, description="For a model's inputs, by name.")
+    filename: Label | None = Field(None, description="Names the script or model in errors.")
     name: Label | None = None
     weight: Number[float] = Field(1, gt=0, le=1e12)
     dims: dict[Label, DimValues] = {}
@@ -107,7 +113,7 @@ class WorkloadSpec(Strict):
     @property
     def is_code(self) -> bool:
         """Scripts are run as Python, and TIR and traces can call any C function."""
-        return self.op is None or bool(self.traces)
+        return (self.op is None and self.onnx is None) or bool(self.traces)
 
     @field_validator("input_ranges")
     @classmethod
@@ -129,8 +135,13 @@ class WorkloadSpec(Strict):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if sum(source is not None for source in (self.op, self.tvmscript, self.ir_json)) != 1:
-            raise ValueError("give exactly one of 'op', 'tvmscript' and 'ir_json'")
+        sources = self.op, self.tvmscript, self.ir_json, self.onnx
+        if sum(source is not None for source in sources) != 1:
+            raise ValueError("give exactly one of 'op', 'tvmscript', 'ir_json' and 'onnx'")
+        if self.onnx is None and self.shapes:
+            raise ValueError("'shapes' goes only with 'onnx'; give a script's sizes in 'dims'")
+        if self.onnx is not None and (self.traces or self.constants):
+            raise ValueError("a model takes no 'traces' or 'constants'; its weights are constant")
         if self.op is None and (self.params or self.dtype):
             raise ValueError("'params' and 'dtype' go only with 'op'; a script states its own")
         if self.op is not None:
@@ -153,6 +164,12 @@ class JobSpec(Strict):
     build_timeout_s: Seconds = 30
     run_timeout_s: Seconds = 10
     flush_cache: bool = False
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if sum(workload.onnx is not None for workload in self.workloads) > 1:
+            raise ValueError("a job gives one model.so; send each model in a job of its own")
+        return self
 
 
 def parse_job(data: object) -> JobSpec:

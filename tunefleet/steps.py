@@ -1,10 +1,11 @@
 """The compiler's steps that services run in their children, with what goes in and comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tunefleet.child.protocol import Step
-from tunefleet.kernel import Hardware, Library, Signature, TraceJson
+from tunefleet.kernel import Argument, Hardware, Library, Signature, TraceJson
+from tunefleet.model_plan import Plan
 from tunefleet.spec import WorkloadSpec
 
 
@@ -25,15 +26,36 @@ class ParsedFunction:
     family: str
     tvm_version: str
     signature: Signature
-    sample_names: dict[int, str]
-    ranges: dict[int, tuple[float, float]]
-    constants: tuple[int, ...]
+    sample_names: dict[int, str] = field(default_factory=dict)
+    ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
+    constants: tuple[int, ...] = ()
+    calls: int = 1
+    """How often its model or Relax module calls it."""
+    rivals: str | None = None
+    """Only for a model's kernels: equal for the implementations of one operator."""
+
+
+@dataclass(frozen=True)
+class ModelRequest(ParseRequest):
+    onnx: bytes
+
+
+@dataclass(frozen=True)
+class ParsedModel:
+    module_json: bytes
+    plan: Plan
+    arguments: list[Argument]
+    inputs: bytes
+    """An `.npz` file with an array for each argument, in their order."""
+    dims: dict[str, int]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
 class Parsed:
     functions: list[ParsedFunction]
     sample_names: list[str]
+    model: ParsedModel | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +84,22 @@ class BuildRequest:
 
 
 @dataclass(frozen=True)
+class ModelChoice:
+    module_json: bytes
+    plan: Plan
+    choices: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelBuild:
+    choice: ModelChoice
+    kernels: dict[str, BuildRequest]
+    """By name. Any other kernel is built as it was lowered."""
+    target: dict[str, Any]
+    linker: str | None = None
+
+
+@dataclass(frozen=True)
 class Records:
     """One task's verified traces, each with its time in seconds."""
 
@@ -78,3 +116,6 @@ DESCRIBE_CPU = Step[tuple[int, ...], Hardware]("tunefleet.compiler.targets", "de
 WRITE_DATABASE = Step[list[Records], dict[str, bytes]](
     "tunefleet.compiler.export", "write_database"
 )
+PARSE_MODEL = Step[ModelRequest, Parsed]("tunefleet.compiler.models.parsing", "parse_model")
+BUILD_MODEL = Step[ModelBuild, bytes]("tunefleet.compiler.models.assembly", "build_model")
+WRITE_LOWERED = Step[ModelChoice, bytes]("tunefleet.compiler.models.assembly", "write_lowered")

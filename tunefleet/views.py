@@ -50,6 +50,16 @@ class TaskView(BaseModel):
     best_latency_s: float | None
     spread: float | None
     outcomes: dict[Outcome, int]
+    calls: int | None = None
+    """How often the built model calls it: 0 if another implementation won."""
+
+
+class ModelView(BaseModel):
+    """From the check of the finished library, end to end. Null until then."""
+
+    latency_s: float | None
+    onnxruntime_latency_s: float | None
+    relative_error: float | None
 
 
 class JobView(BaseModel):
@@ -69,7 +79,7 @@ class JobView(BaseModel):
     trials: int
     trials_reused: int
     tasks: list[TaskView]
-    model: None = None
+    model: ModelView | None = None
 
     @property
     def finished(self) -> bool:

@@ -13,7 +13,18 @@ from sqlalchemy.orm import Session, joinedload
 from tunefleet.kernel import EMPTY_TRACE, Outcome, TraceJson, content_key
 from tunefleet_db import blobs, tallies
 from tunefleet_db.columns import Now, now
-from tunefleet_db.models import Batch, BatchState, Finalist, Job, Link, Origin, Stage, Trial, Worker
+from tunefleet_db.models import (
+    Batch,
+    BatchState,
+    Finalist,
+    Job,
+    Link,
+    Model,
+    Origin,
+    Stage,
+    Trial,
+    Worker,
+)
 
 LOSSES_TO_SPLIT = 2
 MAX_LOSSES = 4
@@ -247,7 +258,10 @@ def _fail(session: Session, batch: Batch, trials: Sequence[Trial], cause: str | 
             end_trial(session, batch, trial, outcome, message, finished_at)
             trial.binary_blob = None
         blobs.release(session, binaries)
-    if batch.kind != "trials":
+    if batch.kind == "export":
+        model = session.get_one(Model, batch.link.job_id)
+        model.state, model.error = "failed", message
+    elif batch.kind != "trials":
         batch.link.error = message
     finish(session, batch)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from sqlalchemy import func, select, update
-from sqlalchemy.orm import Session, selectinload
+from sqlalchemy.orm import Session, joinedload, selectinload
 
 from tunefleet.errors import NotFound
 from tunefleet.spec import DEFAULT_TRIALS_PER_TASK
@@ -35,7 +35,11 @@ def newest(session: Session, before: int | None, limit: int) -> Sequence[Job]:
 
 
 def active(session: Session, since: datetime | None) -> Sequence[Job]:
-    query = select(Job).where(Job.finished_at.is_(None)).options(selectinload(Job.links))
+    query = (
+        select(Job)
+        .where(Job.finished_at.is_(None))
+        .options(selectinload(Job.links), joinedload(Job.model))
+    )
     if since is not None:
         query = query.where(Job.created_at >= since)
     return session.scalars(query.order_by(Job.priority.desc(), Job.number)).all()
@@ -61,7 +65,9 @@ def answered_by(session: Session, job: Job) -> Job | None:
 
     query = select(Job).filter_by(task_set=job.task_set, state="succeeded")
     for earlier in session.scalars(query.order_by(Job.trials_reserved.desc(), Job.number.desc())):
-        if earlier.stop_reason == "reused" or any(link.error for link in earlier.links):
+        # A model's kernel that cannot be tuned has its answer: the default.
+        errors = [k.error for k in earlier.links if not (k.kernel and k.state == "failed")]
+        if earlier.stop_reason == "reused" or any(errors):
             continue
         if covers(earlier.trials_reserved, job.trial_budget) or (
             covers(earlier.trial_budget, job.trial_budget) and covers(earlier.seconds, job.seconds)

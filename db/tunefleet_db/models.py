@@ -21,6 +21,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from tunefleet.access import ADMIN_NAME, Scope
 from tunefleet.kernel import Conditions, Hardware, Outcome, Signature, Tolerance, TraceJson
+from tunefleet.model_plan import Plan, Recipe
 from tunefleet.queues import BatchKind
 from tunefleet.spec import JobSpec
 from tunefleet.views import JobState, StopReason
@@ -30,6 +31,8 @@ Stage = Literal["build", "measure"]
 BatchState = Literal["waiting", "sent", "claimed", "done", "cancelled"]
 LinkState = Literal["searching", "stopped", "racing", "done", "failed"]
 Origin = Literal["default", "user", "search"]
+ModelState = Literal["tuning", "starting", "building", "checked", "failed"]
+"""`starting` is while its untried kernels are given their first schedules."""
 
 TIMEOUTS: tuple[Outcome, ...] = ("build_timeout", "run_timeout")
 
@@ -238,6 +241,7 @@ class Job(Row):
     finished_at: Mapped[datetime | None]
 
     links: Mapped[list["Link"]] = relationship(back_populates="job", order_by="Link.id")
+    model: Mapped["Model | None"] = relationship(back_populates="job")
 
     @property
     def turn(self) -> float:
@@ -262,6 +266,8 @@ class Link(Row):
     weight: Mapped[float]
     alternatives: Mapped[int]
     """Links of one job with the same number are implementations of one operator."""
+    kernel: Mapped[str | None]
+    """Its function's name in the job's model, if it comes from there."""
     argument_names: Mapped[list[str]] = mapped_column(JSON)
     own_traces: Mapped[list[TraceJson]] = mapped_column(JSON, deferred=True)
     state: Mapped[LinkState] = mapped_column(Text, default="searching")
@@ -276,6 +282,40 @@ class Link(Row):
     def tolerance(self) -> Tolerance:
         rtol = self.task.default_rtol if self.job.rtol is None else self.job.rtol
         return Tolerance(rtol=rtol or 0, atol=self.job.atol)
+
+
+class Model(Row):
+    """A job's model: lowered once when it is submitted, then built and checked at the job's end."""
+
+    __tablename__ = "models"
+    __table_args__ = (
+        _one_of("state", ModelState),
+        CheckConstraint("(state = 'checked') = (latency_s IS NOT NULL)", name="checked_is_timed"),
+        CheckConstraint("state <> 'failed' OR error IS NOT NULL", name="failed_says_why"),
+    )
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    onnx_blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+    inputs_blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+    module_blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+    library_blob: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+    signature: Mapped[Signature] = mapped_column(Document(Signature), deferred=True)
+    """Its inputs."""
+    plan: Mapped[Plan] = mapped_column(Document(Plan), deferred=True)
+    recipe: Mapped[Recipe | None] = mapped_column(Document(Recipe), nullable=False, deferred=True)
+    """JSON's null until its kernels have been tuned."""
+    state: Mapped[ModelState] = mapped_column(Text, default="tuning")
+    error: Mapped[str | None]
+    latency_s: Mapped[float | None]
+    onnxruntime_latency_s: Mapped[float | None]
+    relative_error: Mapped[float | None]
+
+    job: Mapped[Job] = relationship(back_populates="model")
+
+    @property
+    def links(self) -> dict[str, Link]:
+        """By kernel."""
+        return {link.kernel: link for link in self.job.links if link.kernel}
 
 
 class Batch(Row):

@@ -17,14 +17,17 @@ def delete_job(session: Session, job_id: str) -> int:
     if job.finished_at is None:
         raise Conflict(f"job {job.id} is {job.state}; cancel it first, or wait for it to end")
     task_ids = {link.task_id for link in job.links}
-    uploads = [workload.inputs for workload in job.spec.workloads if workload.inputs]
+    uploads = [key for w in job.spec.workloads for key in (w.inputs, w.onnx) if key]
+    model = job.model
+    files = [model.inputs_blob, model.module_blob, model.library_blob] if model else []
     submitted_at = job.created_at
     # The mark of a failed second check goes with the job, but the trial must never lead again.
     failed = select(Finalist.trial_id).join(Link).where(Link.job_id == job.id)
     failed = failed.where(Finalist.error.is_not(None))
     session.execute(update(Trial).where(Trial.id.in_(failed)).values(anchor_ratio=None))
     session.execute(delete(Job).filter_by(id=job.id))
-    freed = sum(_free_task(session, task_id) for task_id in sorted(task_ids))
+    freed = blobs.release(session, files)
+    freed += sum(_free_task(session, task_id) for task_id in sorted(task_ids))
     # One that was sent again since then is meant for another job.
     return freed + blobs.delete_uploads(session, submitted_at, among=uploads)[1]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tunefleet_db import trials
 from tunefleet_db.models import Job, Link
+from tunefleet_scheduler.model_phases import fastest_rivals
 from tunefleet_scheduler.snapshot import Snapshot, queue_of
 
 _FIRST_BATCH = 4
@@ -17,6 +18,9 @@ _MOST_BATCHES = 8
 """Of one search. Reading the rows and training take as long for many batches as for one."""
 _GAIN_HALVES_AFTER = 16
 """Trials. The more a task has had, the less the next one is likely to gain."""
+_BEYOND_THE_BEST_RATE = 1.1
+_RIVALRY = 6
+"""An implementation that is a tenth behind its rival gets about half the attention."""
 
 
 @dataclass(frozen=True)
@@ -83,10 +87,10 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> 
     if remaining <= 0 or not links:
         return None
     if untried := [link for link in links if not link.trials_reserved]:
-        link = max(untried, key=lambda link: link.weight * link.task.workload.signature.flop_count)
+        link = _next_to_try(job, untried)
         count = size = min(_FIRST_BATCH, math.ceil(remaining / len(untried)))
     else:
-        link = _with_most_to_gain(snapshot, links)
+        link = _with_most_to_gain(snapshot, job, links)
         size = min(max(_SMALLEST_LATER_BATCH, link.trials_reserved // 4), _LARGEST_BATCH)
         # No search more than doubles a task's trials, or takes others' share of a small budget.
         affordable = min(link.trials_reserved, remaining // len(links)) // size
@@ -94,17 +98,36 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> 
     return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
 
 
-def _with_most_to_gain(snapshot: Snapshot, links: list[Link]) -> Link:
+def _flops(link: Link) -> int:
+    return link.task.workload.signature.flop_count
+
+
+def _next_to_try(job: Job, untried: list[Link]) -> Link:
+    """Every operator's leanest implementation comes before any of its rivals; heavy ones first."""
+    begun = {link.alternatives for link in job.links if link.trials_reserved}
+    leanest = {link.alternatives: link for link in sorted(untried, key=_flops, reverse=True)}
+    return max(leanest.values(), key=lambda k: (k.alternatives not in begun, k.weight * _flops(k)))
+
+
+def _with_most_to_gain(snapshot: Snapshot, job: Job, links: list[Link]) -> Link:
     """More may be saved where much time is spent and little has been tried."""
     if len(links) == 1:
         return links[0]
-    best_s = trials.best_times(snapshot.session, [link.task_id for link in links])
+    best_s = trials.best_times(snapshot.session, [link.task_id for link in job.links])
+    timed = {link: best_s[link.task_id] for link in job.links if link.task_id in best_s}
+    rivals_s = fastest_rivals(timed)
+    best_rate = max((_flops(link) / seconds for link, seconds in timed.items()), default=0) or 1
 
     def gain(link: Link) -> float:
-        if link.task_id not in best_s:
+        if link not in timed:
             # While its first results are still out, a second batch would be chosen blind.
             return 0.0 if any(batch.link is link for batch in snapshot.batches) else math.inf
-        tried = 1 + link.trials_reserved / _GAIN_HALVES_AFTER
-        return link.weight * math.sqrt(best_s[link.task_id]) / tried
+        tried, seconds = 1 + link.trials_reserved / _GAIN_HALVES_AFTER, timed[link]
+        if job.model is None:
+            return link.weight * math.sqrt(seconds) / tried
+        # Only the sum counts, and no kernel will compute much faster than the best one does.
+        room_s = seconds - _flops(link) / (best_rate * _BEYOND_THE_BEST_RATE)
+        chance = (rivals_s[link.alternatives] / seconds) ** _RIVALRY
+        return link.weight * room_s * chance / math.pow(tried, 1.5)
 
     return max(links, key=gain)

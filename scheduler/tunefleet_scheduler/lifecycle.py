@@ -6,10 +6,11 @@ from datetime import datetime, timedelta
 
 from sqlalchemy.orm import Session
 
-from tunefleet.views import JobError, StopReason
+from tunefleet.views import StopReason
 from tunefleet_db import batches, jobs, trials
 from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Job, Link, Trial
+from tunefleet_scheduler import model_phases, verdict
 
 _FEWEST_FINALISTS, _MOST_FINALISTS = 6, 14
 _TRIALS_PER_FINALIST = 50
@@ -44,17 +45,32 @@ def advance(session: Session, job_id: str, quiet: Collection[int] = ()) -> None:
             _check_health(session, link, [b for b in in_flight if b.link_id == link.id])
     if job.stop_reason is None:
         job.stop_reason = _stop_reason(session, job, in_flight)
+    if job.stop_reason is not None:
+        _end_searches(session, job, in_flight)
+    if all(link.state in ("done", "failed") for link in job.links) and (
+        job.model is None or model_phases.advance(session, job.model)
+    ):
+        verdict.conclude(session, job)
+        log.info("the job %s%s", job.state, f": {job.error_message}" if job.error_message else "")
+
+
+def _end_searches(session: Session, job: Job, in_flight: Sequence[Batch]) -> None:
+    contenders = None
     for link in job.links:
         own = [batch for batch in in_flight if batch.link_id == link.id and not batch.finished_at]
-        if link.state in ("searching", "stopped") and job.stop_reason is not None:
-            _cancel(session, [batch for batch in own if batch.kind == "trials"])
-            if not any(batch.kind == "reference" for batch in own) and link.task.reference_blob:
-                _start_race(session, link)
-        elif link.state == "racing" and not own:
+        if link.state == "racing" and not own:
             link.state = "done"
-    if all(link.state in ("done", "failed") for link in job.links):
-        _conclude(session, job)
-        log.info("the job %s%s", job.state, f": {job.error_message}" if job.error_message else "")
+        if link.state not in ("searching", "stopped"):
+            continue
+        _cancel(session, [batch for batch in own if batch.kind == "trials"])
+        if link.kernel is not None and job.model is not None:
+            contenders = contenders or model_phases.contenders(session, job.model)
+            if link not in contenders or link.task.reference_blob is None:
+                _cancel(session, own)
+                link.state = "done"
+                continue
+        if not any(batch.kind == "reference" for batch in own) and link.task.reference_blob:
+            _start_race(session, link)
 
 
 def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
@@ -103,12 +119,14 @@ def _cancel(session: Session, unwanted: Sequence[Batch]) -> None:
 
 def _start_race(session: Session, link: Link) -> None:
     count = min(_FEWEST_FINALISTS + link.trials_reserved // _TRIALS_PER_FINALIST, _MOST_FINALISTS)
-    finalists: list[Trial] = list(trials.leaders(session, link, count))
+    # A model has dozens of races to run, and each decides only a small part of its time.
+    divisor = 2 if link.kernel else 1
+    finalists: list[Trial] = list(trials.leaders(session, link, count // divisor))
     if not finalists:
         link.state = "done"
         return
     # On a contended machine ratios mislead too, and the best raw times come from quiet spells.
-    quickest = trials.quickest(session, link, _FINALISTS_BY_RAW_TIME)
+    quickest = trials.quickest(session, link, _FINALISTS_BY_RAW_TIME // divisor)
     finalists += [trial for trial in quickest if trial not in finalists]
     # The anchor's ratio is exact while the others' are lucky, so it may be better than it ranks.
     anchor = trials.anchor_of(session, link.task_id)
@@ -120,57 +138,3 @@ def _start_race(session: Session, link: Link) -> None:
         finalists.append(default)
     batches.add_race(session, link, finalists)
     link.state = "racing"
-
-
-def _conclude(session: Session, job: Job) -> None:
-    failures, warnings = [], []
-    for link in job.links:
-        if failure := _failure_of(session, link):
-            failures.append(failure)
-        elif note := _note_on(session, link):
-            warnings.append(note)
-    if len(failures) == len(job.links):
-        job.stop_reason = job.stop_reason if job.trials_reserved == job.trial_budget else None
-        more = f" ({len(failures) - 1} more tasks failed too)" if len(failures) > 1 else ""
-        job.warnings = [*job.warnings, *(failure.message for failure in failures[1:])]
-        error = JobError(code=failures[0].code, message=failures[0].message + more)
-        jobs.end(session, job, "failed", error)
-    else:
-        job.warnings = [*job.warnings, *(failure.message for failure in failures), *warnings]
-        jobs.end(session, job, "succeeded")
-
-
-def _failure_of(session: Session, link: Link) -> JobError | None:
-    if link.state == "failed":
-        return JobError(code="task_failed", message=f"{link.name}: {link.error}")
-    if link.trials_reserved and not trials.leaders(session, link, 1):
-        example = trials.commonest_failure(session, link)
-        cause = (
-            f"trial {example.id} is typical ({example.outcome}): {example.error}"
-            if example
-            else "the fastest ones failed when checked again"
-        )
-        message = f"{link.name}: all {link.trials_reserved} trials failed; {cause}"
-        return JobError(code="all_trials_failed", message=message)
-    if not trials.standings(session, link):
-        default = trials.default_of(session, link.task_id)
-        cause = (default and default.error) or "it is outside the job's tolerance"
-        message = f"{link.name}: no trial was verified, nor was the function as submitted: {cause}"
-        return JobError(code="no_kernel", message=message)
-    return None
-
-
-def _note_on(session: Session, link: Link) -> str | None:
-    if link.error is not None:
-        return f"{link.name}: its time is not from a final race: {link.error}"
-    if not trials.leaders(session, link, 1):
-        if link.stop_reason == "exhausted":
-            return (
-                f"{link.name}: it offers nothing to schedule, so it is kept as submitted; "
-                "put its loop bodies in T.sblock"
-            )
-        return f"{link.name}: the budget ended before its first trial, so it is kept as submitted"
-    default = trials.default_of(session, link.task_id)
-    if default is not None and default.outcome != "ok":
-        return f"{link.name}: the function as submitted has no time, as it {default.error}"
-    return None

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -26,6 +27,8 @@ _PASS_AT_LEAST_EVERY_S = 1.0
 _CORES_PER_SEARCH_CHILD = 4
 _MAX_SEARCH_CHILDREN = 8
 _SEARCH_MEMORY_BYTES = 4 << 30
+
+_Work = Callable[[Child, allocation.Order], None]
 
 log = logging.getLogger(__name__)
 
@@ -144,20 +147,35 @@ class Scheduler:
 
     def _start_searches(self, snapshot: Snapshot, searches: dict[Child, allocation.Order]) -> None:
         idle = [child for child in self._children if child not in searches]
+        for job in snapshot.jobs:
+            is_served = any(order.job_id == job.id for order in searches.values())
+            if idle and job.model and job.model.state == "starting" and not is_served:
+                link = job.links[0]
+                no_trials = allocation.Order(
+                    job.id, link.id, link.task_id, link.task.class_name, 0, 1
+                )
+                self._run_beside(self._start_model, idle.pop(), no_trials)
         orders = allocation.next_orders(snapshot, searches.values())
         while idle and (order := next(orders, None)):
             with self._database.write(notify=False) as session:
                 if not tasks.lease(session, order.task_id, self._name):
                     continue
-            child = idle.pop()
-            self._searches[child] = order
-            threading.Thread(target=self._search, args=(child, order), daemon=True).start()
+            self._run_beside(self._search, idle.pop(), order)
 
     def _search(self, child: Child, order: allocation.Order) -> None:
+        proposer.store(self._database, self._name, order, self._find(self._database, child, order))
+
+    def _start_model(self, child: Child, order: allocation.Order) -> None:
+        proposer.find_starters(self._database, child, order.job_id)
+
+    def _run_beside(self, work: _Work, child: Child, order: allocation.Order) -> None:
+        self._searches[child] = order
+        threading.Thread(target=self._run, args=(work, child, order), daemon=True).start()
+
+    def _run(self, work: _Work, child: Child, order: allocation.Order) -> None:
         with logs.about(job=order.job_id, task=order.task_id):
             try:
-                found = self._find(self._database, child, order)
-                proposer.store(self._database, self._name, order, found)
+                work(child, order)
             except Exception as error:
                 log.warning("no batch was made: %s", error)
                 time.sleep(_PASS_AT_LEAST_EVERY_S)
@@ -169,6 +187,8 @@ class Scheduler:
 def _needs_reference(link: Link) -> bool:
     is_open = link.state in ("searching", "stopped") and link.error is None
     has_target = link.task.device_class.described is not None
+    # A short budget reaches few of a model's kernels, and must not go on the others' references.
+    is_open = is_open and (link.kernel is None or link.trials_reserved > 0)
     return is_open and link.task.reference_blob is None and has_target
 
 
@@ -185,6 +205,7 @@ def _fingerprint(snapshot: Snapshot, job: Job) -> object:
     return (
         job.stop_reason,
         job.trials_reserved,
+        job.model and (job.model.state, job.links[0].task.device_class.described is None),
         deadline is not None and snapshot.now >= deadline,
         [batch.id for batch in snapshot.by_job[job.id]],
         [(link.state, link.error, link.task.reference_blob) for link in job.links],

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from sqlalchemy.orm import Session
 
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
-from tunefleet.kernel import Tolerance, content_key
+from tunefleet.kernel import Tolerance, TraceJson, content_key
 from tunefleet_db import batches, jobs, neighbours, tallies, tasks, trials
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Link, Task, Trial
+from tunefleet_scheduler import model_phases
 from tunefleet_scheduler.allocation import Order
 from tunefleet_scheduler.search.messages import PROPOSE, Observation, Point, Proposal, SearchRequest
 
@@ -70,6 +72,22 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
         if job.trial_budget is not None:
             proposed = proposed[: job.trial_budget - job.trials_reserved]
         batches.add_trials(session, link, proposed, order.batch_size)
+
+
+def find_starters(database: Database, child: Child, job_id: str) -> None:
+    """Give each untried kernel of a model the search's first guess, and order the library."""
+    with database.read() as session:
+        model = jobs.find(session, job_id).model
+        links = model_phases.untried(model) if model else []
+        requests = {str(link.kernel): search_request(session, link, 1) for link in links}
+    starters: dict[str, TraceJson] = {}
+    for kernel, request in requests.items():
+        with suppress(Fault):
+            for proposal in _search(child, request):
+                starters[kernel] = proposal.trace
+    with database.write() as session:
+        if model := jobs.find(session, job_id, lock=True).model:
+            model_phases.store_starters(session, model, starters)
 
 
 def search_request(session: Session, link: Link, count: int) -> SearchRequest:

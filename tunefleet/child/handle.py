@@ -5,7 +5,8 @@ import logging
 import signal
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, Self, cast
@@ -63,6 +64,21 @@ class Child:
         """Start afresh, and run this step first in every process from now on."""
         self.close()
         self._setup = step, request, limit_s
+
+    def forget_setup(self) -> None:
+        self.close()
+        self._setup = None
+
+    @contextmanager
+    def with_room(self, extra_bytes: int) -> Iterator[None]:
+        """For large steps: they get a process of their own, with this much more memory."""
+        self.close()
+        self.extra_memory_bytes += extra_bytes
+        try:
+            yield
+        finally:
+            self.extra_memory_bytes -= extra_bytes
+            self.close()
 
     def abort(self) -> None:
         """From any thread: end the running step, and refuse others until `resume`."""

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Self
 
@@ -79,7 +79,19 @@ def headline(job: JobView) -> str:
 def describe_job(job: JobView) -> RenderableType:
     headers = ("task", "trials", "failed", "default", "tuned", "speed-up", "GFLOP/s", "source")
     notes = [Text(f"warning: {warning}", style="yellow") for warning in job.warnings]
-    return Group(Text(headline(job)), table(headers, map(_task_row, job.tasks)), *notes)
+    rows = [_task_row(task) for task in job.tasks if task.calls != 0]
+    lines = [Text(line) for line in _model_lines(job)]
+    return Group(Text(headline(job)), table(headers, rows), *lines, *notes)
+
+
+def _model_lines(job: JobView) -> Iterator[str]:
+    if unused := sum(task.calls == 0 for task in job.tasks):
+        yield f"The model does not call {unused} other implementations; --json lists them."
+    if (model := job.model) and model.latency_s and model.onnxruntime_latency_s:
+        yield (
+            f"Model: {duration(model.latency_s)} end to end, against onnxruntime's "
+            f"{duration(model.onnxruntime_latency_s)}; relative error {model.relative_error:.1e}"
+        )
 
 
 def _task_row(task: TaskView) -> Sequence[object]:
@@ -92,7 +104,7 @@ def _task_row(task: TaskView) -> Sequence[object]:
         duration(best_s),
         speed_up(task),
         f"{task.flop_count / best_s / 1e9:.1f}" if best_s and task.flop_count else "-",
-        task.source if best_s else "-",
+        task.source if best_s or task.calls else "-",
     )
 
 

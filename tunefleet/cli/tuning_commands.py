@@ -28,7 +28,7 @@ from tunefleet.local.home import ClusterBusy
 from tunefleet.settings import Settings
 from tunefleet.views import JobView
 
-_POLL_S = 0.25
+_POLL_S, _POLL_S_PER_TASK, _LONGEST_POLL_S = 0.25, 0.06, 5.0
 _PATIENCE_S = 60.0
 """How long a server may be away, as for a restart, before `tune` gives up following its job."""
 
@@ -41,7 +41,8 @@ def _tune_or_submit(
         list[str],
         typer.Argument(
             metavar="WORKLOAD...",
-            help="An operator (matmul:m=512,n=512,k=512), a TVMScript file, IR JSON or a job file.",
+            help="An operator (matmul:m=512,n=512,k=512), an ONNX model, a TVMScript file, "
+            "IR JSON or a job file.",
         ),
     ],
     device: Annotated[str | None, typer.Option(help="cpu, or a device class's name.")] = None,
@@ -55,6 +56,10 @@ def _tune_or_submit(
     ] = False,
     name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
     priority: Annotated[int | None, typer.Option(help="Higher goes first.")] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT=1x128", help="The shape of a model's input."),
+    ] = None,
     dim: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=1,128", help="Bind a symbolic dimension: one task a value."),
@@ -69,7 +74,7 @@ def _tune_or_submit(
 ) -> None:
     fields = {"device": device, "trials": trials, "seconds": seconds, "seed": seed, "name": name}
     fields |= {"priority": priority, "reuse": False if no_reuse else None}
-    submission = job_files.assemble(workloads, fields, dim or (), inputs)
+    submission = job_files.assemble(workloads, fields, dim or (), inputs, shape or ())
     settings = client_settings(context, server)
     if context.info_name == "tune":
         output.check_folder(out or output.default_folder("next"), overwrite)
@@ -173,13 +178,15 @@ def _send(connection: Connection, submission: job_files.Submission) -> JobView:
 
 
 def _follow(connection: Connection, job: JobView, meanwhile: Callable[[], None]) -> JobView:
-    answered = time.monotonic()
+    answered, pause_s = time.monotonic(), _POLL_S
     with display.Progress() as progress:
         while not job.finished:
-            time.sleep(_POLL_S)
+            time.sleep(pause_s)
             meanwhile()
             try:
                 job, answered = connection.job(job.id), time.monotonic()
+                # Describing many tasks takes the server a while, perhaps on the device's cores.
+                pause_s = min(max(_POLL_S, _POLL_S_PER_TASK * len(job.tasks)), _LONGEST_POLL_S)
             except Unreachable as error:
                 if time.monotonic() - answered > _PATIENCE_S:
                     raise Unreachable(f"{error}; job {job.id} is kept there") from None

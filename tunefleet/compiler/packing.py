@@ -30,12 +30,12 @@ def split_off_packing(
     for nest in nests:
         written = _written(nest)
         is_private = bool(written) and all(b in temporary and writers[b] == 1 for b in written)
-        if is_private and _read(nest) <= known | written:
+        if is_private and read_by(nest) <= known | written:
             known |= written
             ahead.append(nest)
         else:
             at_each_call.append(nest)
-    still_read = {buffer for nest in at_each_call for buffer in _read(nest)}
+    still_read = {buffer for nest in at_each_call for buffer in read_by(nest)}
     packed = [buffer for buffer in root.alloc_buffers if buffer in known & still_read]
     if not packed:
         return module, ()
@@ -67,6 +67,6 @@ def _written(nest: Any) -> set[Any]:
     return {*declared, *(store.buffer for store in find_all(nest, tirx.BufferStore))}
 
 
-def _read(nest: Any) -> set[Any]:
+def read_by(nest: Any) -> set[Any]:
     declared = (region.source for block in find_all(nest, s_tir.SBlock) for region in block.reads)
     return {*declared, *(load.source for load in find_all(nest, tvm.ir.TensorLoad))}

@@ -8,12 +8,14 @@ import tempfile
 import textwrap
 import traceback
 import types
+from collections import Counter
 from pathlib import Path
 
 import tvm
 from tvm import tirx
 from tvm.script.parser.core.entry import _default_globals
 
+from tunefleet.compiler.models.bindings import kernel_calls
 from tunefleet.errors import BadInput
 
 _MODULE = "workload"
@@ -24,7 +26,8 @@ _OLD_SPELLINGS = {
     r"[Tt]arget\(\s*.\w+ +-": "target strings are gone; leave it out, as the device sets it",
 }
 
-Functions = list[tuple[str, tirx.PrimFunc]]
+Functions = list[tuple[str, tirx.PrimFunc, int]]
+"""Each with its name, and how often its module's Relax functions call it."""
 
 
 def read_script(source: str, label: str) -> Functions:
@@ -43,7 +46,7 @@ def read_script(source: str, label: str) -> Functions:
     functions: Functions = []
     for name, value in namespace.items():
         for found in _functions_in(name, value):
-            if not any(found[1].same_as(function) for _, function in functions):
+            if not any(found[1].same_as(function) for _, function, _ in functions):
                 functions.append(found)
     if not functions:
         raise BadInput(
@@ -79,10 +82,11 @@ def _execute(path: Path, flags: int) -> dict[str, object]:
 def _functions_in(name: str, value: object) -> Functions:
     if isinstance(value, tirx.PrimFunc):
         symbol = value.attrs.get("global_symbol", "main") if name == "main" else name
-        return [(str(symbol), value)]
+        return [(str(symbol), value, 1)]
     if isinstance(value, tvm.IRModule):
         members = ((str(key.name_hint), member) for key, member in value.functions_items())
-        return [(key, member) for key, member in members if isinstance(member, tirx.PrimFunc)]
+        calls = Counter(kernel_calls(value))
+        return [(key, f, calls[key] or 1) for key, f in members if isinstance(f, tirx.PrimFunc)]
     return []
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import tvm
 import tvm_ffi
@@ -23,23 +24,19 @@ def parse_workload(request: ParseRequest) -> Parsed:
     workload = request.workload
     samples = tensors.read_samples(request.samples, request.label) if request.samples else {}
     parsed, may_guard = [], workload.op is None
-    for name, function in _functions(workload, request.label):
+    for name, function, calls in _functions(workload, request.label):
         label = request.label if name == request.label else f"{request.label}, function '{name}'"
         for dims in _bindings(function, workload.dims, label):
-            module = _entry_module(signatures.bind_dims(function, dims))
-            signature = signatures.read_signature(module, label)
+            found = parse_function(name, signatures.bind_dims(function, dims), label)
+            signature = found.signature
             parsed.append(
-                ParsedFunction(
-                    name=name,
+                replace(
+                    found,
                     dims=dims,
-                    module_json=tvm.ir.save_json(module),
-                    structural_hash=f"{tvm_ffi.structural_hash(module) % 2**64:016x}",
-                    family=_family(module, signature),
-                    tvm_version=tvm.__version__,
-                    signature=signature,
                     sample_names=tensors.match_samples(signature, samples, label, may_guard),
                     ranges=tensors.match_ranges(signature, workload.input_ranges, label, may_guard),
                     constants=_constants(signature, workload.constants, label),
+                    calls=calls,
                 )
             )
     parameters = dict.fromkeys(a.name for found in parsed for a in found.signature.arguments)
@@ -58,6 +55,20 @@ def parse_workload(request: ParseRequest) -> Parsed:
     return Parsed(parsed, list(samples))
 
 
+def parse_function(name: str, function: tirx.PrimFunc, label: str) -> ParsedFunction:
+    module = _entry_module(function)
+    signature = signatures.read_signature(module, label)
+    return ParsedFunction(
+        name=name,
+        dims={},
+        module_json=tvm.ir.save_json(module),
+        structural_hash=f"{tvm_ffi.structural_hash(module) % 2**64:016x}",
+        family=_family(module, signature),
+        tvm_version=tvm.__version__,
+        signature=signature,
+    )
+
+
 def match_workload(request: MatchRequest) -> Match:
     """Equal hashes do not prove equal functions, and equal functions may differ in names."""
     module = tvm.ir.load_json(request.module_json)
@@ -74,7 +85,7 @@ def match_workload(request: MatchRequest) -> Match:
 def _functions(workload: WorkloadSpec, label: str) -> scripts.Functions:
     if workload.op is not None:
         call = catalog.resolve(workload.op, workload.params, workload.dtype)
-        return [(call.name, build_operator(call))]
+        return [(call.name, build_operator(call), 1)]
     if workload.tvmscript is not None:
         return scripts.read_script(workload.tvmscript, label)
     return scripts.read_ir_json(workload.ir_json or "", label)

@@ -4,16 +4,21 @@ import io
 import json
 import zipfile
 
+from sqlalchemy.orm import Session
+
 from tunefleet import steps
 from tunefleet.child.protocol import Fault
 from tunefleet.errors import Conflict, TunefleetError
 from tunefleet.kernel import Library
-from tunefleet_db import jobs, trials
-from tunefleet_db.models import Link
+from tunefleet.limits import MODEL_COPIES
+from tunefleet_db import blobs, jobs, trials
+from tunefleet_db.models import Link, Model
+from tunefleet_scheduler import model_phases
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.presentation import job_view
 
 _WRITE_LIMIT_S = 600
+_MODEL_FILE, _LOWERED_FILE = "model.so", "lowered.json"
 
 
 def build_archive(context: Services, job_id: str) -> bytes:
@@ -34,6 +39,9 @@ def build_archive(context: Services, job_id: str) -> bytes:
                 link.task.device_class.hardware.target,
                 [(standing.trial.trace, standing.latency_s) for standing in standings],
             )
+        choice = _model_choice(session, job.model) if job.model else None
+        if job.model is not None and job.model.state == "checked" and job.model.library_blob:
+            files[_MODEL_FILE] = blobs.get(session, job.model.library_blob)
         if not files:
             remedy = "wait for its first results" if job.finished_at is None else "see its status"
             raise Conflict(f"job {job.id} is {job.state} and has no verified kernel; {remedy}")
@@ -43,17 +51,33 @@ def build_archive(context: Services, job_id: str) -> bytes:
             "plugins": [],
             "kernels": kernels,
         }
+        if job.model is not None:
+            inputs = job.model.signature.arguments
+            result["model"] |= {
+                "file": _MODEL_FILE if _MODEL_FILE in files else None,
+                "inputs": [each.model_dump(include={"name", "shape", "dtype"}) for each in inputs],
+            }
     with context.child() as child:
         try:
             files |= child.run(steps.WRITE_DATABASE, list(records.values()), _WRITE_LIMIT_S)
+            if choice is not None:
+                with child.with_room(MODEL_COPIES * len(choice.module_json)):
+                    files[_LOWERED_FILE] = child.run(steps.WRITE_LOWERED, choice, _WRITE_LIMIT_S)
         except Fault as fault:
             raise TunefleetError(f"the records of job {job_id} were not written: {fault}") from None
     files["result.json"] = json.dumps(result, indent=2).encode() + b"\n"
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
-            archive.writestr(name, content)
+            # Weights hardly shrink, and trying takes many seconds.
+            method = zipfile.ZIP_STORED if name in (_MODEL_FILE, _LOWERED_FILE) else None
+            archive.writestr(name, content, method)
     return stream.getvalue()
+
+
+def _model_choice(session: Session, model: Model) -> steps.ModelChoice:
+    recipe = model.recipe or model_phases.draft_recipe(session, model)
+    return steps.ModelChoice(blobs.get(session, model.module_blob), model.plan, recipe.choices)
 
 
 def _describe_kernel(link: Link, library: Library) -> dict[str, object]:

@@ -5,11 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from tunefleet.spec import WorkloadSpec
+from tunefleet.spec import JobSpec, WorkloadSpec
 from tunefleet.steps import ParsedFunction
 
 _MAX_LENGTH = 100
 _RESERVED = {"model"}
+
+
+def job_name(spec: JobSpec, names: Sequence[str]) -> str:
+    for workload in spec.workloads:
+        if workload.onnx is not None:
+            return workload.name or workload.filename or "model"
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
 
 
 def task_names(functions: Sequence[tuple[WorkloadSpec, ParsedFunction]]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import get_args
 from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Outcome
-from tunefleet.views import JobError, JobView, TaskView, TrialView
+from tunefleet.views import JobError, JobView, ModelView, TaskView, TrialView
 from tunefleet_db import cluster, fleet, jobs, trials
 from tunefleet_db.models import Job, Link, Trial, Worker
 from tunefleet_scheduler.snapshot import queue_of
@@ -16,6 +16,9 @@ from tunefleet_scheduler.snapshot import queue_of
 def job_view(session: Session, job: Job) -> JobView:
     counts = trials.outcome_counts(session, job.links)
     tasks = [_task_view(session, link, counts[link.id]) for link in job.links]
+    if job.model is not None and job.model.recipe is not None:
+        for link, task in zip(job.links, tasks, strict=True):
+            task.calls = job.model.recipe.calls.get(link.kernel, 0) if link.kernel else None
     error = None
     if job.error_code is not None:
         error = JobError(code=job.error_code, message=job.error_message or "")
@@ -37,6 +40,7 @@ def job_view(session: Session, job: Job) -> JobView:
         trials=sum(task.trials for task in tasks),
         trials_reused=job.trials_reused,
         tasks=tasks,
+        model=job.model and ModelView.model_validate(job.model, from_attributes=True),
     )
 
 
@@ -105,6 +109,8 @@ def _waiting_for(session: Session, job: Job) -> str | None:
         return "a scheduler; none is running"
     if ahead := jobs.ahead_of(session, job):
         return f"job {ahead}, which has a higher priority"
+    if job.model is not None and job.model.state != "tuning":
+        return "its model to be built and checked"
     return "the scheduler to send its first batch" if job.state == "queued" else None
 
 

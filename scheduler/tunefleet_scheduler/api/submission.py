@@ -1,7 +1,7 @@
 """Accepts a job. Everything is parsed and checked first; then one transaction stores it."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
@@ -11,14 +11,15 @@ from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
 from tunefleet.errors import BadInput, TooMany, suggest
 from tunefleet.kernel import Conditions, content_key
-from tunefleet.limits import MAX_TASKS
+from tunefleet.limits import MAX_TASKS, MODEL_COPIES
 from tunefleet.spec import DEFAULT_TRIALS_PER_TASK, JobSpec, ToleranceSpec, WorkloadSpec
-from tunefleet_db import blobs, fleet, jobs, tasks, trials
+from tunefleet_db import blobs, fleet, job_models, jobs, tasks, trials
 from tunefleet_db.models import Finalist, Job, Link
 from tunefleet_scheduler.api.context import Services
-from tunefleet_scheduler.api.naming import task_names
+from tunefleet_scheduler.api.naming import job_name, task_names
 
 _PARSE_LIMIT_S = 60
+_MODEL_LIMIT_S = 400
 _INSERT_ATTEMPTS = 5
 
 
@@ -26,6 +27,13 @@ _INSERT_ATTEMPTS = 5
 class _Entry:
     workload: WorkloadSpec
     function: steps.ParsedFunction
+
+
+@dataclass
+class _Contents:
+    entries: list[_Entry] = field(default_factory=list)
+    model: tuple[str, steps.ParsedModel] | None = None
+    """With the id of its upload."""
 
 
 def submit(context: Services, spec: JobSpec, token_name: str, idempotency_key: str | None) -> str:
@@ -40,12 +48,12 @@ def submit(context: Services, spec: JobSpec, token_name: str, idempotency_key: s
             )
         class_name = fleet.resolve_class(session, spec.device).name
     with context.child() as child:
-        entries = _parse(context, child, spec)
+        contents = _parse(context, child, spec)
         for attempts_left in reversed(range(_INSERT_ATTEMPTS)):
             try:
                 with context.database.write() as session:
                     return _repeated(session, spec, idempotency_key) or _insert(
-                        session, child, spec, class_name, entries, token_name, idempotency_key
+                        session, child, spec, class_name, contents, token_name, idempotency_key
                     )
             except IntegrityError:
                 # Another request stored the same workload, task or key first.
@@ -64,38 +72,57 @@ def _repeated(session: Session, spec: JobSpec, key: str | None) -> str | None:
     return job.id
 
 
-def _parse(context: Services, child: Child, spec: JobSpec) -> list[_Entry]:
-    entries: list[_Entry] = []
+def _parse(context: Services, child: Child, spec: JobSpec) -> _Contents:
+    contents = _Contents()
     sample_names: set[str] = set()
+    dims: set[str] = set()
+    parameters: set[str] = set()
     for position, workload in enumerate(spec.workloads):
         label = workload.filename or workload.name or workload.op or f"workloads[{position}]"
-        request = steps.ParseRequest(workload, label, _samples(context, workload, label))
-        try:
-            parsed = child.run(steps.PARSE, request, _PARSE_LIMIT_S)
-        except Fault as fault:
-            cause = f"it ran for over {_PARSE_LIMIT_S} s" if fault.kind == "timeout" else fault
-            raise BadInput(f"{label} could not be read: {cause}") from None
-        entries += [_Entry(workload, function) for function in parsed.functions]
+        parsed = _parse_workload(context, child, workload, label)
+        contents.entries += [_Entry(workload, function) for function in parsed.functions]
         sample_names.update(parsed.sample_names)
-        if len(entries) > MAX_TASKS:
+        if workload.onnx and parsed.model:
+            contents.model = workload.onnx, parsed.model
+            dims.update(parsed.model.dims)
+            parameters.update(argument.name for argument in parsed.model.arguments)
+        else:
+            dims.update(name for function in parsed.functions for name in function.dims)
+            parameters.update(a.name for f in parsed.functions for a in f.signature.arguments)
+        if len(contents.entries) > MAX_TASKS:
             raise BadInput(f"the job has over {MAX_TASKS} tasks; split it into several jobs")
     # Job-wide, because --dim and --inputs go to every workload of a command.
-    dims = {name for entry in entries for name in entry.function.dims}
-    parameters = {a.name for entry in entries for a in entry.function.signature.arguments}
     _refuse_unused("symbolic dimension", {n for w in spec.workloads for n in w.dims}, dims)
     _refuse_unused("parameter for the sample input", sample_names, parameters)
-    return entries
+    return contents
 
 
-def _samples(context: Services, workload: WorkloadSpec, label: str) -> bytes | None:
-    if workload.inputs is None:
+def _parse_workload(
+    context: Services, child: Child, workload: WorkloadSpec, label: str
+) -> steps.Parsed:
+    samples = _upload(context, workload.inputs, f"{label}: 'inputs'", ".npz")
+    model = _upload(context, workload.onnx, f"{label}: 'onnx'", ".onnx")
+    limit_s = _MODEL_LIMIT_S if model is not None else _PARSE_LIMIT_S
+    try:
+        if model is None:
+            return child.run(steps.PARSE, steps.ParseRequest(workload, label, samples), limit_s)
+        with child.with_room(MODEL_COPIES * len(model)):
+            request = steps.ModelRequest(workload, label, samples, model)
+            return child.run(steps.PARSE_MODEL, request, limit_s)
+    except Fault as fault:
+        cause = f"it ran for over {limit_s} s" if fault.kind == "timeout" else fault
+        raise BadInput(f"{label} could not be read: {cause}") from None
+
+
+def _upload(context: Services, key: str | None, where: str, suffix: str) -> bytes | None:
+    if key is None:
         return None
     with context.database.read() as session:
-        content = blobs.get_upload(session, workload.inputs)
+        content = blobs.get_upload(session, key)
     if content is None:
         raise BadInput(
-            f"{label}: 'inputs' names no upload ('{workload.inputs}'); "
-            "send the .npz file to POST /v1/uploads, and give the id that comes back"
+            f"{where} names no upload ('{key}'); "
+            f"send the {suffix} file to POST /v1/uploads, and give the id that comes back"
         )
     return content
 
@@ -111,22 +138,23 @@ def _insert(
     child: Child,
     spec: JobSpec,
     class_name: str,
-    entries: list[_Entry],
+    contents: _Contents,
     token_name: str,
     idempotency_key: str | None,
 ) -> str:
+    entries = contents.entries
     names = task_names([(entry.workload, entry.function) for entry in entries])
+    groups = [entry.function.rivals or position for position, entry in enumerate(entries)]
     links = [
-        _link(session, child, spec, class_name, entry, name, position)
-        for position, (entry, name) in enumerate(zip(entries, names, strict=True))
+        _link(session, child, spec, class_name, entry, name, groups.index(group))
+        for entry, name, group in zip(entries, names, groups, strict=True)
     ]
     tolerance = spec.tolerance or ToleranceSpec()
     unlimited = spec.trials is None and spec.seconds is None
     question = sorted((link.task.id, content_key(link.own_traces)) for link in links)
     job = Job(
         id=secrets.token_hex(6),
-        name=spec.name
-        or (names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"),
+        name=spec.name or job_name(spec, names),
         token_name=token_name,
         spec=spec,
         idempotency_key=idempotency_key,
@@ -140,6 +168,8 @@ def _insert(
         run_timeout_s=spec.run_timeout_s,
         trials_reused=trials.count_finished(session, [link.task.id for link in links]),
         links=links,
+        model=contents.model and job_models.new_model(session, *contents.model),
+        warnings=contents.model[1].warnings if contents.model else [],
     )
     session.add(job)
     session.flush()
@@ -176,15 +206,16 @@ def _link(
     return Link(
         task=tasks.find_or_add(session, workload_id, class_name, conditions),
         name=name,
-        weight=workload.weight,
+        weight=workload.weight * function.calls,
         alternatives=group,
+        kernel=function.name if workload.onnx else None,
         argument_names=[argument.name for argument in function.signature.arguments],
         own_traces=match.traces,
     )
 
 
 def _answer_from(session: Session, job: Job, earlier: Job) -> None:
-    """The earlier job's final race stands for this one's, so no worker is needed."""
+    """The earlier job's final race stands for this one's, so nothing is tuned."""
     theirs = {link.task_id: link for link in earlier.links}
     for link in job.links:
         session.add_all(
@@ -199,5 +230,8 @@ def _answer_from(session: Session, job: Job, earlier: Job) -> None:
             if f.latency_s is not None
         )
         link.state = "done"
-    job.stop_reason, job.warnings = "reused", earlier.warnings
-    jobs.end(session, job, "succeeded")
+    job.stop_reason = "reused"
+    # A model with the same kernels may have other weights, so it is still built and checked.
+    if job.model is None:
+        job.warnings = earlier.warnings
+        jobs.end(session, job, "succeeded")

@@ -1,10 +1,10 @@
 """Builds one batch at a time, spreading its traces over supervised children."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -12,11 +12,12 @@ from tunefleet import logs, steps
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Fault, Step
 from tunefleet.kernel import EMPTY_TRACE, Library
+from tunefleet.limits import MODEL_COPIES
 from tunefleet.queues import BuildMessage
 from tunefleet.settings import Settings
-from tunefleet_db import jobs, results
+from tunefleet_db import job_models, jobs, results
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Task
+from tunefleet_db.models import Model, Task
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.standby import Standby
@@ -49,7 +50,25 @@ class Builder:
 
     def __call__(self, payload: dict[str, Any]) -> str:
         message = BuildMessage.model_validate(payload)
-        return self._leaser.run(message, lambda lease: self._build_batch(lease, message))
+        build = self._build_model if message.kind == "export" else self._build_batch
+        return self._leaser.run(message, lambda lease: build(lease, message))
+
+    def _build_model(self, lease: Lease, message: BuildMessage) -> str:
+        kernel, limit_s = self._terms(message.job, message.task)
+        with self._database.read() as session:
+            model = session.get_one(Model, message.job)
+            request = job_models.build_request(session, model, kernel.linker)
+            limit_s *= len(model.links) + 1
+        try:
+            room = MODEL_COPIES * len(request.choice.module_json)
+            with self._child() as child, child.with_room(room):
+                library = child.run(steps.BUILD_MODEL, request, limit_s)
+        except Fault as fault:
+            error = f"it failed: {faults.while_building(fault, limit_s)[1]}"
+            lease.write(partial(job_models.record_failure, error=error))
+            return error
+        lease.write(partial(job_models.record_library, library=library))
+        return f"built the model, of {len(library):,} bytes"
 
     def _build_batch(self, lease: Lease, message: BuildMessage) -> str:
         request, limit_s = self._terms(message.job, message.task)
@@ -98,8 +117,13 @@ class Builder:
     def _run(
         self, step: Step[steps.BuildRequest, Library], request: steps.BuildRequest, limit_s: float
     ) -> tuple[Library, float]:
+        with self._child() as child:
+            return child.run(step, request, limit_s), child.last_step_s
+
+    @contextmanager
+    def _child(self) -> Iterator[Child]:
         child = self._idle.get()
         try:
-            return child.run(step, request, limit_s), child.last_step_s
+            yield child
         finally:
             self._idle.put(child)

@@ -3,6 +3,7 @@
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
 from tunefleet.kernel import Tolerance
+from tunefleet.limits import MODEL_COPIES
 from tunefleet_db.results import Measured
 from tunefleet_workers import faults
 from tunefleet_workers.measure import messages
@@ -56,6 +57,13 @@ class Device:
         return self._child.run(
             messages.RACE, request, _total_limit(limit_s * len(request.binaries))
         )
+
+    def check_model(self, request: messages.ModelCheck) -> messages.ModelReply:
+        self._loaded = None
+        self._child.forget_setup()
+        size = len(request.library) + len(request.onnx) + len(request.inputs)
+        with self._child.with_room(MODEL_COPIES * size):
+            return self._child.run(messages.CHECK_MODEL, request, _total_limit(request.limit_s))
 
 
 def _total_limit(run_limit_s: float) -> float:

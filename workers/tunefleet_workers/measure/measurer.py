@@ -11,19 +11,19 @@ from sqlalchemy.orm import Session, joinedload
 
 from tunefleet import logs
 from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions
+from tunefleet.child.protocol import ChildOptions, Fault
 from tunefleet.errors import TunefleetError
 from tunefleet.queues import BatchKind, BatchMessage
 from tunefleet.settings import Settings
-from tunefleet_db import batches, blobs, results, trials
+from tunefleet_db import batches, blobs, job_models, results, trials
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch, Link, Task
+from tunefleet_db.models import Batch, Link, Model, Task
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.measure import baseline, final_race
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.health import Health
-from tunefleet_workers.measure.messages import Setup, TrialRequest
+from tunefleet_workers.measure.messages import ModelCheck, ModelReply, Setup, TrialRequest
 from tunefleet_workers.standby import Standby
 
 _WRITE_INTERVAL_S = 1.0
@@ -68,6 +68,7 @@ class Measurer:
 
     def _work(self, kind: BatchKind, lease: Lease) -> str:
         work = {"trials": self._trials, "reference": self._reference, "race": self._race}
+        work["export"] = self._model
         try:
             return work[kind](lease)
         except TunefleetError:
@@ -145,6 +146,22 @@ class Measurer:
         lease.write(partial(results.record_race, device_id=self._device_id, placings=placings))
         return f"raced {len(placings)} finalists"
 
+    def _model(self, lease: Lease) -> str:
+        with self._database.read() as session:
+            model = job_models.of_batch(session, session.get_one(Batch, lease.batch_id))
+            request = _model_check(session, model)
+        try:
+            reply = self._device.check_model(request)
+        except Fault as fault:
+            reply = ModelReply(f"it failed: {faults.while_running(fault, request.limit_s)[1]}")
+        if reply.mismatch is not None:
+            self._health.require()
+            lease.write(partial(job_models.record_failure, error=reply.mismatch))
+            return reply.mismatch
+        found = reply.relative_error, reply.latency_s, reply.onnxruntime_latency_s
+        lease.write(partial(job_models.record_check, checked=job_models.Checked(*found)))
+        return f"the model is right, and takes {reply.latency_s * 1e3:,.2f} ms"
+
     def _fetch(self, lease: Lease) -> _Work:
         with self._database.read() as session:
             batch = session.get_one(Batch, lease.batch_id, options=[_WITH_ITS_JOB])
@@ -174,6 +191,21 @@ def _summarise(finished: list[results.Measured]) -> str:
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
     times = [result.latency_s for result in finished if result.outcome == "ok" and result.latency_s]
     return f"{counts}; fastest {min(times) * 1e6:,.1f} µs" if times else counts
+
+
+def _model_check(session: Session, model: Model) -> ModelCheck:
+    if model.library_blob is None:
+        raise batches.LeaseLost
+    job = model.job
+    return ModelCheck(
+        library=blobs.get(session, model.library_blob),
+        onnx=blobs.get(session, model.onnx_blob),
+        arguments=model.signature.arguments,
+        inputs=blobs.get(session, model.inputs_blob),
+        rtol=job.rtol,
+        atol=job.atol,
+        limit_s=job.run_timeout_s * len(model.links),
+    )
 
 
 def _setup(session: Session, task: Task) -> Setup:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tunefleet.child.protocol import Step
-from tunefleet.kernel import Conditions, Library, Signature, Tolerance
+from tunefleet.kernel import Argument, Conditions, Library, Signature, Tolerance
 
 _RUNNER = "tunefleet_workers.measure.runner"
 
@@ -68,8 +68,30 @@ class RaceReply:
     anchor_samples_s: list[float]
 
 
+@dataclass(frozen=True)
+class ModelCheck:
+    library: bytes
+    onnx: bytes
+    arguments: tuple[Argument, ...]
+    inputs: bytes
+    rtol: float | None
+    """By default, each output's type decides."""
+    atol: float
+    limit_s: float
+    """For one run."""
+
+
+@dataclass(frozen=True)
+class ModelReply:
+    mismatch: str | None
+    relative_error: float = 0.0
+    latency_s: float = 0.0
+    onnxruntime_latency_s: float = 0.0
+
+
 SET_UP = Step[Setup, None](_RUNNER, "set_up")
 RUN_TRIAL = Step[TrialRequest, TrialReply](_RUNNER, "run_trial")
 COMPUTE_REFERENCE = Step[ReferenceRequest, bytes](_RUNNER, "compute_reference")
 RACE = Step[RaceRequest, RaceReply](_RUNNER, "race")
+CHECK_MODEL = Step[ModelCheck, ModelReply]("tunefleet_workers.measure.model_runner", "check_model")
 CHECK_HEALTH = Step[None, None]("tunefleet_workers.measure.probe", "check_health")

@@ -36,6 +36,14 @@ def start_thread_pool() -> None:
         os.sched_setaffinity(thread, {cores[position % len(cores)]})
 
 
+def load_library(content: bytes) -> tvm.runtime.Module:
+    # The name is new each time, because the loader would answer an old one from its cache.
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(content)
+        file.flush()
+        return tvm.runtime.load_module(file.name)
+
+
 def _preemptions() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
@@ -44,11 +52,7 @@ class Kernel:
     """If the library packs constants, that is done once, here, and `main_packed` is timed."""
 
     def __init__(self, binary: Library, buffers: Buffers, flush_cache: bool = False) -> None:
-        # The name is new each time, because the loader would answer an old one from its cache.
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            file.write(binary.content)
-            file.flush()
-            self._module = tvm.runtime.load_module(file.name)
+        self._module = load_library(binary.content)
         packed = [tvm.runtime.empty(tensor.shape, tensor.dtype) for tensor in binary.packed]
         if packed:
             self._module[PACK_ENTRY](*buffers.constants, *packed)

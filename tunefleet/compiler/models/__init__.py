@@ -1,0 +1,1 @@
+"""Turns a model into kernels to tune, and tuned kernels into one library."""

@@ -1,0 +1,97 @@
+"""TVM's ONNX importer, with other conversions where its own would stand in the way of fusion."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
+
+from tunefleet.errors import BadInput
+
+_Conversion = Callable[[list[Any], dict[str, Any]], Any]
+"""Gives None to leave the node to TVM."""
+
+
+def supported_operators() -> set[str]:
+    return {*_get_convert_map(), "If"}
+
+
+def import_model(model: onnx.ModelProto, label: str) -> tvm.IRModule:
+    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    importer = _Importer({}, {})
+    try:
+        return importer.from_onnx(model.graph, opset)
+    except Exception as error:
+        cause = str(error).strip()[:600]
+        raise BadInput(f"{label}: TVM cannot import {importer.converting}: {cause}") from None
+
+
+class _Importer(ONNXGraphImporter):  # type: ignore[misc]
+    converting = "it"
+
+    def _convert_operator(self, name: str, inputs: list[Any], attributes: Any, opset: int) -> Any:
+        node = attributes["tvm_custom"]["name"]
+        self.converting = f"its {name} node" + (f" '{node}'" if node else "")
+        own = None
+        if name in _CONVERSIONS and all(_is_tensor(x) for x in inputs if x is not None):
+            own = _CONVERSIONS[name](list(inputs), attributes)
+        if own is None:
+            own = super()._convert_operator(name, inputs, attributes, opset)
+        self.converting = "it"
+        return self.bb.normalize(own) if isinstance(own, relax.Expr) else own
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(getattr(value, "ty", None), relax.TensorType)
+
+
+def _pairwise(operator: Callable[[Any, Any], Any]) -> _Conversion:
+    """TVM broadcasts, stacks and reduces."""
+    return lambda inputs, _: functools.reduce(operator, inputs)
+
+
+def _clip(inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    value, low, high = [*inputs, None, None][:3]
+    for name, bound, limit in (("min", low, relax.op.maximum), ("max", high, relax.op.minimum)):
+        if name in attributes:
+            bound = relax.const(attributes[name], inputs[0].ty.dtype)
+        if bound is None:
+            continue
+        if not isinstance(bound, tvm.ir.GenericConst) or np.isnan(bound.value.numpy()).any():
+            return None
+        value = limit(value, bound)
+    return value
+
+
+def _gather(inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    """Wrapping takes care of negative indices, and no index can reach outside the table."""
+    if all(isinstance(value, tvm.ir.GenericConst) for value in inputs):
+        return None
+    return relax.op.take(*inputs, attributes.get("axis", 0), mode="wrap")
+
+
+def _batch_norm(inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    image, *stored = inputs
+    if attributes["tvm_custom"]["num_outputs"] > 1 or not all(
+        isinstance(value, tvm.ir.GenericConst) and value.ty.ndim == 1 for value in stored
+    ):
+        return None
+    gamma, beta, mean, variance = (value.value.numpy().astype("float64") for value in stored)
+    scale = gamma / np.sqrt(variance + attributes.get("epsilon", 1e-5))
+    shape, dtype = (-1, *[1] * (image.ty.ndim - 2)), str(image.ty.dtype.dtype)
+    factor, offset = (x.reshape(shape).astype(dtype) for x in (scale, beta - mean * scale))
+    return relax.op.add(relax.op.multiply(image, relax.const(factor)), relax.const(offset))
+
+
+_CONVERSIONS: dict[str, _Conversion] = {
+    "Sum": _pairwise(relax.op.add),
+    "Max": _pairwise(relax.op.maximum),
+    "Min": _pairwise(relax.op.minimum),
+    "Clip": _clip,
+    "Gather": _gather,
+    "BatchNormalization": _batch_norm,
+}

@@ -1,0 +1,45 @@
+"""Turns an uploaded ONNX model into the functions to tune, and what its library is built from."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+import tvm
+
+from tunefleet import onnx_files, tensors
+from tunefleet.compiler.models import importer, preparation
+from tunefleet.compiler.models.inputs import make_inputs
+from tunefleet.compiler.models.lowering import lower
+from tunefleet.compiler.workloads import parse_function
+from tunefleet.errors import BadInput
+from tunefleet.steps import ModelRequest, Parsed, ParsedModel
+
+
+def parse_model(request: ModelRequest) -> Parsed:
+    workload, label = request.workload, request.label
+    samples = tensors.read_samples(request.samples, label) if request.samples else {}
+    model = onnx_files.read_model(request.onnx, label)
+    dims = {n: v[0] for n, v in workload.dims.items() if n in preparation.dimension_names(model)}
+    arguments = preparation.bind_inputs(model, workload.shapes, workload.dims, label)
+    inputs = make_inputs(model.graph, arguments, samples, workload.input_ranges, label)
+    model = preparation.fold(model, inputs, importer.supported_operators(), label)
+    lowered = lower(importer.import_model(model, label))
+
+    functions, warnings = [], []
+    for kernel in lowered.kernels:
+        try:
+            function = parse_function(kernel.name, kernel.function, kernel.name)
+        except Exception as error:
+            cause = error if isinstance(error, BadInput) else f"{kernel.name}: its shapes vary"
+            warnings.append(f"{str(cause).partition(';')[0]}, so it keeps its default schedule")
+            continue
+        functions.append(
+            replace(function, constants=kernel.constants, calls=kernel.calls, rivals=kernel.rivals)
+        )
+    if not functions:
+        raise BadInput(f"{label} computes nothing that could be tuned; check that it is the model")
+    stream = io.BytesIO()
+    np.savez(stream, *inputs.values())
+    module_json = str(tvm.ir.save_json(lowered.module)).encode()
+    parsed = ParsedModel(module_json, lowered.plan, arguments, stream.getvalue(), dims, warnings)
+    return Parsed(functions, list(samples), parsed)
