@@ -6,6 +6,7 @@ from hypothesis import settings
 
 # Kernels run in this process too, and TVM would otherwise narrow the affinity that servers inherit.
 os.environ["TVM_BIND_THREADS"] = "0"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
     del os.environ[name]
 

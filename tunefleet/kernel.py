@@ -74,6 +74,8 @@ class Conditions(BaseModel, frozen=True):
     ranges: dict[int, tuple[float, float]] = {}
     constants: tuple[int, ...] = ()
     flush_cache: bool = False
+    cold_constants: bool = False
+    """The constants are flushed from the caches before each run, as a large model's would be."""
 
 
 class Tolerance(BaseModel, frozen=True):

@@ -29,6 +29,7 @@ class ParsedFunction:
     sample_names: dict[int, str] = field(default_factory=dict)
     ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
     constants: tuple[int, ...] = ()
+    cold_constants: bool = False
     calls: int = 1
     """How often its model or Relax module calls it."""
     rivals: str | None = None

@@ -14,6 +14,8 @@ from tunefleet import processes
 _INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "CC", "CXX", "LD_LIBRARY_PATH", "PYTHONPATH")
 # Library thread pools would outlive a fork, and would sit on a device's cores.
 _FIXED = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+# onnxruntime would otherwise report on users' models to its maker.
+_FIXED["ORT_DISABLE_TELEMETRY"] = "1"
 _RESTART_PAUSE_S = 1.0
 
 log = logging.getLogger(__name__)

@@ -201,6 +201,7 @@ def _link(
         ranges=function.ranges,
         constants=function.constants,
         flush_cache=spec.flush_cache,
+        cold_constants=function.cold_constants,
     )
     workload_id = match.workload_id or tasks.add_workload(session, function, ordinal=len(stored))
     return Link(

@@ -110,16 +110,21 @@ def converted(formula: Formula, dtype: str) -> Formula:
 
 
 def ravel(index: Index, sizes: Sequence[int]) -> Any:
-    pairs = zip(index, sizes, strict=True)
-    return functools.reduce(lambda total, pair: total * pair[1] + pair[0], pairs, 0)
+    """Nested like `unravel`, so that TVM sees the two cancel."""
+    position = 0
+    for axis in reversed(range(len(sizes))):
+        if sizes[axis] > 1:
+            position = index[axis] * math.prod(sizes[axis + 1 :]) + position
+    return position
 
 
 def unravel(position: Any, sizes: Sequence[int]) -> list[Any]:
     index = []
-    for size in reversed(sizes[1:]):
-        index.append(position % size)
-        position = position // size
-    return [position, *reversed(index)]
+    for axis, size in enumerate(sizes):
+        step = math.prod(sizes[axis + 1 :])
+        index.append(position // step if size > 1 else 0)
+        position = position % step if size > 1 else position
+    return index
 
 
 def select(position: Any, cases: Sequence[Any]) -> Any:

@@ -14,6 +14,10 @@ from tunefleet.compiler.workloads import parse_function
 from tunefleet.errors import BadInput
 from tunefleet.steps import ModelRequest, Parsed, ParsedModel
 
+_CACHED_MODEL_BYTES = 24 << 20
+"""Past this, a kernel's weights have left the last cache by the time that it runs again."""
+_NEGLIGIBLE_WEIGHT_BYTES = 256 << 10
+
 
 def parse_model(request: ModelRequest) -> Parsed:
     workload, label = request.workload, request.label
@@ -23,6 +27,7 @@ def parse_model(request: ModelRequest) -> Parsed:
     arguments = preparation.bind_inputs(model, workload.shapes, workload.dims, label)
     inputs = make_inputs(model.graph, arguments, samples, workload.input_ranges, label)
     model = preparation.fold(model, inputs, importer.supported_operators(), label)
+    outgrows_caches = model.ByteSize() > _CACHED_MODEL_BYTES
     lowered = lower(importer.import_model(model, label))
 
     functions, warnings = [], []
@@ -33,8 +38,15 @@ def parse_model(request: ModelRequest) -> Parsed:
             cause = error if isinstance(error, BadInput) else f"{kernel.name}: its shapes vary"
             warnings.append(f"{str(cause).partition(';')[0]}, so it keeps its default schedule")
             continue
+        weight_bytes = sum(function.signature.arguments[n].nbytes for n in kernel.constants)
         functions.append(
-            replace(function, constants=kernel.constants, calls=kernel.calls, rivals=kernel.rivals)
+            replace(
+                function,
+                constants=kernel.constants,
+                cold_constants=outgrows_caches and weight_bytes > _NEGLIGIBLE_WEIGHT_BYTES,
+                calls=kernel.calls,
+                rivals=kernel.rivals,
+            )
         )
     if not functions:
         raise BadInput(f"{label} computes nothing that could be tuned; check that it is the model")

@@ -51,6 +51,7 @@ class Buffers:
     """One tensor for each parameter. `widened` makes the floats float64, with the same values."""
 
     def __init__(self, setup: Setup, recipe: Recipe, widened: bool = False) -> None:
+        self.conditions = setup.conditions
         self._arguments = setup.signature.arguments
         samples = tensors.read_samples(setup.samples, "inputs") if setup.samples else {}
         self._initial = [

@@ -48,7 +48,7 @@ class _Bench:
     """Stands in for the anchor while a task has none."""
 
     def load(self, binary: Library) -> timing.Kernel:
-        return timing.Kernel(binary, self.buffers, self.setup.conditions.flush_cache)
+        return timing.Kernel(binary, self.buffers)
 
 
 _setup: Setup
@@ -147,7 +147,7 @@ def race(request: RaceRequest) -> RaceReply:
     samples: list[list[float]] = [[] for _ in binaries]
     started = time.monotonic()
     for heat, buffers in enumerate([_bench.buffers, *placements], start=1):
-        kernels = [timing.Kernel(b, buffers, setup.conditions.flush_cache) for b in binaries]
+        kernels = [timing.Kernel(b, buffers) for b in binaries]
         for kernel in kernels:
             kernel.run()
             kernel.sample(_RACE_SAMPLE_S)

@@ -30,10 +30,14 @@ def start_thread_pool() -> None:
     os.environ["TVM_NUM_THREADS"] = str(len(cores))
     os.environ["TVM_BIND_THREADS"] = "0"
     os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = str(_SPIN_COUNT)
+    others = _threads()
     tvm.get_global_func("runtime.NumThreads")()
-    threads = sorted(int(task.name) for task in Path("/proc/self/task").iterdir())
-    for position, thread in enumerate(threads):
+    for position, thread in enumerate([os.getpid(), *sorted(_threads() - others)]):
         os.sched_setaffinity(thread, {cores[position % len(cores)]})
+
+
+def _threads() -> set[int]:
+    return {int(task.name) for task in Path("/proc/self/task").iterdir()}
 
 
 def load_library(content: bytes) -> tvm.runtime.Module:
@@ -51,7 +55,7 @@ def _preemptions() -> int:
 class Kernel:
     """If the library packs constants, that is done once, here, and `main_packed` is timed."""
 
-    def __init__(self, binary: Library, buffers: Buffers, flush_cache: bool = False) -> None:
+    def __init__(self, binary: Library, buffers: Buffers) -> None:
         self._module = load_library(binary.content)
         packed = [tvm.runtime.empty(tensor.shape, tensor.dtype) for tensor in binary.packed]
         if packed:
@@ -60,15 +64,18 @@ class Kernel:
         self._function = self._module[self._entry]
         self._tensors = [*buffers.tensors, *packed]
         self._buffers = buffers
-        self._flush_cache = flush_cache
+        conditions = buffers.conditions
+        self._cold = self._tensors if conditions.flush_cache else []
+        if conditions.cold_constants and not self._cold:
+            self._cold = packed or buffers.constants
         self.latest_s = math.inf
 
     def run(self) -> float:
         """One run on the buffers as they are. Returns its time."""
         tensors = self._tensors
-        if self._flush_cache:
+        if self._cold:
             # TVM's flush leaves out its first argument.
-            tvm.get_global_func("cache_flush_cpu_non_first_arg")(tensors[0], *tensors)
+            tvm.get_global_func("cache_flush_cpu_non_first_arg")(tensors[0], *self._cold)
         started = time.perf_counter()
         self._function(*tensors)
         self.latest_s = time.perf_counter() - started
@@ -91,7 +98,7 @@ class Kernel:
 
     def _mean_time(self, at_least_s: float) -> float:
         self._buffers.reset("inout")
-        if self._flush_cache or self.latest_s > _LONG_RUN_S:
+        if self._cold or self.latest_s > _LONG_RUN_S:
             return self.run()
         count = min(math.ceil(at_least_s / self.latest_s), _MAX_RUNS)
         timer = self._module.time_evaluator(self._entry, tvm.cpu(), number=count, repeat=1)
