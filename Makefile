@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-compose test-kubernetes chaos lint bench bench-scale
+.PHONY: setup demo test test-compose test-kubernetes test-pytorch chaos lint bench bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -26,6 +26,11 @@ test-kubernetes: setup
 	tests/install-services kubernetes
 	$(BIN)/pytest tests/deployment/check_kubernetes.py
 
+test-pytorch: setup
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet --constraint constraints.txt torch onnxscript
+	$(BIN)/pytest tests/acceptance/check_pytorch.py
+
 chaos: setup
 	tests/install-services
 	$(BIN)/pytest --capture=no tests/chaos/check_faults.py $(PYTEST_ARGS)
@@ -35,9 +40,15 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: setup
+.venv/.bench: .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-build-isolation --editable '.[bench]'
+	touch $@
+
+bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+bench-models: .venv/.bench
+	$(BIN)/python -m benchmarks.models $(BENCH_ARGS)
 
 bench-scale: setup
 	tests/install-services

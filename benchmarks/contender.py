@@ -95,6 +95,11 @@ def main(operator: str, kind: str, source: str = "") -> None:
         checksum: list[Any] = []
     else:
         run, checksum = _checked(call, kind, source)
+    serve(run, checksum)
+
+
+def serve(run: Callable[[], object], checksum: list[Any]) -> None:
+    """Answers each line from `interleave` with a time."""
     _pin_threads(run)
     print("ready", *checksum, flush=True)
     for _ in sys.stdin:

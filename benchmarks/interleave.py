@@ -24,13 +24,15 @@ def environment() -> dict[str, str]:
     return inherited | {"TVM_NUM_THREADS": threads}
 
 
-def interleave(operator: str, contenders: Mapping[str, Sequence[str]]) -> dict[str, list[float]]:
-    """Each contender's time in each round. `contenders` holds arguments for `contender.main`."""
+def interleave(
+    operator: str, contenders: Mapping[str, Sequence[str]], module: str = "benchmarks.contender"
+) -> dict[str, list[float]]:
+    """Each contender's time in each round. `contenders` holds arguments for the module."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     with ExitStack() as stack:
         processes, agreed = {}, None
         for name, arguments in contenders.items():
-            command = [sys.executable, "-m", "benchmarks.contender", operator, *arguments]
+            command = [sys.executable, "-m", module, operator, *arguments]
             process = processes[name] = stack.enter_context(
                 subprocess.Popen(
                     command,

@@ -40,7 +40,10 @@ def onnxruntime(call: OperatorCall, arrays: list[Any], constant_weights: bool = 
         inputs = [inputs[0].transpose(0, 3, 1, 2).copy(), inputs[1].transpose(3, 2, 0, 1).copy()]
         out = out.transpose(0, 3, 1, 2).copy()
         result = out.transpose(0, 2, 3, 1)
-        window: dict[str, Any] = {"strides": [params["stride"]] * 2, "pads": [params["padding"]] * 4}
+        window: dict[str, Any] = {
+            "strides": [params["stride"]] * 2,
+            "pads": [params["padding"]] * 4,
+        }
         groups = params.get("groups") or params["c"]
         nodes = [helper.make_node("Conv", ["x0", "x1"], ["y"], group=groups, **window)]
     elif call.name == "softmax":

@@ -19,8 +19,8 @@ _MOST_BATCHES = 8
 _GAIN_HALVES_AFTER = 16
 """Trials. The more a task has had, the less the next one is likely to gain."""
 _BEYOND_THE_BEST_RATE = 1.1
-_RIVALRY = 6
-"""An implementation that is a tenth behind its rival gets about half the attention."""
+_RIVALRY = 3
+"""An implementation that is a quarter behind its rival gets about half the attention."""
 
 
 @dataclass(frozen=True)

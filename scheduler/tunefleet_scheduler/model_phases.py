@@ -10,7 +10,7 @@ from tunefleet.model_plan import Recipe
 from tunefleet_db import job_models, trials
 from tunefleet_db.models import Link, Model
 
-_CONTENDS_WITHIN = 1.5
+_CONTENDS_WITHIN = 2.0
 """Times of different tasks are taken at different moments, so only a wide gap settles it."""
 
 

@@ -3,7 +3,6 @@
 import io
 import json
 import pickle
-import uuid
 import zipfile
 
 import numpy as np
@@ -11,18 +10,9 @@ import psycopg
 import pytest
 
 from tests.support import kernels
-from tests.support.program import Cluster, matmul
+from tests.support.program import Cluster, holder_of, matmul
 
 LOOKUP = {"op": "embedding", "params": {"n": 4, "vocab": 9, "dim": 16}}
-
-
-def holder_of(cluster, scope):
-    name = f"{scope}-{uuid.uuid4().hex}"
-    created = cluster.http.post("/v1/tokens", json={"name": name, "scopes": [scope]})
-    assert created.status_code == 201, created.text
-    holder = Cluster(cluster.url, created.json()["token"], cluster.site)
-    holder.name = name
-    return holder
 
 
 def test_a_token_is_shown_once_stored_hashed_and_refused_once_revoked(cluster):

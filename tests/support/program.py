@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import uuid
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -148,6 +149,15 @@ class Cluster:
 
     def processes(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def holder_of(cluster, scope):
+    name = f"{scope}-{uuid.uuid4().hex}"
+    created = cluster.http.post("/v1/tokens", json={"name": name, "scopes": [scope]})
+    assert created.status_code == 201, created.text
+    holder = Cluster(cluster.url, created.json()["token"], cluster.site)
+    holder.name = name
+    return holder
 
 
 def matmul(m, n, k, **fields):

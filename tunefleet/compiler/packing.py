@@ -43,14 +43,25 @@ def split_off_packing(
     def entry(name: str, parameters: Sequence[Any], body: list[Any]) -> tirx.PrimFunc:
         used = {buffer for nest in body for buffer in _written(nest)} - set(packed)
         own = [buffer for buffer in root.alloc_buffers if buffer in used]
+        return write(name, [*parameters, *packed], body, own, root.annotations)
+
+    def write(
+        name: str, parameters: Sequence[Any], body: list[Any], own: list[Any], annotations: Any
+    ) -> tirx.PrimFunc:
         statement = tirx.SeqStmt(body) if len(body) > 1 else body[0]
-        block = s_tir.SBlock([], [], [], root.name_hint, statement, None, own, [], root.annotations)
+        block = s_tir.SBlock([], [], [], root.name_hint, statement, None, own, [], annotations)
         realized = s_tir.SBlockRealize([], function.body.predicate, block)
-        made = tirx.PrimFunc([*parameters, *packed], realized, function.ret_type, function.attrs)
+        made = tirx.PrimFunc(parameters, realized, function.ret_type, function.attrs)
         return s_tir.renew_defs(made.with_attr("global_symbol", name))
 
+    # `main` calls the other two. Compiling their loops again would double the build's time.
+    calls = [
+        tirx.Evaluate(tirx.call_cpacked(name, *parameters, *packed))
+        for name, parameters in ((PACK_ENTRY, fixed), (PACKED_ENTRY, function.params))
+    ]
+    main = write("main", function.params, calls, packed, {})
     functions = {
-        "main": function.with_attr("tirx.is_entry_func", True),
+        "main": main.with_attr("tirx.is_entry_func", True),
         PACK_ENTRY: entry(PACK_ENTRY, fixed, ahead),
         PACKED_ENTRY: entry(PACKED_ENTRY, function.params, at_each_call),
     }

@@ -1,6 +1,5 @@
 """Tensors as functions of an index, so that operators fuse by calling each other."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence

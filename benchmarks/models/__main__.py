@@ -1,0 +1,44 @@
+"""`make bench-models`: whole models against onnxruntime."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.models import zoo
+from benchmarks.models.compare import Row, compare
+
+_HEADER = (
+    "| model | tuned for | wall time | tasks | trials | ms | onnxruntime, ms | ours over theirs "
+    "| as the job reported | relative error | second job |"
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("models", nargs="*", default=zoo.TARGETED, help=zoo.fetch.__doc__)
+    parser.add_argument("--seconds", type=float, default=900)
+    parser.add_argument("--out", type=Path, default=Path("bench-out", "models"))
+    options = parser.parse_args()
+    rows = {}
+    for name in options.models:
+        print(f"{name}...", flush=True)
+        folder = options.out.absolute() / name
+        rows[name] = compare(name, folder, options.seconds)
+        (folder / "row.json").write_text(rows[name].model_dump_json())
+    print(_HEADER, "| --- " * (_HEADER.count("|") - 1) + "|", sep="\n")
+    for name, row in rows.items():
+        print(_line(name, row))
+    for name, row in rows.items():
+        print(f"\n{name}:", ", ".join(f"{k} {share:.0%}" for k, share in row.heaviest.items()))
+
+
+def _line(name: str, row: Row) -> str:
+    return (
+        f"| {name} | {row.seconds:.0f} s | {row.wall_s:.0f} s | {row.tasks} | {row.trials} "
+        f"| {row.latency_s * 1e3:.1f} | {row.onnxruntime_s * 1e3:.1f} | {row.ratio:.2f} "
+        f"| {row.reported_ratio:.2f} | {row.relative_error:.0e} "
+        f"| {row.second_trials} trials, {row.second_wall_s:.0f} s |"
+    )
+
+
+if __name__ == "__main__":
+    main()

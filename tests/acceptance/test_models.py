@@ -1,0 +1,103 @@
+"""ONNX in, a checked library out."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import psycopg
+import tvm
+
+from tests.support import kernels, onnx_models
+from tests.support.program import EXAMPLES, holder_of
+
+
+def upload(cluster, source):
+    return {
+        "onnx": cluster.http.post("/v1/uploads", content=source.SerializeToString()).json()["id"]
+    }
+
+
+def assert_right(folder, source, **inputs):
+    onnx_models.assert_matches_onnxruntime(kernels.load(folder / "model.so"), source, inputs)
+
+
+def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(cluster):
+    user, image = holder_of(cluster, "submit"), np.random.default_rng(0).random((1, 16, 8, 8), "f")
+    source, retrained = (onnx_models.two_convolutions(8, seed) for seed in (0, 1))
+
+    job = user.tune(upload(user, source), trials=2)
+    again = user.tune(upload(user, retrained), trials=2)
+
+    assert (job["state"], job["stop_reason"], job["trials"]) == ("succeeded", "trials", 2)
+    assert (again["state"], again["stop_reason"], again["trials"]) == ("succeeded", "reused", 0)
+    for done, model, origin in ((job, source, "tuned"), (again, retrained, "reused")):
+        assert 0 < done["model"]["relative_error"] < 1e-4
+        assert done["model"]["latency_s"] > 0 < done["model"]["onnxruntime_latency_s"]
+        called = {task["name"]: task["source"] for task in done["tasks"] if task["calls"]}
+        assert {how for name, how in called.items() if "conv" in name} <= {origin, "default"}
+        (warning,) = done["warnings"]
+        assert warning.startswith("the budget did not reach")
+        assert "to_plain_1x24x8x8" in warning
+        assert called["to_plain_1x24x8x8"] == "default"
+        folder = user.export(done["id"])
+        assert_right(folder, model, x=image)
+        lowered = tvm.ir.load_json((folder / "lowered.json").read_text())
+        assert {name.name_hint for name in lowered.functions} == {"main", *called}
+
+    with psycopg.connect(cluster.database_url) as connection:
+        query = "SELECT onnx_blob, module_blob, library_blob FROM models WHERE job_id = %s"
+        files = connection.execute(query, [again["id"]]).fetchone()
+        assert user.http.delete(f"/v1/jobs/{again['id']}").status_code == 204
+        assert not connection.execute(
+            "SELECT 1 FROM blobs WHERE key = ANY(%s)", [[*files]]
+        ).rowcount
+
+
+def test_a_kernel_that_cannot_be_tuned_does_not_fail_the_model(cluster):
+    # On a kernel's own seeded inputs, the root is NaN everywhere.
+    source = onnx_models.model(
+        "(float[rows,24] x) => (float[rows,40] y)",
+        "d = Sub (x, five) r = Sqrt (d) y = MatMul (r, w)",
+        five=np.float32(5),
+        w=(24, 40),
+    )
+    site, x = cluster.site, np.random.default_rng(0).uniform(6, 9, (6, 24)).astype("float32")
+    np.savez(site.folder / "large.npz", x=x)
+    path = site.folder / "root.onnx"
+    onnx.save(
+        onnx.ModelProto.FromString(source.SerializeToString()), path, save_as_external_data=True
+    )
+
+    refused = site.run("tune", path, status=2)
+    done = site.run(
+        *("tune", path, "--shape", "x=6x24", "--inputs", "large.npz", "--trials", 6),
+        *("--out", "root"),
+    )
+
+    assert "--shape x=1x24" in refused.stderr
+    assert "end to end, against onnxruntime's" in done.stdout
+    result = json.loads((site.folder / "root" / "result.json").read_text())
+    (warning,) = result["warnings"]
+    assert warning.startswith("subtract_sqrt_6x24: ")
+    assert warning.endswith("the model has its default schedule")
+    assert {task["name"]: task["calls"] for task in result["tasks"]} == {
+        "subtract_sqrt_6x24": 1,
+        "matmul_6x40": 1,
+    }
+    assert_right(site.folder / "root", source, x=x)
+    use = [sys.executable, EXAMPLES / "use_model.py", site.folder / "root"]
+    assert "(6, 40)" in subprocess.check_output(use, text=True)
+
+
+def test_a_library_that_fails_its_check_twice_is_never_served(cluster):
+    source = onnx_models.two_convolutions(7)
+
+    job = cluster.tune(upload(cluster, source), trials=1, tolerance={"rtol": 1e-12})
+
+    assert (job["state"], job["error"]["code"]) == ("failed", "model_failed")
+    assert "differs from onnxruntime's: its relative error" in job["error"]["message"]
+    assert any("no Winograd kernels" in warning for warning in job["warnings"])
+    assert set(job["model"].values()) == {None}
+    assert cluster.http.get(f"/v1/jobs/{job['id']}/export").status_code == 409

@@ -1,0 +1,85 @@
+"""Small ONNX models, written as text, and the ways to run them."""
+
+import math
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import tvm
+
+from tests.support.kernels import HARDWARE
+from tunefleet import steps, tensors
+from tunefleet.compiler.models import assembly
+from tunefleet.compiler.models.parsing import parse_model
+from tunefleet.spec import WorkloadSpec
+from tunefleet_scheduler.search.messages import SearchRequest
+from tunefleet_scheduler.search.strategy import propose
+from tunefleet_workers.measure.timing import load_library
+
+
+def model(signature, body, opset=17, seed=0, **weights):
+    """A weight is an array, or the shape of a random one. A variance's name starts with `var`."""
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "custom" : 1]>'
+    made = onnx.parser.parse_model(f"{header} test {signature} {{ {body} }}")
+    rng = np.random.default_rng(seed)
+    for name, value in weights.items():
+        if isinstance(value, tuple):
+            value = rng.normal(0, math.prod(value[1:]) ** -0.5, value).astype("float32")
+            value = np.abs(value) + 0.5 if name.startswith("var") else value
+        made.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    return made
+
+
+def two_convolutions(size=12, seed=0):
+    """Every implementation of a convolution is plausible for both."""
+    return model(
+        f"(float[1,16,{size},{size}] x) => (float[1,24,{size},{size}] y)",
+        """
+        a = Conv <pads = [1, 1, 1, 1]> (x, w0, b0)
+        r = Relu (a)
+        y = Conv <pads = [1, 1, 1, 1]> (r, w1)
+        """,
+        seed=seed,
+        w0=(32, 16, 3, 3),
+        b0=(32,),
+        w1=(24, 32, 3, 3),
+    )
+
+
+def parse(source, samples=None, **workload):
+    content = source if isinstance(source, bytes) else source.SerializeToString()
+    spec = WorkloadSpec(onnx="upload", **workload)
+    return parse_model(steps.ModelRequest(spec, "test.onnx", samples, content))
+
+
+def inputs_of(parsed):
+    arrays = tensors.read_samples(parsed.model.inputs, "inputs").values()
+    return dict(zip((a.name for a in parsed.model.arguments), arrays, strict=True))
+
+
+def choice_of(parsed, choices):
+    return steps.ModelChoice(parsed.model.module_json, parsed.model.plan, tuple(choices))
+
+
+def first_guess(function):
+    request = SearchRequest(function.module_json, HARDWARE, 1, 0, constants=function.constants)
+    (proposal,) = propose(request)
+    return steps.BuildRequest(
+        function.module_json, HARDWARE.target, proposal.trace, function.constants
+    )
+
+
+def build(parsed, choices, kernels=None):
+    request = steps.ModelBuild(choice_of(parsed, choices), kernels or {}, HARDWARE.target)
+    return load_library(assembly.build_model(request))
+
+
+def assert_matches_onnxruntime(library, source, inputs):
+    expected = onnxruntime.InferenceSession(source.SerializeToString()).run(None, inputs)
+    main = tvm.relax.VirtualMachine(library, tvm.cpu())["main"]
+    result = main(*map(tvm.runtime.tensor, inputs.values()))
+    for ours, theirs in zip(result if len(expected) > 1 else [result], expected, strict=True):
+        assert np.ptp(theirs) > 0
+        scale = np.abs(theirs).max() * (1e-2 if theirs.dtype == "float16" else 5e-5)
+        np.testing.assert_allclose(ours.numpy(), theirs, rtol=0, atol=scale, strict=True)

@@ -1,0 +1,122 @@
+"""Bad models are refused by cause, and a model's output is judged strictly."""
+
+import io
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.support import onnx_models
+from tests.support.onnx_models import model
+from tunefleet import job_files, onnx_files
+from tunefleet.errors import BadInput, TooLarge
+from tunefleet_workers.measure.model_runner import compare
+
+OPEN = model("(float[batch,seq] x, float[batch,seq] z) => (float[batch,seq] y)", "y = Add (x, z)")
+
+
+def test_every_unsupported_operator_is_listed():
+    source = model("(float[3,3] x) => (float y)", "a = custom.Mystery (x) b = Celu (a) y = Det (b)")
+
+    with pytest.raises(BadInput, match=r"unsupported operators: Celu, Det, custom\.Mystery;"):
+        onnx_models.parse(source)
+    with pytest.raises(BadInput, match="unsupported operators: Det;"):
+        onnx_models.parse(model("(float[3,3] x) => (float y)", "y = Det (x)"))
+
+
+@pytest.mark.parametrize(
+    ("workload", "message"),
+    [
+        ({}, "'x' has no size for 'batch', 'seq': give --shape x=1x128.*--shape z=1x128"),
+        ({"dims": {"batch": 2}}, "'x' has no size for 'seq': give --shape x=2x128"),
+        ({"dims": {"batch": "1,2", "seq": 4}}, "one value for 'batch'"),
+        ({"shapes": {"x": "4"}}, r"has the shape \[batch, seq\], which 4 does not fit"),
+        ({"shapes": {"xx": "1x4"}}, "no input 'xx' .did you mean 'x'"),
+        ({"shapes": {"x": "1x4", "z": "1x3"}}, "onnxruntime cannot run it"),
+        ({"shapes": {"x": "1x4"}, "input_ranges": {"w": (0, 1)}}, "input_ranges names 'w'"),
+    ],
+)
+def test_a_bad_shape_is_explained(workload, message):
+    with pytest.raises(BadInput, match=message):
+        onnx_models.parse(OPEN, **workload)
+
+
+def test_one_shape_binds_the_inputs_that_share_its_dimensions_and_samples_are_used():
+    stream = io.BytesIO()
+    np.savez(stream, z=np.full((2, 5), 7.0))
+
+    parsed = onnx_models.parse(OPEN, stream.getvalue(), shapes={"x": " 2 X 5"})
+
+    inputs = onnx_models.inputs_of(parsed)
+    assert (inputs["x"].shape, inputs["z"].dtype, set(inputs["z"].flat)) == ((2, 5), "float32", {7})
+
+
+def test_a_file_cut_anywhere_is_called_truncated():
+    whole = model("(float[2] x) => (float[2] y)", "y = Add (x, w)", w=(2,))
+    del whole.opset_import[1:]
+    content = whole.SerializeToString()
+
+    for length in range(1, len(content)):
+        with pytest.raises(BadInput, match=f"is truncated: it ends after {length} bytes"):
+            onnx_files.read_model(content[:length], "cut.onnx")
+    with pytest.raises(BadInput, match="not an ONNX model"):
+        onnx_files.read_model(b"version 1 of a pointer to a large file\n", "pointer.onnx")
+
+
+@pytest.fixture
+def split_model(tmp_path):
+    path = tmp_path / "split.onnx"
+    source = onnx_models.two_convolutions()
+    onnx.save(source, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    return path
+
+
+def test_the_client_puts_external_weights_inside(split_model, monkeypatch):
+    (upload,) = job_files.assemble([str(split_model)], {}).uploads
+
+    assert onnx_files.read_model(upload, "upload") == onnx_models.two_convolutions()
+    monkeypatch.setattr(onnx_files, "MAX_UPLOAD_BYTES", 20_000)
+    with pytest.raises(TooLarge, match="which is the limit"):
+        job_files.assemble([str(split_model)], {})
+
+
+@pytest.mark.parametrize("damage", [lambda p: p.unlink(), lambda p: p.write_bytes(b"short")])
+def test_a_damaged_weights_file_is_named(split_model, damage):
+    damage(split_model.with_name("weights.bin"))
+
+    with pytest.raises(BadInput, match=r"'weights\.bin' is missing, truncated"):
+        job_files.assemble([str(split_model)], {})
+
+
+def test_a_server_follows_no_path_however_deep_it_lies(split_model, monkeypatch):
+    monkeypatch.chdir(split_model.parent)
+    outside = onnx.load(split_model, load_external_data=False).graph.initializer[0]
+    branch = onnx.helper.make_graph(
+        [onnx.helper.make_node("Constant", [], ["c"], value=outside)], "branch", [], []
+    )
+    nested = model("(bool x) => (float y)", "y = Identity (x)")
+    nested.graph.node.append(onnx.helper.make_node("If", ["x"], ["c"], then_branch=branch))
+
+    for content in (split_model.read_bytes(), nested.SerializeToString()):
+        with pytest.raises(BadInput, match="its weights are in other files"):
+            onnx_models.parse(content)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_right"),
+    [
+        ([1.0, 100.005], [1.0, 100.0], True),
+        ([1.02, 100.0], [1.0, 100.0], False),
+        ([np.nan, 1.0], [1.0, 1.0], False),
+        ([np.nan, 1.0], [np.nan, 1.0], True),
+        ([3e38, 1.0], [np.inf, 1.0], False),
+        ([[1.0]], [1.0], False),
+        ([100_000, 2], [100_001, 2], False),
+    ],
+)
+def test_outputs_must_agree(ours, theirs, is_right):
+    dtype = "int64" if isinstance(theirs[0], int) else "float32"
+
+    _, mismatch = compare(np.array(ours, dtype), np.array(theirs, dtype), None, 0)
+
+    assert (mismatch is None) == is_right
