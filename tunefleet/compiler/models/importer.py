@@ -17,7 +17,8 @@ _Conversion = Callable[[list[Any], dict[str, Any]], Any]
 
 
 def supported_operators() -> set[str]:
-    return {*_get_convert_map(), "If"}
+    # TVM's Attention is Microsoft's operator of that name, and not the standard one.
+    return {*_get_convert_map(), "If"} - {"Attention"}
 
 
 def import_model(model: onnx.ModelProto, label: str) -> tvm.IRModule:

@@ -5,6 +5,7 @@ Each site is a call of a function named `site<number>` that does not exist: `ass
 
 import itertools
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -55,7 +56,10 @@ def lower(module: tvm.IRModule) -> Lowered:
     module = _call_sites(module, graph, groups)
     # A reshape that stays one costs nothing when the model runs.
     module = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(module)
-    module = relax.transform.DeadCodeElimination()(relax.transform.FoldConstant()(module))
+    # It fails on some shapes that vary, and then those constants are computed at each run.
+    with suppress(Exception):
+        module = relax.transform.FoldConstant()(module)
+    module = relax.transform.DeadCodeElimination()(module)
     others = Counter(bindings.kernel_calls(module))
     every = [Kernel(name, module[name], (), calls, name) for name, calls in others.items()]
     for kernel in planner.kernels:

@@ -28,7 +28,13 @@ def parse_model(request: ModelRequest) -> Parsed:
     inputs = make_inputs(model.graph, arguments, samples, workload.input_ranges, label)
     model = preparation.fold(model, inputs, importer.supported_operators(), label)
     outgrows_caches = model.ByteSize() > _CACHED_MODEL_BYTES
-    lowered = lower(importer.import_model(model, label))
+    try:
+        lowered = lower(importer.import_model(model, label))
+    except tvm.error.InternalError as error:
+        raise BadInput(
+            f"{label}: TVM cannot compile one of its operators ({str(error).strip()[:600]}); "
+            "export it with float types, or with another opset"
+        ) from None
 
     functions, warnings = [], []
     for kernel in lowered.kernels:

@@ -58,28 +58,35 @@ def fold(
     nodes = list(parts_of(model.graph, onnx.NodeProto))
     if any(node.domain not in _STANDARD_DOMAINS for node in nodes):
         _refuse_unsupported(nodes, supported, label)
+    try:
+        folded = _fold_once(model, inputs)
+        # It expands some operators into others only after folding, and those ask for shapes again.
+        if any(node.op_type == "Shape" for node in folded.graph.node):
+            folded = _fold_once(folded, inputs)
+    except Exception as error:
+        _refuse_unsupported(nodes, supported, label)
+        raise BadInput(
+            f"{label}: onnxruntime cannot run it, so no result could be checked: "
+            f"{str(error).strip()[:600]}\nCheck the shapes, or give --inputs that suit it"
+        ) from None
+    _refuse_unsupported(list(parts_of(folded.graph, onnx.NodeProto)), supported, label)
+    return folded
+
+
+def _fold_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
         options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
-        try:
-            onnxruntime.InferenceSession(
-                model.SerializeToString(),
-                options,
-                ["CPUExecutionProvider"],
-                # It would put a reshape between a matmul and its epilogue.
-                disabled_optimizers=["MatMulAddFusion"],
-            ).run(None, dict(inputs))
-        except Exception as error:
-            _refuse_unsupported(nodes, supported, label)
-            raise BadInput(
-                f"{label}: onnxruntime cannot run it, so no result could be checked: "
-                f"{str(error).strip()[:600]}\nCheck the shapes, or give --inputs that suit it"
-            ) from None
-        folded = onnx.load(options.optimized_model_filepath, load_external_data=False)
-    _refuse_unsupported(list(parts_of(folded.graph, onnx.NodeProto)), supported, label)
-    return folded
+        onnxruntime.InferenceSession(
+            model.SerializeToString(),
+            options,
+            ["CPUExecutionProvider"],
+            # It would put a reshape between a matmul and its epilogue.
+            disabled_optimizers=["MatMulAddFusion"],
+        ).run(None, dict(inputs))
+        return onnx.load(options.optimized_model_filepath, load_external_data=False)
 
 
 def _refuse_unsupported(
