@@ -43,7 +43,8 @@ class Database:
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", _begin_sqlite)
         else:
-            event.listen(self.engine, "connect", _compress_quickly)
+            if pooled:
+                event.listen(self.engine, "connect", _compress_quickly)
             if unattended:
                 event.listen(self.engine, "connect", _limit_stalls)
         self._writer = self.engine.execution_options(writes=True)

@@ -64,7 +64,8 @@ def _end_searches(session: Session, job: Job, in_flight: Sequence[Batch]) -> Non
             continue
         _cancel(session, [batch for batch in own if batch.kind == "trials"])
         if link.kernel is not None and job.model is not None:
-            contenders = contenders or model_phases.contenders(session, job.model)
+            if contenders is None:
+                contenders = model_phases.contenders(session, job.model)
             if link not in contenders or link.task.reference_blob is None:
                 _cancel(session, own)
                 link.state = "done"

@@ -150,6 +150,7 @@ class Scheduler:
         for job in snapshot.jobs:
             is_served = any(order.job_id == job.id for order in searches.values())
             if idle and job.model and job.model.state == "starting" and not is_served:
+                # An order for no trials, which only marks the child as busy with this job.
                 link = job.links[0]
                 no_trials = allocation.Order(
                     job.id, link.id, link.task_id, link.task.class_name, 0, 1

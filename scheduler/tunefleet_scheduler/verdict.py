@@ -7,6 +7,8 @@ from tunefleet_db import jobs, trials
 from tunefleet_db.models import Job, Link, Model
 from tunefleet_scheduler import model_phases
 
+_NAMED_KERNELS = 5
+
 
 def conclude(session: Session, job: Job) -> None:
     failures, warnings = [], _notes_on_model(session, job.model) if job.model else []
@@ -40,9 +42,10 @@ def _notes_on_model(session: Session, model: Model) -> list[str]:
             used = recipe is not None and name in recipe.calls
             notes.append(failure.message + "; the model has its default schedule" * used)
     if untried := [link.name for link in model_phases.untried(model)]:
+        more = len(untried) - _NAMED_KERNELS
         notes.append(
             f"the budget did not reach {len(untried)} of the model's kernels, which have default "
-            f"schedules: {', '.join(untried)}"
+            f"schedules: {', '.join(untried[:_NAMED_KERNELS])}" + f" and {more} more" * (more > 0)
         )
     return notes
 

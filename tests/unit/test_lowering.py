@@ -118,7 +118,8 @@ MODELS = {
         """
         a = Conv (x, w)
         left, right = Split <axis = 1> (a)
-        s = Sub (left, right)
+        mirrored = Slice (right, last, first, columns, last)
+        s = Sub (left, mirrored)
         large = Resize <mode = "nearest"> (s, , scales)
         y = Elu (large)
         positive = Relu (left)
@@ -126,6 +127,18 @@ MODELS = {
         """,
         w=(8, 8, 1, 1),
         scales=number([1, 1, 2, 2]),
+        **{"last": np.array([-1]), "first": np.array([-99]), "columns": np.array([3])},
+    ),
+    "branching": model(
+        "(float[1,8,4,4] x, bool flag) => (float[1,8,4,4] y)",
+        """
+        a = Conv (x, w)
+        chosen = If (flag) <
+            then_branch = yes () => (float[1,8,4,4] t) { t = Tanh (a) },
+            else_branch = no () => (float[1,8,4,4] e) { e = Neg (a) }>
+        y = Mul (chosen, a)
+        """,
+        w=(8, 8, 1, 1),
     ),
     "half": model(
         "(float16[1,8,6,6] x) => (float16[1,8,6,6] y)",

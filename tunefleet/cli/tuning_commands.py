@@ -202,8 +202,16 @@ def _report(connection: Connection, job: JobView, folder: Path, as_json: bool) -
         display.console().print(display.describe_job(job))
     if job.state == "failed":
         return
+    if job.model is not None and job.model.latency_s is None:
+        _say("There is no model.so yet. Tune again with --seconds 1 to build it from these trials.")
     with suppress(Conflict):
         names = output.write_export(connection.export(job.id), folder)
+        if job.model is not None:
+            kernels = {task.file for task in job.tasks} & set(names)
+            names = [
+                *sorted(set(names) - kernels),
+                f"and a library for each of {len(kernels)} tasks",
+            ]
         print(f"Files in {folder}: {', '.join(names)}", file=sys.stderr if as_json else sys.stdout)
 
 

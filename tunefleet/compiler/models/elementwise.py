@@ -68,7 +68,7 @@ def is_elementwise(node: Node) -> bool:
 def is_movement(node: Node) -> bool:
     if node.operator == "take":
         return str(node.attributes.mode) == "wrap" and node.attributes.axis is not None
-    return node.operator in ("permute_dims", "concat", "shuffle")
+    return node.operator in _MOVEMENTS
 
 
 def elementwise(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
@@ -88,11 +88,10 @@ def elementwise(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
 
 
 def movement(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
-    at = {"permute_dims": _permute, "concat": _concat, "shuffle": _shuffle, "take": _take}
     return Formula(
         node.output.shape,
         node.output.dtype,
-        functools.partial(at[node.operator], node, inputs),
+        functools.partial(_MOVEMENTS[node.operator], node, inputs),
         sum(x.loads for x in inputs),
         is_stored=node.operator == "permute_dims" and inputs[0].is_stored,
     )
@@ -120,9 +119,27 @@ def _shuffle(node: Node, inputs: list[Formula], index: Index) -> Any:
     return inputs[0].at([batch, source, *pixel])
 
 
+def _slice(node: Node, inputs: list[Formula], index: Index) -> Any:
+    axes, starts, ends, *given = node.numbers
+    source, steps = list(index), given[0] if given else [1] * len(axes)
+    for axis, *cut in zip(axes, starts, ends, steps, strict=True):
+        first, _, step = slice(*cut).indices(inputs[0].shape[axis])
+        source[axis] = index[axis] * step + max(first, 0)
+    return inputs[0].at(source)
+
+
 def _take(node: Node, inputs: list[Formula], index: Index) -> Any:
     table, rows = inputs
     axis = int(node.attributes.axis) % len(table.shape)
     end = axis + len(rows.shape)
     row = (rows.at(index[axis:end]).astype("int64") % table.shape[axis]).astype("int32")
     return table.at([*index[:axis], row, *index[end:]])
+
+
+_MOVEMENTS = {
+    "permute_dims": _permute,
+    "concat": _concat,
+    "shuffle": _shuffle,
+    "strided_slice": _slice,
+    "take": _take,
+}

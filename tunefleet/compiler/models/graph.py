@@ -37,8 +37,8 @@ class Node:
     inputs: list[Tensor]
     output: Tensor
     attributes: Any
-    numbers: list[float] = field(default_factory=list)
-    """The arguments that are no tensors, such as `clip`'s limits."""
+    numbers: list[Any] = field(default_factory=list)
+    """The arguments that are no tensors, such as `clip`'s limits and a slice's lists."""
 
 
 @dataclass
@@ -99,6 +99,10 @@ def _node(value: Any, output: Tensor, known: dict[Any, Tensor]) -> Node | None:
             node.inputs.append(known[argument])
         elif isinstance(argument, tirx.IntImm | tirx.FloatImm):
             node.numbers.append(argument.value)
+        elif isinstance(argument, relax.Tuple) and all(
+            isinstance(item, tirx.IntImm) for item in argument.fields
+        ):
+            node.numbers.append([int(item) for item in argument.fields])
         elif not isinstance(argument, relax.ShapeExpr):
             return None
     return node if node.inputs else None

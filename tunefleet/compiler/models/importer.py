@@ -1,13 +1,15 @@
 """TVM's ONNX importer, with other conversions where its own would stand in the way of fusion."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
 
 from tunefleet.errors import BadInput
@@ -75,6 +77,22 @@ def _gather(inputs: list[Any], attributes: dict[str, Any]) -> Any:
     return relax.op.take(*inputs, attributes.get("axis", 0), mode="wrap")
 
 
+def _split(inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    """As slices, each of which can join its reader's kernel."""
+    value, given = inputs[0], inputs[1] if len(inputs) > 1 else None
+    axis, count = attributes.get("axis", 0), attributes["tvm_custom"]["num_outputs"]
+    extent = value.ty.shape[axis % value.ty.ndim] if value.ty.shape is not None else None
+    if count == 1 or not isinstance(extent, tirx.IntImm):
+        return None
+    sizes = attributes.get("split") or [math.ceil(extent.value / count)] * count
+    if given is not None:
+        if not isinstance(given, tvm.ir.GenericConst):
+            return None
+        sizes = given.value.numpy().tolist()
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return relax.Tuple([relax.op.strided_slice(value, [axis], [a], [b]) for a, b in bounds])
+
+
 def _batch_norm(inputs: list[Any], attributes: dict[str, Any]) -> Any:
     image, *stored = inputs
     if attributes["tvm_custom"]["num_outputs"] > 1 or not all(
@@ -94,5 +112,6 @@ _CONVERSIONS: dict[str, _Conversion] = {
     "Min": _pairwise(relax.op.minimum),
     "Clip": _clip,
     "Gather": _gather,
+    "Split": _split,
     "BatchNormalization": _batch_norm,
 }
