@@ -210,7 +210,7 @@ def _report(connection: Connection, job: JobView, folder: Path, as_json: bool) -
             kernels = {task.file for task in job.tasks} & set(names)
             names = [
                 *sorted(set(names) - kernels),
-                f"and a library for each of {len(kernels)} tasks",
+                f"and the kernels' own libraries ({len(kernels)})",
             ]
         print(f"Files in {folder}: {', '.join(names)}", file=sys.stderr if as_json else sys.stdout)
 
