@@ -17,6 +17,7 @@ FLOATS = {
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 SUPPORTED = (*FLOATS, *INTEGERS, "bool")
 
+_ACCUMULATORS = {"float16": "float32", "bfloat16": "float32", "int8": "int32", "uint8": "int32"}
 _ALIASES = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "float"), "float32"),
@@ -28,6 +29,11 @@ _ALIASES = {
 def canonical(name: str) -> str:
     name = name.strip().lower()
     return _ALIASES.get(name, name)
+
+
+def wide(dtype: str) -> str:
+    """The type that sums are kept in."""
+    return _ACCUMULATORS.get(dtype, dtype)
 
 
 def item_size(dtype: str) -> int:

@@ -1,7 +1,7 @@
 """Questions about measured trials: the leaders, the counts, and what a search learns from."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, and_, bindparam, exists, func, or_, select, update
@@ -82,14 +82,16 @@ def leaders(session: Session, link: Link, count: int, built: bool = False) -> Se
     return session.scalars(query, _terms_of(link) | {"count": count}).all()
 
 
-def best_times(session: Session, task_ids: Sequence[int]) -> dict[int, float]:
-    """By task, for those with a verified trial. The anchor sets the scale."""
+def best_times(session: Session, links: Collection[Link]) -> dict[Link, float]:
+    """For those whose task has a verified trial. The anchor sets the scale."""
+    task_ids = [link.task_id for link in links]
     other = aliased(Trial)
     ratios = select(other.anchor_ratio).where(other.task_id == Trial.task_id, other.outcome == "ok")
     best = ratios.where(other.anchor_ratio.is_not(None)).order_by(other.anchor_ratio).limit(1)
     query = select(Trial.task_id, Trial.latency_s * best.scalar_subquery())
     found = session.execute(query.where(Trial.task_id.in_(task_ids), Trial.is_anchor))
-    return {task_id: seconds for task_id, seconds in found if seconds}
+    best_s = {task_id: seconds for task_id, seconds in found if seconds}
+    return {link: best_s[link.task_id] for link in links if link.task_id in best_s}
 
 
 def quickest(session: Session, link: Link, count: int) -> Sequence[Trial]:

@@ -113,8 +113,7 @@ def _with_most_to_gain(snapshot: Snapshot, job: Job, links: list[Link]) -> Link:
     """More may be saved where much time is spent and little has been tried."""
     if len(links) == 1:
         return links[0]
-    best_s = trials.best_times(snapshot.session, [link.task_id for link in job.links])
-    timed = {link: best_s[link.task_id] for link in job.links if link.task_id in best_s}
+    timed = trials.best_times(snapshot.session, job.links)
     rivals_s = fastest_rivals(timed)
     best_rate = max((_flops(link) / seconds for link, seconds in timed.items()), default=0) or 1
 

@@ -16,9 +16,7 @@ _CONTENDS_WITHIN = 2.0
 
 def contenders(session: Session, model: Model) -> set[Link]:
     """The kernels that may yet be chosen, and so deserve a final race."""
-    links = model.links.values()
-    best_s = trials.best_times(session, [link.task_id for link in links])
-    timed = {link: best_s[link.task_id] for link in links if link.task_id in best_s}
+    timed = trials.best_times(session, model.links.values())
     chosen = model_plan.choose(model.plan, {str(k.kernel): s for k, s in timed.items()}).calls
     fastest_s = fastest_rivals(timed)
     return {

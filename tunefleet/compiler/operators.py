@@ -10,17 +10,12 @@ from typing import Any
 
 from tvm import te, tirx
 
+from tunefleet import dtypes
 from tunefleet.catalog import OperatorCall, window_count
-
-_ACCUMULATORS = {"float16": "float32", "bfloat16": "float32", "int8": "int32", "uint8": "int32"}
 
 
 def build_operator(call: OperatorCall) -> tirx.PrimFunc:
     return te.create_prim_func(_BUILDERS[call.name](call.dtype, **call.params))
-
-
-def _wide(dtype: str) -> str:
-    return _ACCUMULATORS.get(dtype, dtype)
 
 
 def _result_type(dtype: str) -> str:
@@ -32,7 +27,7 @@ def _weight_type(dtype: str) -> str:
 
 
 def _product(dtype: str, left: Any, right: Any) -> Any:
-    return left.astype(_wide(dtype)) * right.astype(_wide(dtype))
+    return left.astype(dtypes.wide(dtype)) * right.astype(dtypes.wide(dtype))
 
 
 def _summed(
@@ -45,7 +40,7 @@ def _summed(
     relu: bool = False,
 ) -> list[te.Tensor]:
     """A sum with its epilogue. Returns the bias, if there is one, and the result."""
-    if not (bias or relu or _wide(dtype) != _result_type(dtype)):
+    if not (bias or relu or dtypes.wide(dtype) != _result_type(dtype)):
         return [te.compute(shape, term, name=name)]
     total = te.compute(shape, term, name="total")
     offsets = [te.placeholder((shape[channel_axis],), _result_type(dtype), "bias")] if bias else []
@@ -53,9 +48,9 @@ def _summed(
     def finish(*index: Any) -> Any:
         value = total(*index)
         for offset in offsets:
-            value = value + offset[index[channel_axis]].astype(_wide(dtype))
+            value = value + offset[index[channel_axis]].astype(dtypes.wide(dtype))
         if relu:
-            value = te.max(value, tirx.const(0, _wide(dtype)))
+            value = te.max(value, tirx.const(0, dtypes.wide(dtype)))
         return value.astype(_result_type(dtype))
 
     return [*offsets, te.compute(shape, finish, name=name)]
@@ -165,7 +160,7 @@ def _row_sum(shape: tuple[int, int], term: Callable[[Any, Any], Any], name: str)
 
 
 def _softmax(dtype: str, m: int, n: int) -> list[te.Tensor]:
-    x, wide = te.placeholder((m, n), dtype, "X"), _wide(dtype)
+    x, wide = te.placeholder((m, n), dtype, "X"), dtypes.wide(dtype)
     r = te.reduce_axis((0, n), "k")
     peak = te.compute((m,), lambda i: te.max(x[i, r].astype(wide), r), name="peak")
     power = te.compute((m, n), lambda i, j: te.exp(x[i, j].astype(wide) - peak[i]), name="power")
@@ -181,7 +176,7 @@ def _inverse_rms(shape: tuple[int, int], value: Callable[[Any, Any], Any], eps: 
 
 
 def _layer_norm(dtype: str, m: int, n: int, eps: float) -> list[te.Tensor]:
-    x, wide = te.placeholder((m, n), dtype, "X"), _wide(dtype)
+    x, wide = te.placeholder((m, n), dtype, "X"), dtypes.wide(dtype)
     gamma, beta = te.placeholder((n,), dtype, "gamma"), te.placeholder((n,), dtype, "beta")
     total = _row_sum((m, n), lambda i, j: x[i, j].astype(wide), "total")
 
@@ -198,7 +193,7 @@ def _layer_norm(dtype: str, m: int, n: int, eps: float) -> list[te.Tensor]:
 
 
 def _rms_norm(dtype: str, m: int, n: int, eps: float) -> list[te.Tensor]:
-    x, wide = te.placeholder((m, n), dtype, "X"), _wide(dtype)
+    x, wide = te.placeholder((m, n), dtype, "X"), dtypes.wide(dtype)
     gamma = te.placeholder((n,), dtype, "gamma")
     scale = _inverse_rms((m, n), lambda i, j: x[i, j].astype(wide), eps)
 

@@ -97,11 +97,6 @@ def dtype_of(tensor: te.Tensor) -> str:
     return str(getattr(tensor.dtype, "dtype", tensor.dtype))
 
 
-def wide(dtype: str) -> str:
-    """The type that sums are kept in."""
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
-
-
 def converted(formula: Formula, dtype: str) -> Formula:
     if formula.dtype == dtype:
         return formula

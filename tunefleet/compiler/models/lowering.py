@@ -145,10 +145,13 @@ def _call_sites(module: tvm.IRModule, graph: Graph, groups: list[Group]) -> tvm.
         if node.operator == "reshape":
             values[node.output.var] = relax.op.reshape(node.inputs[0].var, node.output.shape)
     for number, group in enumerate(groups):
-        arguments = [x.var if x.constant is None else _constant(x.constant) for x in group.inputs]
+        stored = [x.constant for x in group.inputs]
         if group.core and group.core.operator == "nn.conv2d":
-            weights = kernels.stored_weights(group.inputs[kernels.WEIGHTS])
-            arguments[kernels.WEIGHTS] = _constant(weights)
+            stored[kernels.WEIGHTS] = kernels.stored_weights(group.inputs[kernels.WEIGHTS])
+        arguments = [
+            x.var if array is None else _constant(array)
+            for x, array in zip(group.inputs, stored, strict=True)
+        ]
         output = group.output.var
         values[output] = relax.call_dps_packed(f"{SITE}{number}", arguments, output.ty)
     return bindings.rewrite_bindings(module, lambda _, binding: values.get(binding.var))

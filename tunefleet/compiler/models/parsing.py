@@ -23,7 +23,7 @@ def parse_model(request: ModelRequest) -> Parsed:
     workload, label = request.workload, request.label
     samples = tensors.read_samples(request.samples, label) if request.samples else {}
     model = onnx_files.read_model(request.onnx, label)
-    dims = {n: v[0] for n, v in workload.dims.items() if n in preparation.dimension_names(model)}
+    dims = preparation.named_sizes(model, workload.dims, label)
     arguments = preparation.bind_inputs(model, workload.shapes, workload.dims, label)
     inputs = make_inputs(model.graph, arguments, samples, workload.input_ranges, label)
     model = preparation.fold(model, inputs, importer.supported_operators(), label)

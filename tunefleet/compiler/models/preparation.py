@@ -35,7 +35,7 @@ def bind_inputs(
     inputs = {value.name: value for value in graph.input}
     for name in sorted(shapes.keys() - inputs.keys()):
         raise BadInput(f"{label} has no input '{name}' ({suggest(name, inputs)})")
-    sizes = _named_sizes(inputs, dims, label)
+    sizes = named_sizes(model, dims, label)
     for name, shape in shapes.items():
         _set_shape(inputs[name], shape, sizes, label)
     for value in inputs.values():
@@ -103,19 +103,14 @@ def _refuse_unsupported(
         )
 
 
-def _named_sizes(
-    inputs: Mapping[str, onnx.ValueInfoProto], dims: Mapping[str, list[int]], label: str
+def named_sizes(
+    model: onnx.ModelProto, dims: Mapping[str, list[int]], label: str
 ) -> dict[str, int]:
-    named = {dim.dim_param for v in inputs.values() for dim in v.type.tensor_type.shape.dim}
+    named = {dim.dim_param for v in model.graph.input for dim in v.type.tensor_type.shape.dim}
     for name, values in dims.items():
         if name in named and len(set(values)) > 1:
             raise BadInput(f"{label}: a model takes one value for '{name}'; use a job for each")
     return {name: values[0] for name, values in dims.items() if name in named}
-
-
-def dimension_names(model: onnx.ModelProto) -> set[str]:
-    dims = (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim)
-    return {dim.dim_param for dim in dims if dim.dim_param}
 
 
 def _set_shape(

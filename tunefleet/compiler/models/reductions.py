@@ -7,7 +7,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tunefleet import dtypes
-from tunefleet.compiler.models.formulas import Formula, Index, Stages, Storage, converted, wide
+from tunefleet.compiler.models.formulas import Formula, Index, Stages, Storage, converted
 from tunefleet.compiler.models.graph import Node
 
 _REDUCERS: dict[str, Callable[..., Any]] = {
@@ -38,7 +38,7 @@ def is_matmul(node: Node) -> bool:
 
 
 def reduction(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
-    x, *affine = (converted(each, wide(each.dtype)) for each in inputs)
+    x, *affine = (converted(each, dtypes.wide(each.dtype)) for each in inputs)
     axes = _axes(node)
     if node.operator == "nn.softmax":
         result = _softmax(stages.store("logits", x), axes, stages)
@@ -53,7 +53,7 @@ def reduction(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
 
 def matmul(node: Node, inputs: list[Formula], stages: Stages, order: tuple[int, ...]) -> Formula:
     """The sums are stored with their axes in this order."""
-    shape, dtype = node.output.shape, wide(node.output.dtype)
+    shape, dtype = node.output.shape, dtypes.wide(node.output.dtype)
     left, right = (converted(each, dtype) for each in inputs)
     k = te.reduce_axis((0, left.shape[-1]), "k")
 

@@ -18,7 +18,6 @@ from tunefleet.compiler.models.formulas import (
     converted,
     or_zero,
     unravel,
-    wide,
 )
 from tunefleet.compiler.models.graph import Node
 
@@ -81,7 +80,7 @@ def is_pool(node: Node) -> bool:
 
 
 def direct(node: Node, image: Formula, weights: te.Tensor, stages: Stages) -> Formula:
-    window, dtype = Window.of(node), wide(image.dtype)
+    window, dtype = Window.of(node), dtypes.wide(image.dtype)
     top, left = window.padding[:2]
     padded = _padded(image, window, stages)
     *_, group_in, channels = map(int, weights.shape)
@@ -102,7 +101,7 @@ def direct(node: Node, image: Formula, weights: te.Tensor, stages: Stages) -> Fo
 
 def im2col(node: Node, image: Formula, weights: te.Tensor, stages: Stages) -> Formula:
     """A matmul with a row for each pixel. A 1×1 convolution's input is that matrix already."""
-    window, dtype = Window.of(node), wide(image.dtype)
+    window, dtype = Window.of(node), dtypes.wide(image.dtype)
     *_, depth, channels = map(int, weights.shape)
     storage = Storage.of(node.output.shape, "channels_last", flat=True)
     pixels, k = storage.extents[0], te.reduce_axis((0, depth), "rc")
@@ -125,7 +124,7 @@ def im2col(node: Node, image: Formula, weights: te.Tensor, stages: Stages) -> Fo
 
 
 def pool(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
-    image, window = converted(inputs[0], wide(inputs[0].dtype)), Window.of(node)
+    image, window = converted(inputs[0], dtypes.wide(inputs[0].dtype)), Window.of(node)
     is_max = node.operator == "nn.max_pool2d"
 
     def value(index: Index, tap: Index) -> Any:

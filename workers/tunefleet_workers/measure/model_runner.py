@@ -14,6 +14,7 @@ from tvm.runtime.vm import VirtualMachine
 from tunefleet import dtypes, onnx_files, tensors
 from tunefleet.child.serve import time_limit
 from tunefleet.compiler.models.preparation import bind_inputs
+from tunefleet.kernel import Tolerance, paired_ratio
 from tunefleet.tensors import Array
 from tunefleet_workers.measure import timing
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply
@@ -69,7 +70,7 @@ def compare(
     absolute = float(np.abs(actual[finite].astype(np.float64) - theirs).max())
     relative = absolute / (float(np.abs(theirs).max()) or 1)
     rtol = form.tolerance if rtol is None else rtol
-    if relative <= rtol or absolute <= atol:
+    if Tolerance(rtol=rtol, atol=atol).accepts(relative, absolute):
         return relative, None
     return relative, (
         f"its relative error is {relative:.3g}, over the tolerance of {rtol:.3g}; if the model "
@@ -105,8 +106,9 @@ def _race(ours: Callable[[], object], theirs: Callable[[], object]) -> tuple[flo
     deadline = time.monotonic() + _BUDGET_S
     while len(rounds) < (_MOST_ROUNDS if time.monotonic() < deadline else _FEWEST_ROUNDS):
         rounds.append((_turn(ours), _turn(theirs)))
-    theirs_s = statistics.median(other for _, other in rounds)
-    return statistics.median(own / other for own, other in rounds) * theirs_s, theirs_s
+    own_s, other_s = zip(*rounds, strict=True)
+    theirs_s = statistics.median(other_s)
+    return (paired_ratio(own_s, other_s) or 0) * theirs_s, theirs_s
 
 
 def _turn(run: Callable[[], object]) -> float:
