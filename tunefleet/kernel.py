@@ -20,6 +20,8 @@ EMPTY_TRACE: TraceJson = [[], []]
 
 DEVICE_KINDS = ("cpu", "cuda")
 PACK_ENTRY, PACKED_ENTRY = "pack", "main_packed"
+WIDENED_ENTRY, SUBMITTED_ENTRY = "widened", "as_submitted"
+"""The entries of a GPU task's reference library, which runs on the CPU."""
 
 Outcome = Literal["ok", "build_error", "build_timeout", "run_error", "run_timeout", "wrong_result"]
 
@@ -88,8 +90,25 @@ class Tolerance(BaseModel, frozen=True):
         return relative_error <= self.rtol or absolute_error <= self.atol
 
 
+class Gpu(BaseModel, frozen=True):
+    """What a GPU's driver reports, beyond its target."""
+
+    capability: int
+    """90 for compute capability 9.0."""
+    shared_bytes: int
+    """The most that one block may ask for. The target has the limit for static allocations."""
+    resident_threads: int
+    """Of one multiprocessor."""
+    bytes_per_cycle: float
+    """The memory's bandwidth."""
+
+
 class Hardware(BaseModel, frozen=True):
-    """A device class, as the measure worker that offers it sees it."""
+    """A device class, as the measure worker that offers it sees it.
+
+    A GPU's cores are its multiprocessors, its L1 is their shared memory, its registers are one
+    thread's, and its architecture is its host's.
+    """
 
     model: str
     architecture: str
@@ -101,6 +120,25 @@ class Hardware(BaseModel, frozen=True):
     l2_bytes: int
     features: tuple[str, ...] = ()
     """Instructions that the search has schedules for, by their names in /proc/cpuinfo."""
+    gpu: Gpu | None = None
+
+    @property
+    def kind(self) -> str:
+        return "cpu" if self.gpu is None else "cuda"
+
+    @property
+    def class_name(self) -> str:
+        """Unless its worker is given another."""
+        return f"cpu-{self.model}-{self.cores}c" if self.gpu is None else f"cuda-{self.model}"
+
+    @property
+    def toolchain(self) -> str:
+        """What a build worker must have."""
+        return self.architecture if self.gpu is None else cuda_toolchain(self.architecture)
+
+
+def cuda_toolchain(host_architecture: str) -> str:
+    return "cuda" if host_architecture == "x86_64" else f"cuda-{host_architecture}"
 
 
 def paired_ratio(samples_s: Sequence[float], anchor_samples_s: Sequence[float]) -> float | None:

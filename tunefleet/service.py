@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from tunefleet import logs, processes
 from tunefleet.child.nursery import Nursery
 from tunefleet.errors import TunefleetError
+from tunefleet.gpus import HostGpu
 from tunefleet.settings import Settings, load_settings
 
 PARSING = ("tunefleet.compiler.workloads", "tunefleet.compiler.export")
@@ -46,6 +47,7 @@ class Launch(BaseModel):
     jobs_since: datetime | None = None
     """The scheduler leaves older jobs alone."""
     cores: tuple[int, ...] = ()
+    gpu: HostGpu | None = None
     device_class: str | None = None
     watched: bool = True
     """Whether a worker reports its tasks for Flower."""

@@ -1,7 +1,7 @@
 """The compiler's steps that services run in their children, with what goes in and comes out."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tunefleet.child.protocol import Step
 from tunefleet.kernel import Argument, Hardware, Library, Signature, TraceJson
@@ -74,6 +74,16 @@ class Match:
     """The user's traces, with the stored workload's block names."""
 
 
+CudaCompiler = Literal["nvrtc", "nvcc"]
+
+
+@dataclass(frozen=True)
+class CudaBuild:
+    compiler: CudaCompiler
+    shared_bytes: int
+    """The GPU's limit for one block."""
+
+
 @dataclass(frozen=True)
 class BuildRequest:
     module_json: str
@@ -82,6 +92,8 @@ class BuildRequest:
     constants: tuple[int, ...] = ()
     linker: str | None = None
     """By default, this host's own compiler."""
+    cuda: CudaBuild | None = None
+    """Needed for a CUDA target."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,7 @@ class ModelBuild:
     """By name. Any other kernel is built as it was lowered."""
     target: dict[str, Any]
     linker: str | None = None
+    cuda: CudaBuild | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +127,7 @@ MATCH = Step[MatchRequest, Match]("tunefleet.compiler.workloads", "match_workloa
 BUILD = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_candidate")
 BUILD_REFERENCE = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_reference")
 DESCRIBE_CPU = Step[tuple[int, ...], Hardware]("tunefleet.compiler.targets", "describe_cpu")
+TRY_CUDA_COMPILER = Step[CudaCompiler, None]("tunefleet.compiler.cuda.compilers", "try_compiler")
 WRITE_DATABASE = Step[list[Records], dict[str, bytes]](
     "tunefleet.compiler.export", "write_database"
 )

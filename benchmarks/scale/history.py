@@ -19,6 +19,7 @@ from tunefleet.child.handle import Child
 from tunefleet.child.nursery import Nursery
 from tunefleet.child.protocol import ChildOptions
 from tunefleet.kernel import Library
+from tunefleet.measurements import Measured
 from tunefleet_db import batches, blobs, fleet, jobs, results, tasks
 from tunefleet_db.models import Worker
 from tunefleet_scheduler import allocation, proposer
@@ -138,7 +139,7 @@ class _Store:
                 built = [results.Built(t.id, 0, Library(t.trace_hash.encode())) for t in members]
                 results.record_builds(session, batch, built)
                 timed = [
-                    results.Measured(t.id, "ok", None, 0, 0, [t.features["log_cycles"]], [10])
+                    Measured(t.id, "ok", None, 0, 0, [t.features["log_cycles"]], [10])
                     for t in members
                 ]
                 results.record_trials(session, batch, device_id, timed)

@@ -14,7 +14,7 @@ from tunefleet_db.models import Batch, Model, Trial
 class Checked:
     relative_error: float
     latency_s: float
-    onnxruntime_latency_s: float
+    onnxruntime_latency_s: float | None
 
 
 def new_model(session: Session, upload: str, parsed: steps.ParsedModel) -> Model:

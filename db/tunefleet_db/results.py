@@ -1,13 +1,13 @@
 """What workers write. Each function takes a batch that `batches.hold` has locked."""
 
-import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from sqlalchemy import bindparam, insert, select, update
 from sqlalchemy.orm import Session
 
-from tunefleet.kernel import Library, Outcome, paired_ratio
+from tunefleet.kernel import Library, Outcome
+from tunefleet.measurements import Measured, Placing
 from tunefleet_db import batches, blobs, trials
 from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Finalist, Measurement, Task, Trial
@@ -34,32 +34,6 @@ class Built:
     binary: Library | None = None
     outcome: Outcome | None = None
     error: str | None = None
-
-
-@dataclass
-class Measured:
-    trial_id: int
-    outcome: Outcome
-    error: str | None = None
-    relative_error: float | None = None
-    absolute_error: float | None = None
-    samples_s: list[float] = field(default_factory=list)
-    anchor_samples_s: list[float] = field(default_factory=list)
-
-    @property
-    def latency_s(self) -> float | None:
-        return statistics.median(self.samples_s) if self.samples_s else None
-
-    @property
-    def anchor_ratio(self) -> float | None:
-        return paired_ratio(self.samples_s, self.anchor_samples_s)
-
-
-@dataclass(frozen=True)
-class Placing:
-    measured: Measured
-    latency_s: float | None = None
-    spread: float | None = None
 
 
 def record_builds(

@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import func, select
 
 from tests.support import rows
+from tunefleet.measurements import Measured
 from tunefleet_db import batches, engine, jobs, results, schema, tasks, trials
 from tunefleet_db.models import Batch, Blob, Link, Measurement, Trial
 
@@ -148,7 +149,7 @@ def test_each_job_applies_its_own_tolerance_to_stored_errors(database, link_id):
 
 def test_another_jobs_timeout_may_be_tried_again(database, link_id):
     timeout = {"outcome": "run_timeout", "error": "too slow"}
-    rows.measure(database, link_id, [rows.trial(1)], lambda _, t: results.Measured(t, **timeout))
+    rows.measure(database, link_id, [rows.trial(1)], lambda _, t: Measured(t, **timeout))
     patient = rows.add_job(database, "patient")
 
     with database.read() as session:

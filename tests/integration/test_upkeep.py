@@ -7,6 +7,7 @@ from sqlalchemy import func, select
 
 from tests.support import kernels, rows
 from tunefleet.errors import BadInput, Conflict, NotFound
+from tunefleet.measurements import Measured, Placing
 from tunefleet_db import batches, blobs, fleet, jobs, pruning, results, tallies, trials, withdrawal
 from tunefleet_db.columns import now
 from tunefleet_db.models import Blob, Job, Link, Measurement, Trial
@@ -32,9 +33,9 @@ def finish(database, link_id, device_id=FIRST, failing=None):
         batches.add_race(session, link, finalists)
         (race,) = batches.open_batches(session, link.job_id)
         placings = [
-            results.Placing(results.Measured(t.id, "wrong_result", "wrong this time"))
+            Placing(Measured(t.id, "wrong_result", "wrong this time"))
             if t.id == failing
-            else results.Placing(rows.timed(t.id, t.latency_s), t.latency_s, 0.0)
+            else Placing(rows.timed(t.id, t.latency_s), t.latency_s, 0.0)
             for t in finalists
         ]
         results.record_race(session, race, device_id, placings)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from tests.support import kernels
 from tunefleet import queues
 from tunefleet.kernel import Conditions, Library, content_key
+from tunefleet.measurements import Measured
 from tunefleet.spec import parse_job
 from tunefleet_db import batches, blobs, fleet, results, tasks
 from tunefleet_db.models import Batch, Job, Link, Worker
@@ -77,7 +78,7 @@ def build(database, batch_id, trial_ids):
 def timed(trial_id, latency_s, anchor_s=None, outcome="ok", relative_error=1e-6):
     error = None if outcome == "ok" else "it went wrong"
     anchor = [] if anchor_s is None else [anchor_s]
-    return results.Measured(trial_id, outcome, error, relative_error, 1.0, [latency_s], anchor)
+    return Measured(trial_id, outcome, error, relative_error, 1.0, [latency_s], anchor)
 
 
 def measure(database, link_id, trials, result_for, device_id=1):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tunefleet.kernel import Argument
-from tunefleet_db.results import Measured
+from tunefleet.measurements import Measured
 from tunefleet_workers.measure.accuracy import compare
 from tunefleet_workers.measure.final_race import place
 

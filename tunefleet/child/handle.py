@@ -36,9 +36,10 @@ class Child:
         self._options = options
         self._process: _Process | None = None
         self._setup: tuple[Step[Any, Any], object, float] | None = None
+        self._is_set_up = False
         self._aborted = False
         self.extra_memory_bytes = 0
-        """Added to the memory limit of processes started from now on."""
+        """Added to the memory limit. Only new processes get all of it."""
         self.last_step_s = 0.0
         """How long the last step ran, without its wait for a turn."""
 
@@ -61,9 +62,8 @@ class Child:
         return self._process.pid if self._process else None
 
     def set_up_with(self, step: Step[Request, None], request: Request, limit_s: float) -> None:
-        """Start afresh, and run this step first in every process from now on."""
-        self.close()
-        self._setup = step, request, limit_s
+        """Run this step before the next one, and first in every process from now on."""
+        self._setup, self._is_set_up = (step, request, limit_s), False
 
     def forget_setup(self) -> None:
         self.close()
@@ -105,24 +105,27 @@ class Child:
     def _ready(self) -> "_Process":
         if self._process and self._process.has_ended():
             self.close()
-        fresh = self._process is None
+        self._is_set_up &= self._process is not None
         memory_bytes = self._options.memory_bytes + self.extra_memory_bytes
         options = replace(self._options, memory_bytes=memory_bytes)
         process = self._process = self._process or _Process(self._nursery, options)
         if self._aborted:
             raise Aborted
-        if fresh and self._setup:
+        process.memory_bytes = memory_bytes
+        if self._setup and not self._is_set_up:
             try:
                 process.call(*self._setup)
             except Fault as fault:
                 # The step that was asked for is not to blame.
                 raise TunefleetError(f"a child could not be set up: {fault}") from fault
+            self._is_set_up = True
+            process.settle()
         return process
 
 
 class _Process:
     def __init__(self, nursery: str, options: ChildOptions) -> None:
-        self._memory_bytes = options.memory_bytes
+        self.memory_bytes = options.memory_bytes
         self._settled_size: int | None = None
         self._control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         ours, theirs = socket.socketpair()
@@ -163,6 +166,10 @@ class _Process:
         """An idle child has nothing to say, so a readable pipe is a closed one."""
         return self._pipe.poll()
 
+    def settle(self) -> None:
+        """Its size after the next step is the new measure of growth."""
+        self._settled_size = None
+
     def has_grown(self) -> bool:
         size = self._size()
         if self._settled_size is None:
@@ -182,10 +189,8 @@ class _Process:
         # The child's own alarm ends it on time. This deadline is for code that blocks the alarm.
         deadline = time.monotonic() + limit_s + _KILL_GRACE_S
         while not self._pipe.poll(_WATCH_INTERVAL_S):
-            if self._size() - self._initial_size > self._memory_bytes:
-                raise Fault(
-                    "memory", f"used more than its {self._memory_bytes >> 20} MiB of memory"
-                )
+            if self._size() - self._initial_size > self.memory_bytes:
+                raise Fault("memory", f"used more than its {self.memory_bytes >> 20} MiB of memory")
             if time.monotonic() > deadline:
                 raise Fault("timeout", "timed out")
 

@@ -6,16 +6,19 @@ import secrets
 import socket
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from tunefleet import processes
 
 _INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "CC", "CXX", "LD_LIBRARY_PATH", "PYTHONPATH")
+_TOOLKIT = ("CUDA_HOME", "CUDA_PATH")
 # Library thread pools would outlive a fork, and would sit on a device's cores.
 _FIXED = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
 # onnxruntime would otherwise report on users' models to its maker.
 _FIXED["ORT_DISABLE_TELEMETRY"] = "1"
+# Only a GPU's own runner may touch it.
+_FIXED["CUDA_VISIBLE_DEVICES"] = ""
 _RESTART_PAUSE_S = 1.0
 
 log = logging.getLogger(__name__)
@@ -24,9 +27,12 @@ log = logging.getLogger(__name__)
 class Nursery:
     """Requests wait in the socket's backlog while the zygote imports or restarts."""
 
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(
+        self, preload: Sequence[str], environment: Mapping[str, str] | None = None
+    ) -> None:
         self.address = f"tunefleet-{secrets.token_hex(12)}"
         self._preload = preload
+        self._environment = _FIXED | dict(environment or {})
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(256)
@@ -56,14 +62,16 @@ class Nursery:
         command = processes.python_module(
             "tunefleet.child.zygote", str(os.getpid()), str(descriptor), *self._preload
         )
-        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        environment = {
+            name: os.environ[name] for name in (*_INHERITED, *_TOOLKIT) if name in os.environ
+        }
         while True:
             with self._guard:
                 if self._closed.is_set():
                     return
                 self._zygote = subprocess.Popen(
                     command,
-                    env=environment | _FIXED,
+                    env=environment | self._environment,
                     pass_fds=[descriptor],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,

@@ -30,6 +30,8 @@ class ChildOptions:
     """`exclusive` for timing, `shared` for work that would disturb a timing."""
     cores: tuple[int, ...] = ()
     """Empty means all the cores that the service may use."""
+    maps_devices: bool = False
+    """CUDA maps far more than it uses, so only such a child's resident size is limited."""
 
 
 class Fault(Exception):

@@ -39,7 +39,9 @@ def serve(connection: Connection) -> None:
     options: ChildOptions = connection.recv()
     cores = options.cores or tuple(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores)
-    _limit_resources(options.memory_bytes + len(cores) * _THREAD_STACK_BYTES)
+    if not options.maps_devices:
+        _limit_data(options.memory_bytes + len(cores) * _THREAD_STACK_BYTES)
+    _die_quietly_and_first()
     lock = CoreLock(options.lock_dir) if options.turn else None
     turn_began = 0.0
     while True:
@@ -92,11 +94,14 @@ def _run(step: Step[Any, Any], request: object) -> object:
         return Fault("error", describe_error(error))
 
 
-def _limit_resources(memory_bytes: int) -> None:
+def _limit_data(memory_bytes: int) -> None:
     """The service watches the resident size; this stops what grows faster than it looks."""
     ceiling = psutil.Process().memory_info().data + 2 * memory_bytes
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
+
+
+def _die_quietly_and_first() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

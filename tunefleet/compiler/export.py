@@ -7,6 +7,7 @@ import tvm
 from tvm.s_tir import meta_schedule
 
 from tunefleet.compiler import traces
+from tunefleet.compiler.cuda.defaults import default_schedule
 from tunefleet.compiler.ir import block_names
 from tunefleet.steps import Records
 
@@ -22,6 +23,8 @@ def write_database(tasks: list[Records]) -> dict[str, bytes]:
                 continue
             arguments = meta_schedule.arg_info.ArgInfo.from_prim_func(module["main"])
             for trace, latency_s in task.timed_traces:
+                if not trace[0] and task.target["kind"] == "cuda":
+                    trace = traces.encode(default_schedule(module, task.target).trace)
                 schedule = traces.replay(module, trace)
                 if not trace[0]:
                     # Stock ignores a record with an empty trace, even if it is the fastest.

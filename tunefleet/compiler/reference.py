@@ -6,8 +6,10 @@ float16 matmul. So the reference computes in float64.
 
 import json
 from contextlib import suppress
+from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunefleet import dtypes
@@ -15,6 +17,7 @@ from tunefleet.compiler.ir import block_names, called_operations
 
 # These depend on a value's width or bits.
 _UNWIDENABLE = ("extern", "reinterpret", "llvm", "packed", "address_of", "access_ptr", "function")
+_MANY_ROWS, _ROWS_AT_ONCE = 1024, 8
 
 
 def widen(module_json: str) -> tvm.IRModule:
@@ -30,6 +33,19 @@ def widen(module_json: str) -> tvm.IRModule:
         if any(word in operation for word in _UNWIDENABLE):
             raise ValueError(f"{operation} cannot be widened")
     return module
+
+
+def unbind(module: tvm.IRModule) -> tvm.IRModule:
+    """With serial loops in place of a GPU's threads."""
+
+    def serial(loop: Any) -> Any:
+        if loop.thread_binding is None:
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    function = module["main"]
+    body = tvm_ffi.structural_map(function.body, (tirx.For, serial))
+    return tvm.IRModule({"main": function.with_body(body)})
 
 
 def schedule_simply(module: tvm.IRModule) -> tvm.IRModule:
@@ -56,4 +72,9 @@ def _spread(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> None:
         return
     if len(spatial) > 1:
         schedule.reorder(*(loop for loop in loops if loop is not spatial[-1]), spatial[-1])
+    if len(spatial) == 2 and int(schedule.get(spatial[0]).extent) >= _MANY_ROWS:
+        # Each pass over the other operand then serves several rows.
+        outer, rows = schedule.split(spatial[0], [None, _ROWS_AT_ONCE])
+        schedule.reorder(*(loop for loop in loops if not any(loop is s for s in spatial)), rows)
+        spatial[0] = outer
     schedule.parallel(spatial[0])

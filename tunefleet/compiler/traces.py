@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tunefleet.compiler.cuda import intrinsics
 from tunefleet.compiler.ir import block_names
 from tunefleet.kernel import TraceJson
 
@@ -73,6 +74,8 @@ def skip_type_checks() -> None:
 
 def load_intrinsic(name: str) -> None:
     skip_intrinsics_import()
+    if "mma" in name:
+        intrinsics.load(name)
     for family in _CPU_INTRINSICS:
         if s_tir.TensorIntrin.get(name, allow_missing=True) is None:
             importlib.import_module(f"{_INTRINSICS_PACKAGE}.{family}")

@@ -59,7 +59,7 @@ class Access:
         return total
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     name: str
     extents: tuple[int, ...]

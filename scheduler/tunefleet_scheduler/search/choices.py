@@ -87,6 +87,20 @@ class Space(Protocol):
         """Raises if TVM refuses these decisions."""
 
 
+def decide_stages(stages: Sequence[Stage], chooser: Chooser, sketch: int) -> Candidate:
+    candidate = Candidate(chooser.decisions, chooser.options, 0.0, {"sketch": sketch})
+    for position, stage in enumerate(stages):
+        chooser.prefix = f"{sketch}.{position}."
+        plan = stage.decide(chooser)
+        cycles, features = plan.describe()
+        candidate.plans.append(plan)
+        candidate.cycles += cycles
+        if position:
+            features = {f"{name}.{position}": value for name, value in features.items()}
+        candidate.features |= features
+    return candidate
+
+
 def decisions_key(decisions: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
     return tuple(sorted(decisions.items()))
 

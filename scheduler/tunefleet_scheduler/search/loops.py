@@ -79,3 +79,18 @@ def parallelize_outer(schedule: s_tir.Schedule, loops: list[Any], cores: int) ->
         ):
             schedule.parallel(fuse(schedule, loops[:count]))
             return
+
+
+def hide_own_read(schedule: s_tir.Schedule, handle: Any, block: Block) -> None:
+    """TVM will not parallelise a block that reads its output, even element for element."""
+    own = [
+        position
+        for position, region in enumerate(schedule.get(handle).reads)
+        if any(region.source.same_as(write.buffer) for write in block.writes)
+    ]
+    schedule.unsafe_hide_buffer_access(handle, "read", own)
+
+
+def read_position(schedule: s_tir.Schedule, handle: Any, buffer: Any) -> int:
+    regions = schedule.get(handle).reads
+    return next(n for n, region in enumerate(regions) if region.source.same_as(buffer))

@@ -185,7 +185,7 @@ class RowPlan:
         if not block.extents:
             return []
         if block.in_place:
-            _hide_own_read(schedule, handle, block)
+            rewrite.hide_own_read(schedule, handle, block)
         loops = list(schedule.get_loops(handle))
         outer, inner, columns = loops[: self.stage.depth], [], loops[self.stage.depth :]
         for axis, tile in enumerate(self.tiles):
@@ -234,13 +234,3 @@ class RowPlan:
 
 def _cut(loops: list[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
     return loops[:first], loops[first : first + second], loops[first + second :]
-
-
-def _hide_own_read(schedule: s_tir.Schedule, handle: Any, block: Block) -> None:
-    """TVM will not parallelise a block that reads its output, even element for element."""
-    own = [
-        position
-        for position, region in enumerate(schedule.get(handle).reads)
-        if any(region.source.same_as(write.buffer) for write in block.writes)
-    ]
-    schedule.unsafe_hide_buffer_access(handle, "read", own)

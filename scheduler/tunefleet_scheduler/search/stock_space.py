@@ -21,12 +21,13 @@ class StockSpace:
     def __init__(self, module: tvm.IRModule, hardware: Hardware) -> None:
         skip_intrinsics_import()
         self._module = module
-        self._postprocs = meta_schedule.Postproc.create("llvm")
+        kind = hardware.target["kind"]
+        self._postprocs = meta_schedule.Postproc.create(kind)
         self._context = meta_schedule.TuneContext(
             module,
             target=hardware.target,
             space_generator=meta_schedule.space_generator.PostOrderApply(
-                sch_rules=meta_schedule.ScheduleRule.create("llvm"),
+                sch_rules=meta_schedule.ScheduleRule.create(kind),
                 postprocs=self._postprocs,
                 mutator_probs={},
             ),

@@ -15,6 +15,7 @@ from tunefleet.kernel import Hardware, content_key
 from tunefleet_scheduler.search.choices import Candidate, Chooser, Decisions, Space, decisions_key
 from tunefleet_scheduler.search.cost_model import ESTIMATE, CostModel
 from tunefleet_scheduler.search.device_space import DeviceSpace
+from tunefleet_scheduler.search.gpu.space import GpuSpace
 from tunefleet_scheduler.search.messages import Point, Proposal, SearchRequest
 from tunefleet_scheduler.search.stock_space import StockSpace
 
@@ -53,6 +54,8 @@ def _open(
     with suppress(Exception):
         if use_stock_rules:
             return StockSpace(module, hardware)
+        if hardware.gpu is not None:
+            return GpuSpace(module, hardware)
         return DeviceSpace(module, hardware, constants)
     return None
 

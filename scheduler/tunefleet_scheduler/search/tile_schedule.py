@@ -132,8 +132,7 @@ class _Scheduler:
         return self.schedule.cache_read(self.handle, self._position_of(read), "global")
 
     def _position_of(self, read: Access) -> int:
-        regions = self.schedule.get(self.handle).reads
-        return next(n for n, region in enumerate(regions) if region.source.same_as(read.buffer))
+        return rewrite.read_position(self.schedule, self.handle, read.buffer)
 
     def _store(self) -> Any:
         """The block that moves finished sums from the accumulator to their destination."""

@@ -1,15 +1,16 @@
 """Gives each call site its implementation, each kernel its schedule, and builds the library."""
 
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from tunefleet.compiler import packing, traces
+from tunefleet.compiler.cuda import defaults, libraries
+from tunefleet.compiler.libraries import link
 from tunefleet.compiler.models import bindings, winograd
 from tunefleet.compiler.models.kernels import WEIGHTS
 from tunefleet.compiler.models.lowering import SITE
@@ -26,12 +27,13 @@ def write_lowered(choice: ModelChoice) -> bytes:
 def build_model(request: ModelBuild) -> bytes:
     # Packing runs here, and TVM's threads would take cores that this worker was not given.
     os.environ.update(TVM_NUM_THREADS="1", TVM_BIND_THREADS="0")
-    module = _schedule(_resolve(request.choice), request.kernels)
-    executable = tvm.compile(module, target=tvm.target.Target(request.target))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.so")
-        executable.export_library(str(path), workspace_dir=folder, cc=request.linker)
-        return path.read_bytes()
+    module, target = _resolve(request.choice), tvm.target.Target(request.target)
+    if request.cuda is None:
+        return link(tvm.compile(_schedule(module, request.kernels), target=target), request.linker)
+    # A GPU's default pipeline would fuse and schedule the kernels again.
+    pipeline = relax.get_pipeline("default_build")
+    lower = partial(relax.build, _schedule_for_gpu(module, request), target, None, pipeline)
+    return libraries.build_library(lower, request.target, request.cuda, request.linker)
 
 
 def _resolve(choice: ModelChoice) -> tvm.IRModule:
@@ -100,6 +102,20 @@ def _shape_of(value: Any) -> tuple[int, ...]:
 
 def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:
     return value if _shape_of(value) == shape else relax.op.reshape(value, shape)
+
+
+def _schedule_for_gpu(module: tvm.IRModule, request: ModelBuild) -> tvm.IRModule:
+    for name in set(bindings.kernel_calls(module)):
+        if (kernel := request.kernels.get(name)) and kernel.trace[0]:
+            schedule = traces.replay(tvm.ir.load_json(kernel.module_json), kernel.trace)
+        else:
+            try:
+                alone = tvm.IRModule({"main": module[name].with_attr("global_symbol", "main")})
+                schedule = defaults.default_schedule(alone, request.target)
+            except ValueError:
+                raise ValueError(f"dlight has no GPU schedule for its kernel {name}") from None
+        module[name] = schedule.mod["main"].without_attr("global_symbol")
+    return module
 
 
 def _schedule(module: tvm.IRModule, kernels: Mapping[str, BuildRequest]) -> tvm.IRModule:

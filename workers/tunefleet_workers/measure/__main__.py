@@ -5,9 +5,10 @@ from functools import partial
 
 from sqlalchemy.exc import IntegrityError
 
-from tunefleet import host, queues, service, steps
+from tunefleet import gpus, host, queues, service, steps
 from tunefleet.child.core_lock import CoreLock
 from tunefleet.child.handle import Child
+from tunefleet.child.nursery import Nursery
 from tunefleet.child.protocol import ChildOptions
 from tunefleet.kernel import Hardware
 from tunefleet.settings import Settings
@@ -15,6 +16,7 @@ from tunefleet_db import fleet, schema
 from tunefleet_db.engine import Database
 from tunefleet_workers import consumer
 from tunefleet_workers.measure.measurer import Measurer
+from tunefleet_workers.measure.runners import runtime_nursery
 
 _DESCRIBE_LIMIT_S = 60
 
@@ -22,35 +24,62 @@ log = logging.getLogger(__name__)
 
 
 def main(settings: Settings, launch: service.Launch) -> None:
-    cores, nursery = launch.cores or host.usable_cores(), launch.nursery or ""
+    if launch.gpu is not None:
+        _offer_gpu(settings, launch, launch.gpu)
+    elif launch.nursery is not None:
+        _offer_cores(settings, launch, launch.nursery)
+    else:
+        with Nursery(service.MEASURING) as nursery:
+            _offer_cores(settings, launch, nursery.address)
+
+
+def _offer_gpu(settings: Settings, launch: service.Launch, gpu: gpus.HostGpu) -> None:
+    gpus.lock(gpu, settings.lock_dir)
+    with runtime_nursery(gpu) as nursery:
+        name, label = f"cuda:{gpu.uuid}", f"gpu-{gpu.index}"
+        _consume(settings, launch, nursery.address, gpu.hardware, name, label)
+
+
+def _offer_cores(settings: Settings, launch: service.Launch, nursery: str) -> None:
+    cores = launch.cores = launch.cores or host.usable_cores()
     CoreLock(settings.lock_dir).mark_device(cores)
     with Child(nursery, ChildOptions(settings.run_memory_mb << 20, settings.lock_dir)) as child:
         hardware = child.run(steps.DESCRIBE_CPU, cores, _DESCRIBE_LIMIT_S)
-    class_name = launch.device_class or f"cpu-{hardware.model}-{len(cores)}c"
     if advice := host.shared_cores_warning():
         log.warning("%s", advice)
+    listed = host.format_cores(cores)
+    _consume(settings, launch, nursery, hardware, f"cpu:{listed}", f"cores-{listed}")
+
+
+def _consume(
+    settings: Settings,
+    launch: service.Launch,
+    nursery: str,
+    hardware: Hardware,
+    name: str,
+    label: str,
+) -> None:
+    class_name, cores = launch.device_class or hardware.class_name, launch.cores
     database = Database(settings.database, pooled=False)
     schema.wait_until_current(database)
+
+    def register() -> int:
+        with database.write() as session:
+            identity = settings.machine, name, [] if hardware.gpu else list(cores)
+            return fleet.register_device(session, class_name, hardware, *identity).id
+
     try:
-        device_id = _register(database, settings.machine, class_name, hardware, cores)
+        device_id = register()
     except IntegrityError:
         # Another worker added the class at the same moment.
-        device_id = _register(database, settings.machine, class_name, hardware, cores)
+        device_id = register()
     worker = consumer.new_worker(
         launch, "measure", [queues.measure_queue(class_name)], 1, device_id
     )
-    measurer = partial(Measurer, settings, partial(Child, nursery), worker.id, device_id, cores)
-    label = f"measure.{class_name}.cores-{host.format_cores(cores)}"
-    consumer.consume(settings, launch, worker, label, measurer)
-
-
-def _register(
-    database: Database, machine: str, class_name: str, hardware: Hardware, cores: tuple[int, ...]
-) -> int:
-    name = f"cpu:{host.format_cores(cores)}"
-    with database.write() as session:
-        return fleet.register_device(session, class_name, hardware, machine, name, list(cores)).id
+    arguments = settings, partial(Child, nursery), worker.id, device_id, cores
+    measurer = partial(Measurer, *arguments, is_gpu=hardware.gpu is not None)
+    consumer.consume(settings, launch, worker, f"measure.{class_name}.{label}", measurer)
 
 
 if __name__ == "__main__":
-    service.run_service(service.Service.MEASURE, main, service.MEASURING)
+    service.run_service(service.Service.MEASURE, main)

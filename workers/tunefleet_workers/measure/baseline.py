@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from tunefleet import dtypes
 from tunefleet.child.protocol import Fault
-from tunefleet.kernel import Library, Signature, Tolerance
-from tunefleet_db.results import Measured
+from tunefleet.kernel import SUBMITTED_ENTRY, WIDENED_ENTRY, Library, Signature, Tolerance
+from tunefleet.measurements import Measured
 from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import ReferenceRequest, Setup, TrialRequest
@@ -36,10 +36,9 @@ def establish(
 ) -> Baseline:
     """Prefer the float64 reference. Where it differs by more than rounding, as after `floor`
     or a cast to integers, the function as submitted defines the result."""
-    attempts = [(Library(widened), True), (default, False)] if widened else [(default, False)]
-    for binary, is_widened in attempts:
+    measured = Measured(trial_id, "build_error", "it does not build for a CPU, as a reference must")
+    for request in _attempts(device, default, widened, _REFERENCE_TIME_FACTOR * limit_s):
         device.load(setup)
-        request = ReferenceRequest(binary, is_widened, _REFERENCE_TIME_FACTOR * limit_s)
         try:
             reference = device.compute_reference(request)
         except Fault as fault:
@@ -52,6 +51,23 @@ def establish(
         if measured.outcome in ("ok", "run_timeout"):
             return Baseline(measured, reference, default_rtol(setup.signature, measured))
     return Baseline(measured)
+
+
+def _attempts(
+    device: Device, default: Library, widened: bytes | None, limit_s: float
+) -> list[ReferenceRequest]:
+    if not device.is_gpu:
+        submitted = ReferenceRequest(default, False, limit_s)
+        return (
+            [ReferenceRequest(Library(widened), True, limit_s), submitted]
+            if widened
+            else [submitted]
+        )
+    return [
+        ReferenceRequest(Library(widened), entry == WIDENED_ENTRY, limit_s, entry)
+        for entry in (WIDENED_ENTRY, SUBMITTED_ENTRY)
+        if widened
+    ]
 
 
 def default_rtol(signature: Signature, default: Measured) -> float:

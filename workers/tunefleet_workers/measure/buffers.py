@@ -52,6 +52,7 @@ class Buffers:
 
     def __init__(self, setup: Setup, recipe: Recipe, widened: bool = False) -> None:
         self.conditions = setup.conditions
+        self.device = tvm.cpu()
         self._arguments = setup.signature.arguments
         samples = tensors.read_samples(setup.samples, "inputs") if setup.samples else {}
         self._initial = [
@@ -89,11 +90,17 @@ class Buffers:
         }
 
     def check(self, reference: Reference) -> Verdict:
+        return self._check_inputs() or self._check_outputs(reference)
+
+    def _check_inputs(self) -> Verdict | None:
         for argument, view, initial in zip(
             self._arguments, self._views, self._initial, strict=True
         ):
-            if argument.role == "input" and initial is not None and _differ(view, initial):
+            if argument.role == "input" and initial is not None and differ(view, initial):
                 return Verdict(None, None, f"it overwrote its input {argument.name}")
+        return None
+
+    def _check_outputs(self, reference: Reference) -> Verdict:
         return accuracy.worst_of(
             [
                 accuracy.compare(self._arguments[position], self._views[position], expected)
@@ -128,7 +135,7 @@ def _stored_type(argument: Argument) -> str:
     return "float32" if argument.dtype in ("float16", "bfloat16") else argument.dtype
 
 
-def _differ(left: Array, right: Array) -> bool:
+def differ(left: Array, right: Array) -> bool:
     """By their bits, so that a NaN equals itself."""
     bits = f"u{left.itemsize}"
     return not np.array_equal(left.reshape(-1).view(bits), right.reshape(-1).view(bits))

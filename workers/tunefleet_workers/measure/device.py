@@ -1,19 +1,23 @@
 """A device, as the measure worker drives it: faults and verdicts become results."""
 
+from dataclasses import replace
+
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
-from tunefleet.kernel import Tolerance
+from tunefleet.kernel import Library, Tolerance
 from tunefleet.limits import MODEL_COPIES
-from tunefleet_db.results import Measured
+from tunefleet.measurements import Measured
 from tunefleet_workers import faults
 from tunefleet_workers.measure import messages
 
 _OVERHEAD_LIMIT_S = 120.0
 """For making and comparing tensors, which does not count against a kernel's own time limit."""
+_SCRATCH_ALLOCATOR = b"TVMBackendAllocWorkspace"
 
 
 class Device:
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: Child, is_gpu: bool = False) -> None:
+        self.is_gpu = is_gpu
         self._child = child
         self._loaded: object = None
 
@@ -21,14 +25,22 @@ class Device:
         return key is not None and key == self._loaded
 
     def load(self, setup: messages.Setup, key: object = None) -> None:
-        """Start a fresh runner, so that nothing is left over from another task."""
+        """A CPU gets a fresh runner. A GPU's is kept, as a CUDA context takes long to make."""
         self._loaded = key
+        if not self.is_gpu:
+            self.restart()
+        setup = replace(setup, on_gpu=self.is_gpu)
         self._child.set_up_with(messages.SET_UP, setup, _OVERHEAD_LIMIT_S)
         # The tensors, their initial values, a float64 copy and the reference.
         self._child.extra_memory_bytes = 12 * setup.signature.nbytes
 
     def restart(self) -> None:
         self._child.close()
+
+    def forget_scratch(self, binary: Library) -> None:
+        """In a used process, TVM's scratch memory may still hold another kernel's right answers."""
+        if not self.is_gpu or _SCRATCH_ALLOCATOR in binary.content:
+            self.restart()
 
     def measure(self, trial_id: int, request: messages.TrialRequest) -> Measured:
         try:
@@ -59,7 +71,7 @@ class Device:
         )
 
     def check_model(self, request: messages.ModelCheck) -> messages.ModelReply:
-        self._loaded = None
+        self._loaded, request = None, replace(request, on_gpu=self.is_gpu)
         self._child.forget_setup()
         size = len(request.library) + len(request.onnx) + len(request.inputs)
         with self._child.with_room(MODEL_COPIES * size):

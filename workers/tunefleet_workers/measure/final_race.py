@@ -4,7 +4,7 @@ import statistics
 from dataclasses import replace
 
 from tunefleet.child.protocol import Fault
-from tunefleet_db.results import Measured, Placing
+from tunefleet.measurements import Measured, Placing
 from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import RaceRequest, TrialRequest
@@ -23,8 +23,7 @@ def run_race(
 ) -> list[Placing]:
     checked = []
     for trial_id, request in finalists.items():
-        # In a used process, TVM's scratch memory may still hold another kernel's right answers.
-        device.restart()
+        device.forget_scratch(request.binary)
         checked.append(device.measure(trial_id, replace(request, timed=False)))
     verified = [result for result in checked if result.outcome == "ok"]
     placings = [Placing(result) for result in checked if result.outcome != "ok"]

@@ -8,7 +8,8 @@ from tunefleet.errors import TunefleetError
 from tunefleet_db import fleet
 from tunefleet_db.engine import Database, DatabaseDown
 from tunefleet_workers.lease import Unfit
-from tunefleet_workers.measure.messages import CHECK_HEALTH
+from tunefleet_workers.measure.device import Device
+from tunefleet_workers.measure.messages import CHECK_GPU_HEALTH, CHECK_HEALTH
 from tunefleet_workers.standby import Standby
 
 _CHECK_LIMIT_S = 60
@@ -19,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 class Health:
-    def __init__(self, child: Child, database: Database, worker_id: str, standby: Standby) -> None:
+    def __init__(
+        self, child: Child, device: Device, database: Database, worker_id: str, standby: Standby
+    ) -> None:
+        self._device = device
         self._child = child
         self._database = database
         self._worker_id = worker_id
@@ -52,9 +56,13 @@ class Health:
         return True
 
     def _check(self) -> str | None:
+        if self._device.is_gpu:
+            # In exclusive mode, a GPU admits one process.
+            self._device.restart()
         try:
             with self._child:
-                self._child.run(CHECK_HEALTH, None, _CHECK_LIMIT_S)
+                step = CHECK_GPU_HEALTH if self._device.is_gpu else CHECK_HEALTH
+                self._child.run(step, None, _CHECK_LIMIT_S)
         except (Fault, TunefleetError) as error:
             self._failures += 1
             return f"its health check fails: {error}"

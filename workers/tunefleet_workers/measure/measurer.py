@@ -13,6 +13,7 @@ from tunefleet import logs
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Fault
 from tunefleet.errors import TunefleetError
+from tunefleet.measurements import Measured
 from tunefleet.queues import BatchKind, BatchMessage
 from tunefleet.settings import Settings
 from tunefleet_db import batches, blobs, job_models, results, trials
@@ -24,6 +25,7 @@ from tunefleet_workers.measure import baseline, final_race
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.health import Health
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply, Setup, TrialRequest
+from tunefleet_workers.measure.runners import runner_options
 from tunefleet_workers.standby import Standby
 
 _WRITE_INTERVAL_S = 1.0
@@ -49,13 +51,14 @@ class Measurer:
         device_id: int,
         cores: tuple[int, ...],
         standby: Standby,
+        is_gpu: bool = False,
     ) -> None:
-        options = ChildOptions(settings.run_memory_mb << 20, settings.lock_dir, "exclusive", cores)
+        options = runner_options(settings.run_memory_mb, settings.lock_dir, cores, is_gpu)
         child = new_child(options)
-        self._device = Device(child)
+        self._device = Device(child, is_gpu)
         self._device_id = device_id
         self._database = Database(settings.database, unattended=True)
-        self._health = Health(new_child(options), self._database, worker_id, standby)
+        self._health = Health(new_child(options), self._device, self._database, worker_id, standby)
         self._leaser = Leaser(
             self._database, worker_id, "measure", settings.lease_s, [child], standby
         )
@@ -75,12 +78,12 @@ class Measurer:
             self._health.require()
             raise
 
-    def _before_storing(self, measured: Iterable[results.Measured]) -> None:
+    def _before_storing(self, measured: Iterable[Measured]) -> None:
         if any(result.outcome != "ok" for result in measured):
             self._health.require()
 
     def _trials(self, lease: Lease) -> str:
-        finished: list[results.Measured] = []
+        finished: list[Measured] = []
         while requests := self._fetch(lease).requests:
             measured = self._measure_for_a_while(requests)
             self._before_storing(measured)
@@ -93,7 +96,7 @@ class Measurer:
         logs.add(trials=[result.trial_id for result in finished])
         return _summarise(finished)
 
-    def _measure_for_a_while(self, requests: dict[int, TrialRequest]) -> list[results.Measured]:
+    def _measure_for_a_while(self, requests: dict[int, TrialRequest]) -> list[Measured]:
         measured, deadline = [], time.monotonic() + _WRITE_INTERVAL_S
         best_ratio = min(request.best_ratio for request in requests.values())
         for trial_id, request in requests.items():
@@ -186,7 +189,7 @@ class Measurer:
             return _Work(requests, None, None)
 
 
-def _summarise(finished: list[results.Measured]) -> str:
+def _summarise(finished: list[Measured]) -> str:
     outcomes = Counter(result.outcome for result in finished)
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
     times = [result.latency_s for result in finished if result.outcome == "ok" and result.latency_s]

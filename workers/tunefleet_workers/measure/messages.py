@@ -17,6 +17,7 @@ class Setup:
     samples: bytes | None
     reference: bytes | None
     anchor: Library | None = None
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class ReferenceRequest:
     binary: Library
     widened: bool
     limit_s: float
+    entry: str = "main"
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class ModelCheck:
     atol: float
     limit_s: float
     """For one run."""
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,8 @@ class ModelReply:
     mismatch: str | None
     relative_error: float = 0.0
     latency_s: float = 0.0
-    onnxruntime_latency_s: float = 0.0
+    onnxruntime_latency_s: float | None = None
+    """None on a GPU, where a time from the CPU would be no comparison."""
 
 
 SET_UP = Step[Setup, None](_RUNNER, "set_up")
@@ -94,4 +98,5 @@ RUN_TRIAL = Step[TrialRequest, TrialReply](_RUNNER, "run_trial")
 COMPUTE_REFERENCE = Step[ReferenceRequest, bytes](_RUNNER, "compute_reference")
 RACE = Step[RaceRequest, RaceReply](_RUNNER, "race")
 CHECK_MODEL = Step[ModelCheck, ModelReply]("tunefleet_workers.measure.model_runner", "check_model")
+CHECK_GPU_HEALTH = Step[None, None]("tunefleet_workers.measure.gpu.probe", "check_health")
 CHECK_HEALTH = Step[None, None]("tunefleet_workers.measure.probe", "check_health")

@@ -17,11 +17,13 @@ from tunefleet.compiler.models.preparation import bind_inputs
 from tunefleet.kernel import Tolerance, paired_ratio
 from tunefleet.tensors import Array
 from tunefleet_workers.measure import timing
+from tunefleet_workers.measure.gpu.cuda_runtime import runtime
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _BUDGET_S = 10.0
 _RUNS_A_TURN = 5
+_GPU_RUNS = 51
 _TURN_S = 0.25
 _IDLE_CHECK_S = 0.01
 _IDLE_CHECKS = 50
@@ -34,8 +36,9 @@ def check_model(request: ModelCheck) -> ModelReply:
     samples = tensors.read_samples(request.inputs, "inputs").values()
     feed = {argument.name: x for argument, x in zip(request.arguments, samples, strict=True)}
     session = _session(request, cores)
-    main = VirtualMachine(timing.load_library(request.library), tvm.cpu())["main"]
-    arguments = [tvm.runtime.tensor(sample) for sample in samples]
+    device = runtime().device if request.on_gpu else tvm.cpu()
+    main = VirtualMachine(timing.load_library(request.library), device)["main"]
+    arguments = [tvm.runtime.tensor(sample, device) for sample in samples]
 
     with time_limit(request.limit_s):
         # The second run finds the first one's values in whatever a kernel forgot to write.
@@ -50,6 +53,8 @@ def check_model(request: ModelCheck) -> ModelReply:
             if mismatch:
                 return ModelReply(f"its output {number} differs from onnxruntime's: {mismatch}")
             errors.append(error)
+    if request.on_gpu:
+        return ModelReply(None, max(errors), _time_on_gpu(lambda: main(*arguments)))
     ours_s, theirs_s = _race(lambda: main(*arguments), lambda: session.run(None, feed))
     return ModelReply(None, max(errors), ours_s, theirs_s)
 
@@ -98,6 +103,13 @@ def _arrays(result: Any) -> list[Array]:
     if isinstance(result, np.ndarray | tvm.runtime.ShapeTuple | int):
         return [np.asarray(result)]
     return [array for part in result for array in _arrays(part)]
+
+
+def _time_on_gpu(run: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < (_GPU_RUNS if sum(times) < _BUDGET_S else _FEWEST_ROUNDS):
+        times.append(runtime().time(run))
+    return statistics.median(times)
 
 
 def _race(ours: Callable[[], object], theirs: Callable[[], object]) -> tuple[float, float]:

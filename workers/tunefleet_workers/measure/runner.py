@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from tunefleet.child.serve import time_limit
 from tunefleet.kernel import Library, paired_ratio
 from tunefleet_workers.measure import accuracy, timing
 from tunefleet_workers.measure.buffers import Buffers, Recipe, Reference
+from tunefleet_workers.measure.gpu.kernels import GpuBuffers, GpuKernel
 from tunefleet_workers.measure.messages import (
     RaceReply,
     RaceRequest,
@@ -47,8 +49,8 @@ class _Bench:
     fastest_s: float = math.inf
     """Stands in for the anchor while a task has none."""
 
-    def load(self, binary: Library) -> timing.Kernel:
-        return timing.Kernel(binary, self.buffers)
+    def load(self, binary: Library, buffers: Buffers | None = None) -> timing.Kernel:
+        return (GpuKernel if self.setup.on_gpu else timing.Kernel)(binary, buffers or self.buffers)
 
 
 _setup: Setup
@@ -58,22 +60,32 @@ _bench: _Bench
 def set_up(setup: Setup) -> None:
     global _setup, _bench
     _setup = setup
-    timing.start_thread_pool()
+    # The last task's tensors go first, as a GPU may not have room for both.
+    with suppress(NameError):
+        del _bench
+    if not setup.on_gpu:
+        timing.start_thread_pool()
     if setup.reference is not None:
         reference = Reference.from_bytes(setup.reference)
-        _bench = _Bench(setup, reference, Buffers(setup, reference.recipe))
+        _bench = _Bench(setup, reference, _new_buffers(reference.recipe))
         if setup.anchor is not None:
             _bench.anchor = _bench.load(setup.anchor)
             _bench.anchor.run()
 
 
+def _new_buffers(recipe: Recipe) -> Buffers:
+    return (GpuBuffers if _setup.on_gpu else Buffers)(_setup, recipe)
+
+
 def compute_reference(request: ReferenceRequest) -> bytes:
     """Find inputs on which the function gives numbers: NaN would match anything unwritten."""
+    if _setup.on_gpu:
+        timing.start_thread_pool()
     best, best_share = None, 0.0
     for recipe in _RECIPES:
         buffers = Buffers(_setup, recipe, request.widened)
         with time_limit(request.limit_s):
-            timing.Kernel(request.binary, buffers).run()
+            timing.Kernel(request.binary, buffers, request.entry).run()
         reference = Reference(recipe, buffers.outputs())
         share = min(float(np.mean(~np.isnan(output))) for output in reference.outputs.values())
         if share > best_share:
@@ -143,11 +155,11 @@ def race(request: RaceRequest) -> RaceReply:
     binaries = [*request.binaries, *([setup.anchor] if setup.anchor else [])]
     heats = _HEATS if setup.signature.nbytes <= _LARGEST_TO_COPY else 1
     # All at once, or the allocator would hand out the same pages again.
-    placements = [Buffers(setup, _bench.reference.recipe) for _ in range(heats - 1)]
+    placements = [_new_buffers(_bench.reference.recipe) for _ in range(heats - 1)]
     samples: list[list[float]] = [[] for _ in binaries]
     started = time.monotonic()
     for heat, buffers in enumerate([_bench.buffers, *placements], start=1):
-        kernels = [timing.Kernel(b, buffers) for b in binaries]
+        kernels = [_bench.load(binary, buffers) for binary in binaries]
         for kernel in kernels:
             kernel.run()
             kernel.sample(_RACE_SAMPLE_S)

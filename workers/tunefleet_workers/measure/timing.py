@@ -55,12 +55,12 @@ def _preemptions() -> int:
 class Kernel:
     """If the library packs constants, that is done once, here, and `main_packed` is timed."""
 
-    def __init__(self, binary: Library, buffers: Buffers) -> None:
+    def __init__(self, binary: Library, buffers: Buffers, entry: str = "main") -> None:
         self._module = load_library(binary.content)
         packed = [tvm.runtime.empty(tensor.shape, tensor.dtype) for tensor in binary.packed]
         if packed:
             self._module[PACK_ENTRY](*buffers.constants, *packed)
-        self._entry = PACKED_ENTRY if packed else "main"
+        self._entry = PACKED_ENTRY if packed else entry
         self._function = self._module[self._entry]
         self._tensors = [*buffers.tensors, *packed]
         self._buffers = buffers
@@ -101,6 +101,7 @@ class Kernel:
         if self._cold or self.latest_s > _LONG_RUN_S:
             return self.run()
         count = min(math.ceil(at_least_s / self.latest_s), _MAX_RUNS)
-        timer = self._module.time_evaluator(self._entry, tvm.cpu(), number=count, repeat=1)
+        device = self._buffers.device
+        timer = self._module.time_evaluator(self._entry, device, number=count, repeat=1)
         self.latest_s = max(float(timer(*self._tensors).mean), 1e-10)
         return self.latest_s

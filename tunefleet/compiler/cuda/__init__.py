@@ -1,0 +1,1 @@
+"""Building for CUDA, which needs no GPU."""

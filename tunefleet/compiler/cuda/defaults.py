@@ -1,0 +1,61 @@
+"""The schedule that a function has on a GPU before it is tuned: dlight's."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+
+from tunefleet.compiler import traces
+from tunefleet.compiler.cuda import intrinsics
+from tunefleet.compiler.ir import find_all
+
+_TOO_LITTLE_SHARED_MEMORY = "sm_75"
+"""For dlight's one tensor-core tiling."""
+
+
+def is_bound(function: tirx.PrimFunc) -> bool:
+    """Whether it already says which threads run it."""
+    loops, attributes = (find_all(function.body, kind) for kind in (tirx.For, tirx.AttrStmt))
+    return any(loop.thread_binding is not None for loop in loops) or any(
+        attribute.attr_key == "thread_extent" for attribute in attributes
+    )
+
+
+def default_schedule(module: tvm.IRModule, target: dict[str, Any]) -> s_tir.Schedule:
+    """From the first of dlight's rules that gives something which lowers."""
+    if is_bound(module["main"]):
+        return s_tir.Schedule(module)
+    for schedule in _proposals(module["main"], target):
+        with suppress(Exception):
+            _lower(schedule.mod, tvm.target.Target(target))
+            return schedule
+    raise ValueError(
+        "dlight has no GPU schedule for it; put each loop body in a T.sblock, "
+        "or bind its loops to threads"
+    )
+
+
+def _proposals(function: tirx.PrimFunc, given: dict[str, Any]) -> Iterator[s_tir.Schedule]:
+    # dlight cannot read `sm_90a`, and would leave its tensor cores idle.
+    target = tvm.target.Target(given | {"arch": given["arch"].removesuffix("a")})
+    if given["arch"] == _TOO_LITTLE_SHARED_MEMORY:
+        function = function.with_attr("dlight.do_not_tensorize", True)
+    traces.skip_intrinsics_import()
+    intrinsics.prepare()
+    gpu = dlight.gpu
+    # In the order of TVM's own CUDA pipeline.
+    for rule in (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback):
+        try:
+            schedule = rule().apply(function, target, False)
+        except Exception:
+            continue
+        if schedule is not None:
+            yield schedule
+
+
+def _lower(module: tvm.IRModule, target: tvm.target.Target) -> None:
+    pipeline, _, _ = tirx.get_tir_pipeline("default")
+    pipeline(tirx.transform.BindTarget(target)(module))

@@ -1,0 +1,1 @@
+"""The parts of the runner that only a GPU needs."""
