@@ -33,8 +33,8 @@ class BuildMessage(BatchMessage):
     """By trial."""
 
 
-def build_queue(architecture: str) -> str:
-    return f"build.{architecture}"
+def build_queue(toolchain: str) -> str:
+    return f"build.{toolchain}"
 
 
 def measure_queue(device_class: str) -> str:

@@ -48,6 +48,8 @@ class Launch(BaseModel):
     """The scheduler leaves older jobs alone."""
     cores: tuple[int, ...] = ()
     gpu: HostGpu | None = None
+    needs_cuda: bool = False
+    """A build worker then stops if it has no CUDA compiler."""
     device_class: str | None = None
     watched: bool = True
     """Whether a worker reports its tasks for Flower."""

@@ -38,6 +38,7 @@ class Settings(BaseSettings):
     cores: str | None = None
     build_children: int | None = Field(None, ge=1)
     search_children: int | None = Field(None, ge=1)
+    cuda_compiler: Literal["auto", "nvrtc", "nvcc", "none"] = "auto"
     build_memory_mb: int = Field(4096, ge=1)
     run_memory_mb: int = Field(4096, ge=1)
     max_jobs: int = Field(1000, ge=1)
@@ -57,7 +58,7 @@ class Settings(BaseSettings):
     def _upper_case(cls, level: str) -> str:
         return level.strip().upper()
 
-    @field_validator("log_format", mode="before")
+    @field_validator("log_format", "cuda_compiler", mode="before")
     @classmethod
     def _lower_case(cls, name: str | None) -> str | None:
         return name and name.strip().lower()

@@ -109,6 +109,8 @@ class DeviceView(BaseModel):
     host: str
     cores: list[int]
     target: dict[str, Any]
+    multiprocessors: int | None = None
+    """Of a GPU."""
     state: Literal["idle", "busy", "faulty", "offline"]
     fault: str | None = None
     last_seen_at: datetime

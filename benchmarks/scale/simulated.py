@@ -32,6 +32,7 @@ from tunefleet_scheduler.proposer import Found
 from tunefleet_scheduler.search.messages import Proposal
 from tunefleet_workers import consumer
 from tunefleet_workers.build.builder import Builder
+from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.measure import messages
 from tunefleet_workers.measure.measurer import Measurer
 
@@ -93,7 +94,7 @@ def _build(settings: Settings, step_s: float, epoch: float, slots: int, children
     launch, linkers = service.Launch(), {HARDWARE.architecture: CLASS}
     worker = consumer.new_worker(launch, "build", list(map(queues.build_queue, linkers)), slots)
     sleeper = partial(Sleeper, step_s, epoch)
-    builder = partial(Builder, settings, sleeper, worker.id, children, linkers)
+    builder = partial(Builder, settings, sleeper, worker.id, children, Toolchains(linkers))
     consumer.consume(settings, launch, worker, f"build.{CLASS}", builder)
 
 

@@ -21,9 +21,9 @@ def register_device(
 ) -> Device:
     known = session.get(DeviceClass, class_name, with_for_update={"key_share": True})
     if known is None:
-        session.add(DeviceClass(name=class_name, kind="cpu", described=hardware))
+        session.add(DeviceClass(name=class_name, kind=hardware.kind, described=hardware))
         session.flush()
-    elif known.kind != "cpu":
+    elif known.kind != hardware.kind:
         raise BadInput(f"class '{class_name}' is for {known.kind} devices; give another --class")
     elif known.described is None:
         known.described = hardware
@@ -31,6 +31,11 @@ def register_device(
         raise BadInput(
             f"class '{class_name}' is for {known.hardware.target}, but this device is "
             f"{hardware.target}; give it another --class"
+        )
+    elif hardware.gpu and known.hardware.cores != hardware.cores:
+        raise BadInput(
+            f"class '{class_name}' is for GPUs with {known.hardware.cores} multiprocessors, but "
+            f"this one has {hardware.cores}; give it another --class"
         )
     identity = {"host": host, "name": name, "class_name": class_name}
     device = session.scalar(select(Device).filter_by(**identity)) or Device(**identity, cores=cores)
@@ -72,7 +77,8 @@ def resolve_class(session: Session, wanted: str) -> DeviceClass:
         listed = ", ".join(match.name for match in matches)
         raise BadInput(f"device '{wanted}' could mean several classes; choose from {listed}")
     if not names:
-        remedy = "start one with `tunefleet worker measure --device cpu`"
+        device = "cuda:0" if wanted.startswith("cuda") else "cpu"
+        remedy = f"start one with `tunefleet worker measure --device {device}`"
     elif wanted in DEVICE_KINDS:
         remedy = f"start a measure worker on one, or choose from {', '.join(names)}"
     else:
@@ -84,6 +90,8 @@ def _without_target(wanted: str) -> str:
     """Reads TVM's name for a CPU. A target's options cannot be honoured, so they are refused."""
     if re.match(r"(llvm|cuda|c) +-|nvidia/|\{", wanted):
         raise BadInput(f"device '{wanted}' is a TVM target; {NO_TARGETS}")
+    if wanted.startswith("cuda:"):
+        raise BadInput(f"a job names a class and not one GPU; for '{wanted}', write 'cuda'")
     return "cpu" if wanted == "llvm" else wanted
 
 

@@ -34,7 +34,9 @@ def add_export(session: Session, model: Model) -> None:
     session.add(Batch(link=next(iter(model.links.values())), kind="export", size=1))
 
 
-def build_request(session: Session, model: Model, linker: str | None) -> steps.ModelBuild:
+def build_request(
+    session: Session, model: Model, linker: str | None, cuda: steps.CudaBuild | None = None
+) -> steps.ModelBuild:
     recipe, links = model.recipe, model.links
     if recipe is None:
         raise batches.LeaseLost
@@ -49,7 +51,7 @@ def build_request(session: Session, model: Model, linker: str | None) -> steps.M
         for task in [links[name].task]
     }
     choice = steps.ModelChoice(blobs.get(session, model.module_blob), model.plan, recipe.choices)
-    return steps.ModelBuild(choice, kernels, target, linker)
+    return steps.ModelBuild(choice, kernels, target, linker, cuda)
 
 
 def record_library(session: Session, batch: Batch, library: bytes) -> None:

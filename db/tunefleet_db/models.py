@@ -145,7 +145,7 @@ class Worker(Row):
     id: Mapped[str] = mapped_column(primary_key=True)
     stage: Mapped[Stage] = mapped_column(Text)
     queues: Mapped[list[str]] = mapped_column(JSON)
-    """A build worker has one for each architecture that it can link."""
+    """A build worker has one for each toolchain that it has."""
     slots: Mapped[int]
     """How many batches it works on at once."""
     host: Mapped[str]

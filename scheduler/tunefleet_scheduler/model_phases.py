@@ -67,10 +67,11 @@ def untried(model: Model) -> list[Link]:
 def advance(session: Session, model: Model) -> bool:
     """For a job whose links have all ended. True once the model has too."""
     if model.state == "tuning":
-        if model.job.links[0].task.device_class.described is None:
+        if (hardware := model.job.links[0].task.device_class.described) is None:
             return False
         model.recipe, model.state = draft_recipe(session, model), "starting"
-        if not untried(model):
+        # On a GPU, a kernel without trials gets dlight's schedule as it is built.
+        if hardware.gpu or not untried(model):
             job_models.add_export(session, model)
     elif model.state == "failed":
         job_models.drop_library(session, model)

@@ -40,11 +40,11 @@ class Snapshot:
         return trials.with_anchors(self.session, [batch.link.task_id for batch in self.batches])
 
     def can_run(self, link: Link) -> bool:
-        # In this order, as a class that has never had a device has no architecture either.
+        # In this order, as a class that has never had a device has no toolchain either.
         return all(self.slots[queue_of(link, stage)] for stage in ("measure", "build"))
 
 
 def queue_of(link: Link, stage: Stage) -> str:
     if stage == "build":
-        return queues.build_queue(link.task.device_class.hardware.architecture)
+        return queues.build_queue(link.task.device_class.hardware.toolchain)
     return queues.measure_queue(link.task.class_name)

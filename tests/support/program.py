@@ -29,7 +29,8 @@ class Site:
         self.home, self.temporary = folder / "home", folder / "tmp"
         self.temporary.mkdir()
         self.environment = os.environ | {"TMPDIR": str(self.temporary)}
-        for name, value in {"home": self.home, **settings}.items():
+        # Trying a CUDA compiler would slow every cluster's start.
+        for name, value in {"home": self.home, "cuda_compiler": "none", **settings}.items():
             self.environment[f"TUNEFLEET_{name.upper()}"] = str(value)
 
     def run(self, *arguments, status=0, **environment):

@@ -87,10 +87,12 @@ def describe_job(job: JobView) -> RenderableType:
 def _model_lines(job: JobView) -> Iterator[str]:
     if unused := sum(task.calls == 0 for task in job.tasks):
         yield f"The model does not call {unused} other implementations; --json lists them."
-    if (model := job.model) and model.latency_s and model.onnxruntime_latency_s:
+    if (model := job.model) and model.latency_s:
+        rival_s = model.onnxruntime_latency_s
+        against = f", against onnxruntime's {duration(rival_s)}" if rival_s else ""
         yield (
-            f"Model: {duration(model.latency_s)} end to end, against onnxruntime's "
-            f"{duration(model.onnxruntime_latency_s)}; relative error {model.relative_error:.1e}"
+            f"Model: {duration(model.latency_s)} end to end{against}; "
+            f"relative error {model.relative_error:.1e}"
         )
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from typing import Annotated, NoReturn
 
 import typer
@@ -13,7 +14,9 @@ from tunefleet import processes
 from tunefleet.cli.options import AsJson, Server
 from tunefleet.connection import Connection
 from tunefleet.errors import BadInput
+from tunefleet.gpus import HostGpu
 from tunefleet.kernel import DEVICE_KINDS, check_class_name
+from tunefleet.local import devices as own_devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import Home
 from tunefleet.service import Launch, Service
@@ -48,7 +51,13 @@ def up(
     port: Port = None,
     database: DatabaseUrl = None,
     broker: BrokerUrl = None,
-    devices: Annotated[str, typer.Option(help="cpu, or none to leave it to other hosts.")] = "cpu",
+    devices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="cpu,cuda:0",
+            help="`cuda` is every GPU, and `none` leaves it to other hosts. Default: all.",
+        ),
+    ] = None,
     cores: Annotated[
         str | None,
         typer.Option(metavar="0-7", help="The CPU device's cores. Builds then keep to the others."),
@@ -63,8 +72,8 @@ def up(
         host=host, port=port, flower_port=flower_port, database_url=database, broker_url=broker
     )
     _require_linux()
-    kinds = {name.strip().lower() for name in devices.split(",")} - {"none"}
-    measured = [_cpu_cores(kind, cores or settings.cores) for kind in kinds]
+    settings.cores = cores or settings.cores
+    measured = own_devices.for_cluster(settings, devices, partial(print, file=sys.stderr))
     if build_workers > 1 and settings.build_children is None:
         settings.build_children = max(1, machine.build_child_count() // build_workers)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -130,7 +139,7 @@ def doctor(
     as_json: AsJson = False,
     server: Server = None,
 ) -> None:
-    """Check TVM, the compiler, the database, the broker and the devices, and say what to mend."""
+    """Check TVM, the compilers, the database, the broker and the devices, and say what to mend."""
     settings = _settings(database, broker, server=server or context.obj)
     _become(Service.DOCTOR, Launch(as_json=as_json), settings)
 
@@ -153,20 +162,22 @@ def build(
 
 @worker_commands.command()
 def measure(
-    device: Annotated[str, typer.Option(help="The kind of device: cpu.")] = "cpu",
+    device: Annotated[str, typer.Option(help="cpu, or a GPU: cuda:N or cuda:UUID.")] = "cpu",
     cores: Cores = None,
     device_class: Annotated[
-        str | None, typer.Option("--class", metavar="NAME", help="Default: cpu-<model>-<N>c.")
+        str | None,
+        typer.Option("--class", metavar="NAME", help="Default: cpu-<model>-<N>c or cuda-<model>."),
     ] = None,
     database: DatabaseUrl = None,
     broker: BrokerUrl = None,
 ) -> None:
     """Verify and time candidates on one device."""
     settings = _settings(database, broker)
-    launch = Launch(
-        cores=_cpu_cores(device, cores or settings.cores),
-        device_class=device_class and check_class_name(device_class),
-    )
+    launch = Launch(device_class=device_class and check_class_name(device_class))
+    if isinstance(owned := own_devices.only(device, cores or settings.cores), HostGpu):
+        launch.gpu, launch.cores = owned, machine.parse_cores(cores) if cores else ()
+    else:
+        launch.cores = owned
     _become(Service.MEASURE, launch, settings)
 
 
@@ -185,12 +196,6 @@ def _declaration(text: str) -> tuple[str, str]:
     if kind not in DEVICE_KINDS or not name:
         raise BadInput(f"--declare '{text}' cannot be read; write cpu:CLASS or cuda:CLASS")
     return check_class_name(name), kind
-
-
-def _cpu_cores(device: str, cores: str | None) -> tuple[int, ...]:
-    if device.strip().lower() != "cpu":
-        raise BadInput(f"device '{device}' is not supported; workers measure on 'cpu' only")
-    return machine.device_cores(cores)
 
 
 def _require_linux() -> None:

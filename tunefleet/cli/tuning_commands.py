@@ -23,6 +23,8 @@ from tunefleet.cli.options import (
 )
 from tunefleet.connection import Connection
 from tunefleet.errors import Conflict, TunefleetError, Unreachable
+from tunefleet.gpus import HostGpu
+from tunefleet.local import devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import ClusterBusy
 from tunefleet.settings import Settings
@@ -45,7 +47,7 @@ def _tune_or_submit(
             "IR JSON or a job file.",
         ),
     ],
-    device: Annotated[str | None, typer.Option(help="cpu, or a device class's name.")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or a device class's name.")] = None,
     trials: Annotated[
         int | None, typer.Option(help="At most this many trials. Default: 256 a task.")
     ] = None,
@@ -102,8 +104,10 @@ def _tune(
     settings: Settings, submission: job_files.Submission, out: Path | None, as_json: bool
 ) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _server_or_own_cluster(settings) as (connection, cluster):
-        if cluster is not None and submission.spec.device.lower() in ("cpu", "llvm"):
+    with _server_or_own_cluster(settings, submission.spec.device) as (connection, cluster):
+        if cluster is not None and isinstance(gpu := cluster.devices[0], HostGpu):
+            submission.spec.device = gpu.hardware.class_name
+        elif cluster is not None and submission.spec.device.lower() in ("cpu", "llvm"):
             submission.spec.device = _own_device_class(connection, settings)
         job, interrupted = _send(connection, submission), False
         try:
@@ -127,7 +131,9 @@ def _tune(
 
 
 @contextmanager
-def _server_or_own_cluster(settings: Settings) -> Iterator[tuple[Connection, LocalCluster | None]]:
+def _server_or_own_cluster(
+    settings: Settings, device: str
+) -> Iterator[tuple[Connection, LocalCluster | None]]:
     own = settings.model_copy(update={"host": "127.0.0.1", "port": 0})
     while True:
         with find_server(settings) as connection:
@@ -135,10 +141,13 @@ def _server_or_own_cluster(settings: Settings) -> Iterator[tuple[Connection, Loc
                 yield connection, None
                 return
         # Elsewhere, the cluster itself says what to do.
-        cores = host.device_cores(settings.cores) if sys.platform == "linux" else ()
+        measured = devices.for_job(settings, device) if sys.platform == "linux" else []
+        if not any(isinstance(each, HostGpu) for each in measured):
+            # Trying a compiler would hold up the start.
+            own.cuda_compiler = "none"
         with ExitStack() as stack:
             try:
-                cluster = stack.enter_context(LocalCluster(own, [cores], temporary=True))
+                cluster = stack.enter_context(LocalCluster(own, measured, temporary=True))
             except ClusterBusy:
                 continue
             running = cluster.running

@@ -19,6 +19,8 @@ from tunefleet import processes, service
 from tunefleet.child.nursery import Nursery
 from tunefleet.connection import Connection
 from tunefleet.errors import BadInput, TunefleetError, Unreachable
+from tunefleet.gpus import HostGpu
+from tunefleet.local.devices import Device
 from tunefleet.local.home import Home, Running, listen
 from tunefleet.service import Launch, Service
 from tunefleet.settings import FLOWER_PORT, Settings
@@ -68,7 +70,7 @@ class LocalCluster:
     def __init__(
         self,
         settings: Settings,
-        devices: Sequence[tuple[int, ...]],
+        devices: Sequence[Device],
         build_workers: int = 1,
         temporary: bool = False,
     ) -> None:
@@ -78,7 +80,7 @@ class LocalCluster:
             )
         self.home = Home(settings)
         self._settings = settings
-        self._devices = devices
+        self.devices = devices
         self._build_workers = build_workers
         self._temporary = temporary
         self._members: list[_Member] = []
@@ -154,8 +156,14 @@ class LocalCluster:
             shared["watched"] = flower is not None
             return _Member(of, Launch.model_validate(shared | options))
 
-        workers = [member(Service.MEASURE, cores=cores) for cores in self._devices]
-        workers += [member(Service.BUILD) for _ in range(self._build_workers)]
+        on_gpus = [member(Service.MEASURE, gpu=d) for d in self.devices if isinstance(d, HostGpu)]
+        workers = [member(Service.MEASURE, cores=d) for d in self.devices if isinstance(d, tuple)]
+        # Beside `up`, another host may have the compiler.
+        needs_cuda = self._temporary and bool(on_gpus)
+        workers += on_gpus
+        workers += [
+            member(Service.BUILD, needs_cuda=needs_cuda) for _ in range(self._build_workers)
+        ]
         # The database's clock stamps jobs, and SQLite's rounds to the millisecond.
         since = datetime.now(UTC) - timedelta(milliseconds=2) if self._temporary else None
         self._members = [

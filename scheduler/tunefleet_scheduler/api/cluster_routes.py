@@ -39,6 +39,7 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
         def view(device: Device) -> DeviceView:
             faults = {w.id: fault for w, fault in live.items() if w.device_id == device.id}
             fit = {worker_id for worker_id, fault in faults.items() if fault is None}
+            hardware = device.device_class.hardware
             return DeviceView(
                 id=str(device.id),
                 name=device.name,
@@ -46,7 +47,8 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
                 kind=device.device_class.kind,
                 host=device.host,
                 cores=device.cores,
-                target=device.device_class.hardware.target,
+                target=hardware.target,
+                multiprocessors=hardware.cores if hardware.gpu else None,
                 state="busy"
                 if fit & busy
                 else "idle"

@@ -1,6 +1,6 @@
 """Builds one batch at a time, spreading its traces over supervised children."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -11,7 +11,7 @@ from typing import Any
 from tunefleet import logs, steps
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Fault, Step
-from tunefleet.kernel import EMPTY_TRACE, Library
+from tunefleet.kernel import Library
 from tunefleet.limits import MODEL_COPIES
 from tunefleet.queues import BuildMessage
 from tunefleet.settings import Settings
@@ -19,6 +19,7 @@ from tunefleet_db import job_models, jobs, results
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Model, Task
 from tunefleet_workers import faults
+from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.standby import Standby
 
@@ -32,10 +33,10 @@ class Builder:
         new_child: Callable[[ChildOptions], Child],
         worker_id: str,
         child_count: int,
-        linkers: Mapping[str, str],
+        toolchains: Toolchains,
         standby: Standby,
     ) -> None:
-        self._linkers = linkers
+        self._toolchains = toolchains
         options = ChildOptions(settings.build_memory_mb << 20, settings.lock_dir, turn="shared")
         children = [new_child(options) for _ in range(child_count)]
         self._idle: SimpleQueue[Child] = SimpleQueue()
@@ -57,7 +58,7 @@ class Builder:
         kernel, limit_s = self._terms(message.job, message.task)
         with self._database.read() as session:
             model = session.get_one(Model, message.job)
-            request = job_models.build_request(session, model, kernel.linker)
+            request = job_models.build_request(session, model, kernel.linker, kernel.cuda)
             limit_s *= len(model.links) + 1
         try:
             room = MODEL_COPIES * len(request.choice.module_json)
@@ -94,13 +95,8 @@ class Builder:
         """All of a build but its trace, and its time limit. Neither changes during a job."""
         with self._database.read() as session:
             task = session.get_one(Task, task_id)
-            hardware = task.device_class.hardware
-            request = steps.BuildRequest(
-                task.workload.module_json,
-                hardware.target,
-                EMPTY_TRACE,
-                task.conditions.constants,
-                self._linkers[hardware.architecture],
+            request = self._toolchains.request(
+                task.device_class.hardware, task.workload.module_json, task.conditions.constants
             )
             return request, jobs.find(session, job_id).build_timeout_s
 

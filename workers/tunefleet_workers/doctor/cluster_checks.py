@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunefleet import linkers, queues
+from tunefleet import gpus, linkers, queues
 from tunefleet.connection import Connection
 from tunefleet.errors import TunefleetError
 from tunefleet.settings import Settings
@@ -80,10 +80,16 @@ def _device_class(known: DeviceClass, slots: Counter[str]) -> Finding:
         return warning(
             "devices",
             f"{known.name} has no live worker, so its jobs wait; on such a device, "
-            f"run `tunefleet worker measure --class {known.name}`",
+            f"run `tunefleet worker measure --device {known.kind} --class {known.name}`",
         )
-    architecture = known.hardware.architecture
-    if not slots[queues.build_queue(architecture)]:
+    architecture, toolchain = known.hardware.architecture, known.hardware.toolchain
+    if known.hardware.gpu and not slots[queues.build_queue(toolchain)]:
+        return failed(
+            "devices",
+            f"no build worker has a CUDA compiler and links for {architecture}, as {known.name} "
+            f"needs; {gpus.INSTALL_ADVICE}, then `tunefleet worker build`",
+        )
+    if not slots[queues.build_queue(toolchain)]:
         return failed(
             "devices",
             f"no build worker links for {known.name}, which is {architecture}; run "

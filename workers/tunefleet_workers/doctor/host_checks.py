@@ -7,10 +7,14 @@ import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 
-from tunefleet import host, linkers, processes
+from tunefleet import gpus, host, linkers, processes
 from tunefleet.child.core_lock import CoreLock
-from tunefleet.errors import BadInput
+from tunefleet.child.handle import Child
+from tunefleet.child.nursery import Nursery
+from tunefleet.child.protocol import ChildOptions
+from tunefleet.errors import BadInput, TunefleetError
 from tunefleet.settings import Settings
+from tunefleet_workers.build import toolchains
 from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
 
 _TVM_PACKAGES = ("apache-tvm", "apache-tvm-ffi")
@@ -36,6 +40,30 @@ def check_host(settings: Settings) -> Iterator[Finding]:
     else:
         yield ok("compiler", ", ".join(f"{name} links for {kind}" for kind, name in found.items()))
     yield _cores(settings)
+    if gpus.has_driver():
+        yield _gpus()
+    if settings.cuda_compiler != "none":
+        yield from _cuda_compiler(settings)
+
+
+def _gpus() -> Finding:
+    try:
+        return ok("gpus", gpus.listing(gpus.find_gpus()))
+    except gpus.NoGpu as error:
+        return warning("gpus", str(error))
+
+
+def _cuda_compiler(settings: Settings) -> Iterator[Finding]:
+    """Nothing, on a host that has nothing to do with CUDA."""
+    wanted = settings.cuda_compiler
+    if wanted == "auto" and not (gpus.has_driver() or toolchains.installed_cuda_compilers()):
+        return
+    options = ChildOptions(settings.build_memory_mb << 20, settings.lock_dir)
+    try:
+        with Nursery([]) as nursery, Child(nursery.address, options) as child:
+            yield ok("cuda", f"{toolchains.working_cuda_compiler(child, wanted)} compiles a kernel")
+    except TunefleetError as error:
+        yield warning("cuda", str(error)) if wanted == "auto" else failed("cuda", error)
 
 
 def _tvm(fault: str | None) -> Finding:

@@ -53,7 +53,9 @@ class PointStage:
         if reducers > 1 and has_one_result:
             wanted = 8 * self.hardware.cores // ceil_div(self.outputs, width)
             most = min(wanted, self.length // (reducers * _FEWEST_STEPS_A_CHUNK))
-            chunks = chooser.choose("chunks", machine.powers_of_two(1, most))
+            # Only even chunks: with a short last one, TVM lets the threads race for the sum.
+            counts = {divisors(self.length, n)[-1] for n in machine.powers_of_two(1, most)}
+            chunks = chooser.choose("chunks", sorted(counts))
         return PointPlan(self, width, reducers, lanes, rows, chunks)
 
     @property
@@ -124,8 +126,7 @@ class PointPlan:
         steps, reducers = rewrite.fuse(schedule, reduction), self.reducers
         along = stage.reads_along_reduction
         if self.chunks > 1:
-            length = ceil_div(stage.length, self.chunks * reducers) * reducers
-            chunk, _ = schedule.split(steps, [None, length])
+            chunk, _ = schedule.split(steps, [self.chunks, None])
             partial = schedule.rfactor(chunk, 0)
             *partial_outputs, partial_steps = schedule.get_loops(partial)
             if partial_outputs[:-1]:
@@ -133,7 +134,7 @@ class PointPlan:
             order = [partial_outputs[-1], *partial_outputs[:-1]]
             self._together(schedule, order, partial_steps, reducers, along)
             *outputs, steps = schedule.get_loops(handle)
-            reducers, along = min(reducers, self.chunks), stage.outputs == 1
+            reducers, along = min(reducers, machine.covering(self.chunks)), stage.outputs == 1
         workers = self._together(schedule, outputs, steps, reducers, along)
         if stage.epilogue is not None:
             schedule.set_scope(handle, 0, "local")

@@ -84,6 +84,24 @@ class TensorCorePlan:
         """TVM has intrinsics for either layout of the right operand only."""
         return DEPTH, self.work.operands[1].along
 
+    @property
+    def _staged_bytes(self) -> list[int]:
+        tile, copies = self.tiling.tile, 1 + self.tiling.pipelined
+        return [
+            2 * copies * tile[own] * tile[DEPTH] // tile[along] * (tile[along] + _ROW_PADDING)
+            for own, along in zip((ROWS, COLUMNS), self._layouts, strict=True)
+        ]
+
+    @property
+    def _stride(self) -> int:
+        """Of the sums in shared memory, which must not fit into one operand's buffer.
+
+        TVM would reuse that buffer, and then refuse it for its type.
+        """
+        row_bytes = self.rows.tile * self.work.block.writes[0].item_size
+        least = max(self.columns.tile, max(self._staged_bytes) // row_bytes)
+        return ceil_div(least, _FRAGMENT) * _FRAGMENT + _ROW_PADDING
+
     def describe(self) -> tuple[float, dict[str, float]]:
         cycles, features = self.tiling.describe(self.work, self._kernel())
         features |= {"row_fragments": self.rows.fragments}
@@ -101,9 +119,8 @@ class TensorCorePlan:
         busy += warps * tiling.copy_instructions(work, self._layouts) / machine.SCHEDULERS
         in_flight = tile_bytes // (4 * tiling.threads) if tiling.pipelined else 0
         wait = machine.MEMORY_LATENCY - (min(busy, machine.MEMORY_LATENCY) * tiling.pipelined)
-        right_rows = columns.tile if self._layouts[1] == DEPTH else depth
-        staged = (tile_bytes + 2 * _ROW_PADDING * (rows.tile + right_rows)) * (1 + tiling.pipelined)
-        stored = rows.tile * (columns.tile + _ROW_PADDING) * work.block.writes[0].item_size
+        item_size = work.block.writes[0].item_size
+        stored = rows.tile * columns.tile * item_size
         return machine.Kernel(
             work.hardware,
             blocks=tiling.blocks(work),
@@ -114,7 +131,7 @@ class TensorCorePlan:
             loaded_bytes=steps * tile_bytes,
             distinct_bytes=threads.distinct_bytes([*work.block.reads, *work.block.writes]),
             # TVM lets the sums take the operands' place.
-            dynamic_shared_bytes=max(staged, stored),
+            dynamic_shared_bytes=max(sum(self._staged_bytes), rows.tile * self._stride * item_size),
         )
 
     def apply(self, schedule: s_tir.Schedule) -> None:
@@ -152,14 +169,14 @@ class TensorCorePlan:
             schedule.compute_at(load, part, preserve_unit_loops=True)
             _tensorize(schedule, load, names[f"load_{letter}"])
         store = schedule.cache_write(product.handle, 0, _SCOPE)
-        schedule.storage_align(product.handle, 0, -2, _FRAGMENT, _ROW_PADDING)
         unload = schedule.cache_write(product.handle, 0, "wmma.accumulator")
         for block in (unload, store):
             schedule.reverse_compute_at(block, warp, preserve_unit_loops=True)
         self._spread_store(schedule, store)
         clear = schedule.decompose_reduction(product.handle, step)
         product.finish(step)
-        _tensorize(schedule, unload, names["store"])
+        unload = _tensorize(schedule, unload, names["store"])
+        schedule.storage_align(unload, 0, -2, self._stride + 1, self._stride)
         schedule.tensorize(schedule.get_loops(clear)[-2], names["init"])
         schedule.tensorize(elements[0], names["compute"])
 
@@ -172,10 +189,12 @@ class TensorCorePlan:
         threads.vectorize(schedule, lanes)
 
 
-def _tensorize(schedule: s_tir.Schedule, block: Any, name: str) -> None:
+def _tensorize(schedule: s_tir.Schedule, block: Any, name: str) -> Any:
     rows, columns = (
         schedule.split(loop, [None, _FRAGMENT]) for loop in schedule.get_loops(block)[-2:]
     )
     schedule.reorder(rows[0], columns[0], rows[1], columns[1])
     threads.unroll(schedule, rows[0], columns[0])
-    schedule.tensorize(rows[1], name)
+    fragment = schedule.blockize(rows[1])
+    schedule.tensorize(fragment, name)
+    return fragment
