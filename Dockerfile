@@ -14,10 +14,13 @@ RUN python3 -m compileall -q -x '/(tests?|site-packages|dist-packages)/' \
 ENV PATH=/opt/tunefleet/bin:$PATH
 
 # Dependencies first, so that a change to the source does not install them again.
+# EXTRAS=cuda adds what building for a GPU and measuring on one need.
+ARG EXTRAS=
 COPY pyproject.toml constraints.txt /usr/src/tunefleet/
 RUN cd /usr/src/tunefleet \
- && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-      > requirements.txt \
+ && python -c 'import sys, tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+      print(*project["dependencies"], *(each for extra in sys.argv[1:] for each in project["optional-dependencies"][extra]), sep="\n")' \
+      ${EXTRAS} > requirements.txt \
  && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt hatchling
 COPY . /usr/src/tunefleet/
 RUN pip install --no-cache-dir --no-deps --no-build-isolation /usr/src/tunefleet

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-compose test-kubernetes test-pytorch chaos lint bench bench-models bench-scale
+.PHONY: setup demo test test-compose test-kubernetes test-pytorch chaos lint bench bench-gpu bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -26,9 +26,12 @@ test-kubernetes: setup
 	tests/install-services kubernetes
 	$(BIN)/pytest tests/deployment/check_kubernetes.py
 
-test-pytorch: setup
+.venv-torch/.installed: constraints.txt
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/pip install --quiet --constraint constraints.txt torch onnxscript
+	touch $@
+
+test-pytorch: setup .venv-torch/.installed
 	$(BIN)/pytest tests/acceptance/check_pytorch.py
 
 chaos: setup
@@ -46,6 +49,9 @@ lint: setup
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+bench-gpu: .venv/.bench .venv-torch/.installed
+	$(BIN)/python -m benchmarks.gpu $(BENCH_ARGS)
 
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.models $(BENCH_ARGS)

@@ -138,7 +138,7 @@ services:
     <<: *cuda-service
     build:
       context: .
-      args: {BASE: "nvidia/cuda:13.0.0-devel-ubuntu24.04", PACKAGES: python3-venv}
+      args: {EXTRAS: cuda}
     pull_policy: build
     command: [tunefleet, worker, build]
 

@@ -9,8 +9,6 @@ from benchmarks.runs import OurRun, Run
 from tunefleet import host
 from tunefleet.compiler.targets import describe_cpu
 
-_START_AND_EXPORT_S = 5.5
-_RACE_SHARE, _LONGEST_RACE_S = 0.12, 6.0
 _COLD_TRIALS = 128
 _CLOSE_ENOUGH = 1.05
 
@@ -46,7 +44,7 @@ def compare(name: str, folder: Path, reuse_stock: bool) -> Row:
     wall_limits["two_minutes"] = min(120, stock["stock"].wall_s)
     import_tvm_s = runs.time_to_import_tvm()
     ours = {
-        label: runs.run_ours(script, folder / label, "--seconds", _search_seconds(limit))
+        label: runs.run_ours(script, folder / label, "--seconds", runs.search_seconds(limit))
         for label, limit in wall_limits.items()
     }
 
@@ -64,12 +62,6 @@ def compare(name: str, folder: Path, reuse_stock: bool) -> Row:
         samples_s=interleave.interleave(operator, contenders),
         transfer=_transfer(name, folder, ours["two_minutes"]) if name in suite.NEIGHBOURS else None,
     )
-
-
-def _search_seconds(wall_s: float) -> float:
-    """`--seconds` bounds neither start-up, the final race nor the export."""
-    available_s = wall_s - _START_AND_EXPORT_S
-    return available_s - min(_RACE_SHARE * available_s, _LONGEST_RACE_S)
 
 
 def _stock(script: Path, folder: Path, variant: str, reuse: bool) -> Run:

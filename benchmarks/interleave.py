@@ -28,11 +28,17 @@ def interleave(
     operator: str, contenders: Mapping[str, Sequence[str]], module: str = "benchmarks.contender"
 ) -> dict[str, list[float]]:
     """Each contender's time in each round. `contenders` holds arguments for the module."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    start = [sys.executable, "-m", module, operator]
+    return interleave_commands({name: [*start, *rest] for name, rest in contenders.items()})
+
+
+def interleave_commands(
+    commands: Mapping[str, Sequence[str]], tolerance: float = 1e-6
+) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {name: [] for name in commands}
     with ExitStack() as stack:
         processes, agreed = {}, None
-        for name, arguments in contenders.items():
-            command = [sys.executable, "-m", module, operator, *arguments]
+        for name, command in commands.items():
             process = processes[name] = stack.enter_context(
                 subprocess.Popen(
                     command,
@@ -47,7 +53,7 @@ def interleave(
             if result := _read(process).split()[1:]:
                 checksum, scale = map(float, result)
                 agreed = checksum if agreed is None else agreed
-                if not math.isclose(checksum, agreed, abs_tol=1e-6 * scale):
+                if not math.isclose(checksum, agreed, abs_tol=tolerance * scale):
                     raise RuntimeError(f"{name} computes another result: {checksum}, not {agreed}")
             process.send_signal(signal.SIGSTOP)
         rng = random.Random(0)

@@ -16,7 +16,10 @@ from benchmarks.interleave import environment
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Finalist, Link, Trial
 
+STOCK_TRIALS = 256
 _STOCK_POLL_S = 0.5
+_START_AND_EXPORT_S = 5.5
+_RACE_SHARE, _LONGEST_RACE_S = 0.12, 6.0
 
 
 class Run(BaseModel):
@@ -36,7 +39,9 @@ class OurRun(Run):
     """The traces that led at some time, by the number of trials spent then."""
 
 
-def run_stock(script: Path, target: dict[str, object], folder: Path, variant: str) -> Run:
+def run_stock(
+    script: Path, target: dict[str, object], folder: Path, variant: str, trials: int = STOCK_TRIALS
+) -> Run:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     command = [
@@ -47,6 +52,7 @@ def run_stock(script: Path, target: dict[str, object], folder: Path, variant: st
         json.dumps(target),
         folder,
         variant,
+        trials,
     ]
     records, started = folder / "database_tuning_record.json", time.monotonic()
     stored_at: list[float] = []
@@ -66,6 +72,12 @@ def run_stock(script: Path, target: dict[str, object], folder: Path, variant: st
     wall_s = time.monotonic() - started
     times = [statistics.mean(json.loads(line)[1][1]) for line in records.read_text().splitlines()]
     return Run(folder=folder, wall_s=wall_s, progress=list(zip(stored_at, times, strict=True)))
+
+
+def search_seconds(wall_s: float) -> float:
+    """`--seconds` bounds neither start-up, the final race nor the export."""
+    available_s = max(wall_s - _START_AND_EXPORT_S, 1)
+    return available_s - min(_RACE_SHARE * available_s, _LONGEST_RACE_S)
 
 
 def run_ours(script: Path, folder: Path, *budget: object, beside: OurRun | None = None) -> OurRun:

@@ -1,4 +1,7 @@
-"""Tunes one script with stock MetaSchedule: python -m benchmarks.stock SCRIPT TARGET DIR [lean]"""
+"""Tunes one script with stock MetaSchedule.
+
+python -m benchmarks.stock SCRIPT TARGET DIR stock|lean TRIALS
+"""
 
 import json
 import sys
@@ -8,12 +11,11 @@ from typing import Any
 import tvm
 from tvm.s_tir import meta_schedule
 
-TRIALS = 256
 _BUILD_LIMIT_S = 90
 """On a slow machine the builder's import alone passes stock's 30 s, and every build fails."""
 
 
-def main(script: str, target: str, folder: str, variant: str = "default") -> None:
+def main(script: str, target: str, folder: str, variant: str, trials: str) -> None:
     def build_without_intrinsics(module: Any, target: Any, _: Any) -> Any:
         """Stock's `default_build`, less the import that each new build process pays for."""
         import tvm
@@ -26,7 +28,7 @@ def main(script: str, target: str, folder: str, variant: str = "default") -> Non
     )
     function = tvm.script.from_source(Path(script).read_text())
     meta_schedule.tune_tir(
-        function, tvm.target.Target(json.loads(target)), folder, TRIALS, builder=builder
+        function, tvm.target.Target(json.loads(target)), folder, int(trials), builder=builder
     )
 
 

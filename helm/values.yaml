@@ -63,10 +63,10 @@ measurePools:
     memory: 4Gi
     nodeSelector: {}
     tolerations: []
+  # For a GPU pool, build the image with EXTRAS=cuda.
   # - name: h100
   #   kind: cuda
   #   deviceClass: cuda-h100
-  #   image: registry.example.com/tunefleet:cuda
   #   replicas: 0
   #   cores: 2
   #   memory: 16Gi

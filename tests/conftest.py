@@ -12,6 +12,7 @@ for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
 
 from tests.support import servers  # noqa: E402
 from tests.support.program import Site  # noqa: E402
+from tunefleet import gpus  # noqa: E402
 from tunefleet.child.nursery import Nursery  # noqa: E402
 from tunefleet_db import schema  # noqa: E402
 from tunefleet_db.engine import Database  # noqa: E402
@@ -25,7 +26,16 @@ def pytest_collection_modifyitems(items):
     """Two lanes. The acceptance tests share a cluster, and leave a core idle much of the time."""
     for item in items:
         lane = "acceptance" if item.path.parent.name == "acceptance" else "others"
-        item.add_marker(pytest.mark.xdist_group(lane))
+        # A GPU takes one test at a time.
+        item.add_marker(pytest.mark.xdist_group("acceptance" if "gpu" in item.keywords else lane))
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    try:
+        return gpus.find_gpus()[0]
+    except gpus.NoGpu as error:
+        pytest.skip(f"needs a GPU: {error}")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from tunefleet.errors import BadInput
+
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _PROBE_LIMIT_S = 60
 
@@ -29,6 +31,12 @@ def find_linkers() -> dict[str, str]:
             if architecture not in found and _links_for(name) == architecture:
                 found[architecture] = name
     return found
+
+
+def require_linkers() -> dict[str, str]:
+    if found := find_linkers():
+        return found
+    raise BadInput("linking kernels needs a C++ compiler that works; install g++, or set CXX")
 
 
 def install_advice(architecture: str) -> str:

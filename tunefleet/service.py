@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from enum import Enum
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -32,6 +33,14 @@ class Service(Enum):
     MIGRATE = "tunefleet_db"
     FLOWER = "tunefleet_scheduler.monitor"
     DOCTOR = "tunefleet_workers.doctor"
+    PACK_CHECK = "tunefleet_workers.self_check.packing"
+
+
+class PackOrder(BaseModel):
+    path: Path
+    capabilities: list[int]
+    operators: list[str]
+    candidates: int
 
 
 class Launch(BaseModel):
@@ -57,6 +66,7 @@ class Launch(BaseModel):
     """The kind of each class that a migration announces ahead of its workers."""
     wait_s: float = 0
     as_json: bool = False
+    pack: PackOrder | None = None
 
     def arguments(self, service: Service) -> tuple[str, str]:
         return service.value, self.model_dump_json(exclude_defaults=True)

@@ -2,8 +2,16 @@
 
 import os
 import random
+import re
+import shutil
+import subprocess
+import tempfile
 from contextlib import ExitStack
 from unittest import mock
+
+import pytest
+import tvm
+from cuda import pathfinder
 
 from tests.support import emulated_gpu, kernels
 from tunefleet import gpus
@@ -22,10 +30,33 @@ from tunefleet_workers.measure.runners import runner_options, runtime_nursery
 H100 = gpus.describe_hardware(*emulated_gpu.H100)
 A100 = gpus.describe_hardware(*emulated_gpu.A100)
 
+needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="nvcc is not installed")
+
+
+def disassemble(library):
+    """Of the first cubin in a library, where TVM has put its size before it."""
+    start = library.content.index(b"\x7fELF", 1)
+    size = int.from_bytes(library.content[start - 8 : start], "little")
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(library.content[start : start + size])
+        cubin.flush()
+        tool = pathfinder.find_nvidia_binary_utility("nvdisasm")
+        return subprocess.check_output([tool, cubin.name], text=True)
+
+
+def architecture_of(library):
+    return re.search(r"\.target\s+(\w+)", disassemble(library))[1]
+
 
 def request_for(function, trace=EMPTY_TRACE, compiler="nvrtc", hardware=H100):
     cuda = CudaBuild(compiler, hardware.gpu.shared_bytes)
     return BuildRequest(function.module_json, hardware.target, trace, cuda=cuda)
+
+
+def source_of(function, trace, hardware=H100):
+    module = traces.replay(kernels.module_of(function), trace).mod
+    with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
+        return tvm.tirx.build(module, target=hardware.target).imports[0].inspect_source("cuda")
 
 
 def random_traces(function, count, hardware=H100, seed=0, **kept):
@@ -51,14 +82,12 @@ class GpuBench(ExitStack):
 
     def __init__(self, folder, gpu=None):
         super().__init__()
-        environment, self.sources = {}, []
+        environment = {}
         if gpu is None:
             emulated = emulated_gpu.EmulatedGpus(folder)
             gpu = gpus.HostGpu(index=0, uuid=emulated_gpu.uuid_of(0), hardware=H100)
-            environment, self.sources = (
-                emulated.environment,
-                self.enter_context(emulated.compiling()),
-            )
+            environment = emulated.environment
+            self.enter_context(emulated.compiling())
         with mock.patch.dict(os.environ, environment):
             nursery = self.enter_context(runtime_nursery(gpu))
         self.hardware = gpu.hardware
@@ -74,7 +103,9 @@ class GpuBench(ExitStack):
         self.baseline = baseline.establish(self.device, setup, 0, *libraries, 60)
         return self.baseline
 
-    def measure(self, trace=EMPTY_TRACE, function=None, timed=False, limit_s=60):
-        request = request_for(function or self.function, trace, hardware=self.hardware)
-        library, tolerance = build.build_candidate(request), Tolerance(rtol=self.baseline.rtol)
-        return self.device.measure(1, TrialRequest(library, limit_s, tolerance, timed=timed))
+    def measure(self, trace=EMPTY_TRACE, timed=False):
+        library, rtol = self.build(self.function, trace), self.baseline.rtol
+        return self.device.measure(1, TrialRequest(library, 60, Tolerance(rtol=rtol), timed=timed))
+
+    def build(self, function, trace=EMPTY_TRACE):
+        return build.build_candidate(request_for(function, trace, hardware=self.hardware))

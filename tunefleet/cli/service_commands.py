@@ -1,10 +1,12 @@
 """Commands that run services: all of them with `up`, or one each."""
 
 import os
+import re
 import signal
 import sys
 import time
 from functools import partial
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -19,7 +21,7 @@ from tunefleet.kernel import DEVICE_KINDS, check_class_name
 from tunefleet.local import devices as own_devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import Home
-from tunefleet.service import Launch, Service
+from tunefleet.service import Launch, PackOrder, Service
 from tunefleet.settings import Settings, load_settings
 
 _CHECK_INTERVAL_S = 0.25
@@ -144,6 +146,37 @@ def doctor(
     _become(Service.DOCTOR, Launch(as_json=as_json), settings)
 
 
+@commands.command()
+def pack_check(
+    file: Annotated[Path, typer.Argument(help="The pack to write.")],
+    operators: Annotated[
+        list[str] | None, typer.Argument(metavar="[OPERATOR...]", help="More to verify and time.")
+    ] = None,
+    arch: Annotated[
+        str, typer.Option(help="The GPUs to build for, or `none`. The CPU is always included.")
+    ] = "sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_120",
+    candidates: Annotated[int, typer.Option(min=1, help="For each operator.")] = 2,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
+) -> None:
+    """Pack a self-check of under 64 MiB, for a GPU host with nothing but its driver.
+
+    There, `sh FILE` prints PASS or FAIL for each behaviour.
+    """
+    settings = _settings(None, None)
+    if file.is_dir() or (file.exists() and not overwrite):
+        raise BadInput(f"{file} exists; choose another name, or give --overwrite to replace a file")
+    if not os.access(file.parent, os.W_OK):
+        raise BadInput(f"{file} cannot be written; choose a folder that exists and is yours")
+    names = [name for name in arch.lower().replace(" ", "").split(",") if name not in ("", "none")]
+    order = PackOrder(
+        path=file,
+        capabilities=list(map(_capability, names)),
+        operators=operators or [],
+        candidates=candidates,
+    )
+    _become(Service.PACK_CHECK, Launch(pack=order), settings)
+
+
 @worker_commands.command()
 def build(
     children: Annotated[
@@ -196,6 +229,12 @@ def _declaration(text: str) -> tuple[str, str]:
     if kind not in DEVICE_KINDS or not name:
         raise BadInput(f"--declare '{text}' cannot be read; write cpu:CLASS or cuda:CLASS")
     return check_class_name(name), kind
+
+
+def _capability(name: str) -> int:
+    if found := re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", name):
+        return int(found[1] + found[2])
+    raise BadInput(f"--arch '{name}' cannot be read; write sm_90 for compute capability 9.0")
 
 
 def _require_linux() -> None:

@@ -104,7 +104,9 @@ def _waiting_for(session: Session, job: Job) -> str | None:
     if cause := _why_nobody_takes(queue_of(link, "measure"), workers):
         return f"a measure worker of class {link.task.class_name}; {cause}"
     if cause := _why_nobody_takes(queue_of(link, "build"), workers):
-        return f"a build worker for {link.task.device_class.hardware.toolchain}; {cause}"
+        hardware = link.task.device_class.hardware
+        needs = ", with a CUDA compiler" if hardware.gpu else ""
+        return f"a build worker for {hardware.architecture}{needs}; {cause}"
     if not cluster.has_scheduler(session):
         return "a scheduler; none is running"
     if ahead := jobs.ahead_of(session, job):

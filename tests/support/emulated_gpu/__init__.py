@@ -56,8 +56,8 @@ class EmulatedGpus:
 
     @contextmanager
     def compiling(self):
-        """Whatever this process builds for CUDA meanwhile can run. Yields the sources."""
-        real, sources = libraries.compile_cubin, []
+        """Whatever this process builds for CUDA meanwhile can run."""
+        real = libraries.compile_cubin
 
         def for_both(source, *arguments):
             cubin = real(source, *arguments)
@@ -65,11 +65,10 @@ class EmulatedGpus:
             (self.folder / f"{name}.cpp").write_text(_for_cpu(source))
             checks = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
             self._compile(f"{name}.cpp", "libcudart.so.13", f"-o{name}.so", *checks)
-            sources.append(source)
             return cubin
 
         with mock.patch.object(libraries, "compile_cubin", for_both):
-            yield sources
+            yield
 
     def _compile(self, *arguments):
         command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-I.", f"-I{HERE}", *arguments]

@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from tunefleet.compiler import traces
 from tunefleet.compiler.cuda import intrinsics
-from tunefleet.compiler.ir import find_all
+from tunefleet.compiler.ir import block_names, find_all
 
 _TOO_LITTLE_SHARED_MEMORY = "sm_75"
 """For dlight's one tensor-core tiling."""
@@ -54,6 +55,26 @@ def _proposals(function: tirx.PrimFunc, given: dict[str, Any]) -> Iterator[s_tir
             continue
         if schedule is not None:
             yield schedule
+    with suppress(Exception):
+        schedule = _without_in_place_reads(function)
+        found = gpu.Fallback().apply(schedule.mod["main"], target, False)
+        found.trace.apply_to_schedule(schedule, remove_postproc=False)
+        yield schedule
+
+
+def _without_in_place_reads(function: tirx.PrimFunc) -> s_tir.Schedule:
+    """TVM will not give threads to a block that reads its output, even element for element."""
+    schedule = s_tir.Schedule(function)
+    for name in block_names(schedule.mod):
+        block = schedule.get(handle := schedule.get_sblock(name))
+        own = [
+            position
+            for position, read in enumerate(block.reads)
+            if any(tvm_ffi.structural_equal(read, write) for write in block.writes)
+        ]
+        if own:
+            schedule.unsafe_hide_buffer_access(handle, "read", own)
+    return schedule
 
 
 def _lower(module: tvm.IRModule, target: tvm.target.Target) -> None:

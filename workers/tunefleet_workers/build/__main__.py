@@ -7,7 +7,6 @@ from functools import partial
 from tunefleet import host, linkers, queues, service
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions
-from tunefleet.errors import BadInput
 from tunefleet.settings import Settings
 from tunefleet.steps import CudaCompiler
 from tunefleet_db import schema
@@ -23,9 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def main(settings: Settings, launch: service.Launch) -> None:
-    found = linkers.find_linkers()
-    if not found:
-        raise BadInput("linking kernels needs a C++ compiler that works; install g++, or set CXX")
+    found = linkers.require_linkers()
     new_child = partial(Child, launch.nursery or "")
     with new_child(ChildOptions(settings.build_memory_mb << 20, settings.lock_dir)) as child:
         tools = toolchains.Toolchains(found, _cuda_compiler(settings, launch, child))

@@ -100,7 +100,7 @@ class Kernel:
         self._buffers.reset("inout")
         if self._cold or self.latest_s > _LONG_RUN_S:
             return self.run()
-        count = min(math.ceil(at_least_s / self.latest_s), _MAX_RUNS)
+        count = min(max(1, math.ceil(at_least_s / self.latest_s)), _MAX_RUNS)
         device = self._buffers.device
         timer = self._module.time_evaluator(self._entry, device, number=count, repeat=1)
         self.latest_s = max(float(timer(*self._tensors).mean), 1e-10)

@@ -1,0 +1,124 @@
+"""Writes a pack: a shell script, followed by an archive of all that it runs."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import tunefleet
+import tunefleet_workers
+from tunefleet import processes
+from tunefleet.errors import BadInput
+from tunefleet_workers.self_check import suite
+
+MAX_BYTES = 64 << 20
+
+_RUNNER_NEEDS = ("apache-tvm", "cuda-pathfinder", "ml_dtypes", "psutil", "pydantic-settings")
+_INVENTORY = "tunefleet_workers.self_check.inventory"
+_PYTHON = f"python{sysconfig.get_python_version()}"
+_SCRIPT = f"""#!/bin/sh
+# tunefleet's self-check. Run it with: sh THIS_FILE [--device cuda:N|cpu]
+set -eu
+pack=$(mktemp -d)
+trap 'rm -rf "$pack"' EXIT
+trap 'exit 130' INT TERM
+tail -n +$(($(grep -anm 1 '^exit$' "$0" | cut -d : -f 1) + 1)) "$0" | tar -xzf - -C "$pack"
+export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}$pack/lib"
+export PYTHONPATH="$pack/packages"
+unset PYTHONHOME
+# The pack's own Python needs a C library as new as that of the host which packed it.
+python=$pack/bin/{_PYTHON}
+"$python" -c 'import ctypes' 2> /dev/null || python=$(command -v {_PYTHON}) || {{
+    echo "FAIL  the pack's Python does not start here; install {_PYTHON}, or pack on an older host"
+    exit 1
+}}
+"$python" -P -m tunefleet_workers.self_check "$pack/suites" "$@"
+exit
+"""
+_NOT_AT_RUN_TIME = re.compile(
+    r"(^|/)(__pycache__|tests?|include|src|3rdparty|idlelib|ensurepip|(site|dist)-packages)/"
+    r"|(^|/)config-3|/libtvm_compiler\.|\.(a|pyi)$"
+)
+_ON_EVERY_HOST = re.compile(r"(ld-.*|lib(c|m|dl|rt|util|pthread|gcc_s|stdc\+\+|cuda))[-.]")
+
+Files = Iterator[tuple[str, Path]]
+"""Each with its name in the archive."""
+
+
+def write_pack(path: Path, suites: Mapping[str, suite.Suite]) -> int:
+    """Returns its size. An earlier file is replaced only by a whole pack."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        for name, kernels in suites.items():
+            suite.write(Path(scratch), name, kernels)
+        files = {f"suites/{file.name}": file for file in Path(scratch).iterdir()}
+        files |= _runtime(with_cuda=set(suites) != {suite.CPU})
+        with (packed := Path(scratch, "pack")).open("wb") as output:
+            output.write(_SCRIPT.encode())
+            with tarfile.open(
+                fileobj=output, mode="w:gz", compresslevel=6, dereference=True
+            ) as tar:
+                for name, file in sorted(files.items()):
+                    tar.add(file, name, filter=_anonymous)
+        if (size := packed.stat().st_size) >= MAX_BYTES:
+            raise BadInput(
+                f"the pack would take {size >> 20} MiB, and the limit is {MAX_BYTES >> 20}; "
+                "give fewer architectures, operators or candidates"
+            )
+        packed.chmod(0o755)
+        packed.replace(path)
+    return size
+
+
+def _runtime(with_cuda: bool) -> dict[str, Path]:
+    files = {f"bin/{_PYTHON}": Path(sys.executable).resolve()}
+    files.update(_tree(f"lib/{_PYTHON}", Path(sysconfig.get_path("stdlib"))))
+    for package in (tunefleet, tunefleet_workers):
+        files.update(_tree(f"packages/{package.__name__}", Path(package.__path__[0])))
+    for name in _RUNNER_NEEDS:
+        files.update(_distribution(name))
+    packed = {file.resolve() for file in files.values()}
+    command = processes.python_module(_INVENTORY, "cuda" if with_cuda else "cpu")
+    for library in map(Path, subprocess.check_output(command, text=True).splitlines()):
+        if library not in packed and not _ON_EVERY_HOST.match(library.name):
+            files.update(_under_each_name(library))
+    return files
+
+
+def _tree(prefix: str, folder: Path) -> Files:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not _NOT_AT_RUN_TIME.search(f"{name}/")]
+        for file in (Path(parent, name) for name in names):
+            if file.exists() and not _NOT_AT_RUN_TIME.search(file.name):
+                yield f"{prefix}/{file.relative_to(folder)}", file
+
+
+def _distribution(name: str) -> Files:
+    """With what it requires, and its metadata, by which TVM finds its libraries."""
+    distribution = importlib.metadata.distribution(name)
+    for file in distribution.files or ():
+        if file.parts[0] != ".." and not _NOT_AT_RUN_TIME.search(str(file)):
+            yield f"packages/{file}", Path(file.locate())
+    for requirement in distribution.requires or ():
+        if "extra" not in requirement:
+            # One that is missing is for another platform.
+            with suppress(importlib.metadata.PackageNotFoundError):
+                yield from _distribution(re.split(r"[^\w.-]", requirement)[0])
+
+
+def _under_each_name(library: Path) -> Files:
+    """It was asked for by a shorter name, which is a link to it."""
+    links = [file for file in library.parent.glob("*.so.*") if file.resolve() == library]
+    for file in links or [library]:
+        yield f"lib/{file.name}", library
+
+
+def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return member

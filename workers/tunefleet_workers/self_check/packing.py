@@ -1,0 +1,37 @@
+"""`tunefleet pack-check`."""
+
+from tunefleet import linkers, service
+from tunefleet.child.handle import Child
+from tunefleet.child.protocol import ChildOptions
+from tunefleet.errors import BadInput
+from tunefleet.settings import Settings
+from tunefleet_workers.build import toolchains
+from tunefleet_workers.self_check import archive, building, suite
+
+
+def main(settings: Settings, launch: service.Launch) -> None:
+    if (order := launch.pack) is None:
+        raise BadInput("run `tunefleet pack-check FILE`")
+    functions = building.parse_operators([*building.OPERATORS, *order.operators])
+    devices = {suite.name_for(each): building.any_gpu(each) for each in order.capabilities}
+    tools = toolchains.Toolchains(linkers.require_linkers())
+    if devices:
+        options = ChildOptions(settings.build_memory_mb << 20, settings.lock_dir)
+        wanted = "auto" if settings.cuda_compiler == "none" else settings.cuda_compiler
+        with Child(launch.nursery or "", options) as child:
+            tools = toolchains.Toolchains(
+                tools.linkers, toolchains.working_cuda_compiler(child, wanted)
+            )
+    suites = {}
+    for name, hardware in (devices | {suite.CPU: building.any_cpu()}).items():
+        print(f"Building for {name}...", flush=True)
+        try:
+            suites[name] = building.build_suite(hardware, tools, functions, order.candidates)
+        except RuntimeError as error:
+            raise BadInput(f"nothing can be built for {name}: {error}") from None
+    size = archive.write_pack(order.path, suites)
+    print(f"{order.path} takes {size / 2**20:.1f} MiB. On the other host: sh {order.path.name}")
+
+
+if __name__ == "__main__":
+    service.run_service(service.Service.PACK_CHECK, main, ["tunefleet.compiler.cuda.compilers"])

@@ -1,0 +1,38 @@
+"""The kernels that a pack holds for one kind of device."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunefleet.kernel import Library, Signature
+
+CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    signature: Signature
+    default: Library
+    reference: bytes
+    candidates: dict[str, Library]
+
+
+@dataclass(frozen=True)
+class Suite:
+    workloads: list[Case]
+    """Their candidates come from the search, and must all be right."""
+    misbehaving: Case
+    """Its candidates are named for what they do."""
+
+
+def name_for(capability: int) -> str:
+    return f"sm_{capability}"
+
+
+def write(folder: Path, name: str, suite: Suite) -> None:
+    (folder / f"{name}.pickle").write_bytes(pickle.dumps(suite))
+
+
+def read_all(folder: Path) -> dict[str, Suite]:
+    return {path.stem: pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.pickle"))}
