@@ -29,7 +29,7 @@ def main(kind: str, arrays_file: str, operator: str, params: str) -> None:
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cudnn.benchmark = True
     arrays = serving.read_arrays(arrays_file)
-    run = _kernel(operator, json.loads(params), [torch.from_numpy(x).to(kind) for x in arrays])
+    run = _kernel(operator, json.loads(params), [torch.tensor(x, device=kind) for x in arrays])
     wait = getattr(torch, kind).synchronize
     serving.serve(run, wait, lambda: run().cpu().numpy(), arrays[-1])
 
