@@ -1,7 +1,7 @@
 """A connection to the HTTP API."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
@@ -11,8 +11,19 @@ from pydantic import BaseModel
 from tunefleet import errors
 from tunefleet.access import TokenSpec
 from tunefleet.catalog import Operator
-from tunefleet.spec import JobSpec
-from tunefleet.views import DeviceView, JobView, NewToken, Pruned, TokenView, Upload, Withdrawal
+from tunefleet.job_files import Submission
+from tunefleet.spec import ImportSpec, JobSpec
+from tunefleet.views import (
+    DeviceView,
+    JobView,
+    NewToken,
+    Pruned,
+    RecordView,
+    TokenView,
+    Upload,
+    Withdrawal,
+    WorkloadView,
+)
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -72,6 +83,14 @@ class Connection:
         key = {"Idempotency-Key": uuid.uuid4().hex}
         return self._get(JobView, "POST", "/v1/jobs", json=body, headers=key)
 
+    def send(self, submission: Submission[JobSpec] | Submission[ImportSpec]) -> JobView:
+        for content in submission.uploads:
+            self.upload(content)
+        if isinstance(submission.spec, JobSpec):
+            return self.submit(submission.spec)
+        body = submission.spec.model_dump(mode="json", exclude_defaults=True)
+        return self._get(JobView, "POST", "/v1/imports", json=body)
+
     def job(self, job_id: str) -> JobView:
         return self._get(JobView, "GET", _job_path(job_id), timeout=_POLL_TIMEOUT_S)
 
@@ -95,6 +114,12 @@ class Connection:
     def jobs(self) -> Iterator[JobView]:
         return self._list(JobView, "/v1/jobs", 20)
 
+    def records(self, **filters: object) -> Iterator[RecordView]:
+        return self._list(RecordView, "/v1/records", 50, filters)
+
+    def workload(self, workload_id: str) -> WorkloadView:
+        return self._get(WorkloadView, "GET", f"/v1/workloads/{int(workload_id)}")
+
     def devices(self) -> Iterator[DeviceView]:
         return self._list(DeviceView, "/v1/devices")
 
@@ -110,8 +135,14 @@ class Connection:
     def revoke_token(self, name: str) -> None:
         self._request("DELETE", _path("token", name, "token list"))
 
-    def _list(self, model: type[_Model], path: str, page_size: int = 500) -> Iterator[_Model]:
-        query: dict[str, object] = {"limit": page_size}
+    def _list(
+        self,
+        model: type[_Model],
+        path: str,
+        page_size: int = 500,
+        filters: Mapping[str, object] = {},
+    ) -> Iterator[_Model]:
+        query = {"limit": page_size, **filters}
         while True:
             page = self._get(_AnyPage, "GET", path, params=query)
             yield from (model.model_validate(item) for item in page.items)

@@ -1,5 +1,6 @@
 """The element types that kernels may take, and how closely their results must agree."""
 
+import re
 from typing import NamedTuple
 
 
@@ -16,6 +17,8 @@ FLOATS = {
 }
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 SUPPORTED = (*FLOATS, *INTEGERS, "bool")
+CUSTOM = re.compile(r"custom\[(\w+)\](\d*)")
+"""A plugin's type: its name, and its width."""
 
 _ACCUMULATORS = {"float16": "float32", "bfloat16": "float32", "int8": "int32", "uint8": "int32"}
 _ALIASES = {
@@ -37,5 +40,14 @@ def wide(dtype: str) -> str:
 
 
 def item_size(dtype: str) -> int:
-    bits = "".join(character for character in dtype if character.isdigit())
+    bits = "".join(character for character in dtype.rpartition("]")[2] if character.isdigit())
     return max(1, int(bits or 8) // 8)
+
+
+def custom_name(dtype: str) -> str | None:
+    return match[1] if (match := CUSTOM.fullmatch(dtype)) else None
+
+
+def storage(dtype: str) -> str:
+    """The type of the tensors that a kernel takes."""
+    return f"uint{match[2]}" if (match := CUSTOM.fullmatch(dtype)) else dtype

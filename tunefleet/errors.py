@@ -16,6 +16,14 @@ class BadInput(TunefleetError):
     http_status = 422
 
 
+class PluginFailed(TunefleetError):
+    """A plugin cannot be run. It fails its job, and is not the worker's fault."""
+
+
+class JobFailed(TunefleetError):
+    pass
+
+
 class NotFound(BadInput):
     http_status = 404
 

@@ -4,18 +4,21 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from tunefleet import documents
+from tunefleet import documents, stock_files
 from tunefleet.errors import BadInput
-from tunefleet.spec import JobSpec, parse_job
+from tunefleet.plugins.files import PluginFile, from_source
+from tunefleet.spec import ImportSpec, JobSpec, parse, parse_job
 
 _SUFFIXES = (".py", ".json", ".yaml", ".yml", ".onnx")
 
+_Spec = TypeVar("_Spec", JobSpec, ImportSpec)
+
 
 @dataclass(frozen=True)
-class Submission:
-    spec: JobSpec
+class Submission(Generic[_Spec]):
+    spec: _Spec
     uploads: list[bytes]
     """The files whose ids the spec names."""
 
@@ -26,11 +29,14 @@ def assemble(
     dims: Sequence[str] = (),
     inputs: Path | None = None,
     shapes: Sequence[str] = (),
-) -> Submission:
+    plugins: Sequence[Path] = (),
+) -> Submission[JobSpec]:
     """`overrides` are job fields from flags; those that are None were not given."""
-    reader = _Reader()
+    reader = Reader()
     for argument in arguments:
         reader.read(argument, Path())
+    for path in plugins:
+        reader.add_plugin(read_plugin(path))
     bound = _pairs(dims, "--dim", "seq=1,128")
     upload = reader.upload(inputs) if inputs else None
     sizes = _pairs(shapes, "--shape", "input_ids=1x128")
@@ -42,11 +48,27 @@ def assemble(
                 workload[field] = {**workload[field], **flagged}
         if upload:
             workload["inputs"] = upload
-    given = {name: value for name, value in overrides.items() if value is not None}
-    for name in reader.disputed - given.keys():
-        raise BadInput(f"the job files disagree on '{name}'; set it in one, or with a flag")
-    spec = parse_job({**reader.fields, **given, "workloads": reader.workloads})
-    return Submission(spec, list(reader.uploads.values()))
+    return reader.submission(overrides)
+
+
+def assemble_import(
+    path: Path, fields: Mapping[str, object], plugins: Sequence[PluginFile] = ()
+) -> Submission[ImportSpec]:
+    reader, (workloads, records) = Reader(), map(_read_bytes, stock_files.find_files(path))
+    # Damage that shows without TVM is reported before anything is started or sent.
+    stock_files.read(workloads, records)
+    for plugin in plugins:
+        reader.add_plugin(plugin)
+    reader.fields = {
+        "workloads": reader.add_upload(workloads),
+        "records": reader.add_upload(records),
+    }
+    reader.fields["name"] = f"import of {path.absolute().name}"[:200]
+    return Submission(parse(ImportSpec, reader.fields_with(fields)), list(reader.uploads.values()))
+
+
+def read_plugin(path: Path) -> PluginFile:
+    return from_source(path.name, _read_bytes(path))
 
 
 def read_operator(text: str) -> dict[str, Any]:
@@ -58,12 +80,35 @@ def read_operator(text: str) -> dict[str, Any]:
     return {"op": name, "params": params, "dtype": dtype}
 
 
-class _Reader:
+class Reader:
     def __init__(self) -> None:
         self.workloads: list[dict[str, Any]] = []
         self.fields: dict[str, Any] = {}
         self.disputed: set[str] = set()
         self.uploads: dict[str, bytes] = {}
+        self.plugins: dict[str, str | None] = {}
+        """Each one's name, by its id."""
+
+    def submission(self, overrides: Mapping[str, object]) -> Submission[JobSpec]:
+        spec = parse_job({**self.fields_with(overrides), "workloads": self.workloads})
+        return Submission(spec, list(self.uploads.values()))
+
+    def fields_with(self, overrides: Mapping[str, object]) -> dict[str, Any]:
+        given = {name: value for name, value in overrides.items() if value is not None}
+        for name in self.disputed - given.keys():
+            raise BadInput(f"the job files disagree on '{name}'; set it in one, or with a flag")
+        if self.plugins:
+            given["plugins"] = list(self.plugins)
+            given["plugin_names"] = {key: name for key, name in self.plugins.items() if name}
+        return self.fields | given
+
+    def add_plugin(self, plugin: PluginFile) -> None:
+        self.plugins[self.add_upload(plugin.content)] = plugin.name
+
+    def add_upload(self, content: bytes) -> str:
+        key = hashlib.sha256(content).hexdigest()
+        self.uploads[key] = content
+        return key
 
     def read(self, argument: str, folder: Path, inside_job_file: bool = False) -> None:
         path = folder / Path(argument.strip()).expanduser()
@@ -99,9 +144,7 @@ class _Reader:
             from tunefleet.onnx_files import with_weights_inside
 
             content = with_weights_inside(content, path)
-        key = hashlib.sha256(content).hexdigest()
-        self.uploads[key] = content
-        return key
+        return self.add_upload(content)
 
     def _read_job(self, document: object, path: Path) -> None:
         if not isinstance(document, Mapping) or not isinstance(document.get("workloads"), list):
@@ -110,18 +153,28 @@ class _Reader:
                 "tvm.ir.save_json; this is neither"
             )
         for name, value in document.items():
-            if name != "workloads" and name in self.fields and self.fields[name] != value:
+            if (
+                name not in ("workloads", "plugins")
+                and name in self.fields
+                and self.fields[name] != value
+            ):
                 self.disputed.add(name)
         self.fields |= document
+        listed = document.get("plugins")
+        for entry in map(str, listed if isinstance(listed, list) else ()):
+            if (file := Path(entry.strip()).expanduser()).suffix:
+                self.add_plugin(read_plugin(path.parent / file))
+            else:
+                self.plugins.setdefault(entry, None)
         for entry in document["workloads"]:
             if isinstance(entry, str):
                 self.read(entry, path.parent, inside_job_file=True)
             elif isinstance(entry, Mapping):
-                self.workloads.append(self._with_files(dict(entry), path.parent))
+                self.workloads.append(self.with_files(dict(entry), path.parent))
             else:
                 raise BadInput(f"{path}: each workload is a string or a mapping, not {entry!r}")
 
-    def _with_files(self, workload: dict[str, Any], folder: Path) -> dict[str, Any]:
+    def with_files(self, workload: dict[str, Any], folder: Path) -> dict[str, Any]:
         """Put in the content of the files that the workload names."""
 
         def path_in(field: str, suffix: str) -> Path | None:

@@ -21,7 +21,7 @@ EMPTY_TRACE: TraceJson = [[], []]
 DEVICE_KINDS = ("cpu", "cuda")
 PACK_ENTRY, PACKED_ENTRY = "pack", "main_packed"
 WIDENED_ENTRY, SUBMITTED_ENTRY = "widened", "as_submitted"
-"""The entries of a GPU task's reference library, which runs on the CPU."""
+"""The entries of a reference library for a task whose default cannot stand in for it."""
 
 Outcome = Literal["ok", "build_error", "build_timeout", "run_error", "run_timeout", "wrong_result"]
 
@@ -39,6 +39,8 @@ class Argument(BaseModel, frozen=True):
     role: Literal["input", "output", "inout"]
     index_limit: int | None = None
     """Set where the function indexes another buffer with these values: that buffer's extent."""
+    tolerance: float | None = None
+    """Set for a plugin's type."""
 
     @property
     def size(self) -> int:
@@ -56,6 +58,10 @@ class Signature(BaseModel, frozen=True):
     @property
     def nbytes(self) -> int:
         return sum(argument.nbytes for argument in self.arguments)
+
+    @property
+    def shapes(self) -> str:
+        return ",".join("x".join(map(str, argument.shape)) for argument in self.arguments)
 
 
 class Library(NamedTuple):
@@ -78,6 +84,17 @@ class Conditions(BaseModel, frozen=True):
     flush_cache: bool = False
     cold_constants: bool = False
     """The constants are flushed from the caches before each run, as a large model's would be."""
+    generator: str | None = None
+    reference: str | None = None
+    """The names under which the plugins supply these two."""
+    params: dict[str, Any] = {}
+    """The operator's, for that reference."""
+    rival_of: int | None = None
+    """The workload that defines the right result, if this is another implementation of it."""
+
+    @property
+    def has_outside_reference(self) -> bool:
+        return self.reference is not None or self.rival_of is not None
 
 
 class Tolerance(BaseModel, frozen=True):

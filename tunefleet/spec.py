@@ -20,7 +20,7 @@ from pydantic import (
 from tunefleet import catalog
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernel import TraceJson
-from tunefleet.limits import MAX_NESTING, MAX_SECONDS, MAX_TASKS, MAX_TRIALS
+from tunefleet.limits import MAX_NESTING, MAX_PLUGINS, MAX_SECONDS, MAX_TASKS, MAX_TRIALS
 
 DEFAULT_TRIALS_PER_TASK = 256
 NO_TARGETS = (
@@ -64,6 +64,7 @@ Number = Annotated[_T, BeforeValidator(catalog.refuse_bool)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_printable), BeforeValidator(_as_text)]
 Source = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
 Seconds = Number[Annotated[float, Field(gt=0, le=MAX_SECONDS)]]
+Priority = Annotated[Number[int], Field(ge=-1_000_000, le=1_000_000)]
 Size = Annotated[Number[int], Field(ge=1, lt=2**31)]
 DimValues = Annotated[list[Size], Field(min_length=1), BeforeValidator(_listed)]
 Shape = Annotated[list[Size], Field(max_length=16), BeforeValidator(_sizes)]
@@ -109,6 +110,9 @@ class WorkloadSpec(Strict):
     )
     constants: list[Label] = Field([], description="Parameters that may be packed ahead of time.")
     traces: list[TraceJson] = Field([], description="Your own schedules, measured first.")
+    trials: Number[int] | None = Field(
+        None, ge=1, le=MAX_TRIALS, description="A ceiling for each of its tasks."
+    )
 
     @property
     def is_code(self) -> bool:
@@ -127,7 +131,7 @@ class WorkloadSpec(Strict):
     @classmethod
     def _traces_have_their_shape(cls, traces: list[TraceJson]) -> list[TraceJson]:
         for position, trace in enumerate(traces):
-            if not _is_trace(trace):
+            if not is_trace(trace):
                 raise ValueError(
                     f"trace {position} is not [instructions, decisions], as Trace.as_json gives it"
                 )
@@ -144,32 +148,60 @@ class WorkloadSpec(Strict):
             raise ValueError("a model takes no 'traces' or 'constants'; its weights are constant")
         if self.op is None and (self.params or self.dtype):
             raise ValueError("'params' and 'dtype' go only with 'op'; a script states its own")
-        if self.op is not None:
+        if self.op is not None and self.op.lower() in catalog.OPERATORS:
             call = catalog.resolve(self.op, self.params, self.dtype)
             self.op, self.dtype = call.name, call.dtype
             self.params = {name: call.params[name] for name in self.params}
         return self
 
 
-class JobSpec(Strict):
+class PluginFields(Strict):
+    plugins: list[Label] = Field([], max_length=MAX_PLUGINS, description="The ids of uploads.")
+    plugin_names: dict[Label, Label] = Field({}, description="By id. They name plugins in errors.")
+
+
+class JobSpec(PluginFields):
     workloads: list[WorkloadSpec] = Field(min_length=1, max_length=MAX_TASKS)
     device: Label = "cpu"
     trials: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS)
     seconds: Seconds | None = None
     seed: Number[int] = Field(0, ge=0, lt=2**63)
-    priority: Number[int] = Field(0, ge=-1_000_000, le=1_000_000)
+    priority: Priority = 0
     name: Label | None = None
     reuse: bool = True
     tolerance: ToleranceSpec | None = None
     build_timeout_s: Seconds = 30
     run_timeout_s: Seconds = 10
     flush_cache: bool = False
+    search: bool = Field(True, description="If false, only the workloads' traces are measured.")
+    batch_size: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="A ceiling.")
+
+    @property
+    def is_code(self) -> bool:
+        return bool(self.plugins) or any(workload.is_code for workload in self.workloads)
+
+    @model_validator(mode="after")
+    def _operators_are_known(self) -> Self:
+        """With plugins, only running them can tell."""
+        for workload in () if self.plugins else self.workloads:
+            if workload.op is not None:
+                catalog.find_operator(workload.op)
+        return self
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
         if sum(workload.onnx is not None for workload in self.workloads) > 1:
             raise ValueError("a job gives one model.so; send each model in a job of its own")
         return self
+
+
+class ImportSpec(PluginFields):
+    workloads: Label = Field(description="The id of an uploaded database_workload.json.")
+    records: Label = Field(description="The id of an uploaded database_tuning_record.json.")
+    device: Label | None = Field(None, description="By default, the kind that the records are for.")
+    best: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="For each workload.")
+    name: Label = "import"
+    priority: Priority = 0
 
 
 def parse_job(data: object) -> JobSpec:
@@ -215,7 +247,7 @@ def _nesting(data: object) -> int:
     return depth
 
 
-def _is_trace(trace: TraceJson) -> bool:
+def is_trace(trace: TraceJson) -> bool:
     if len(trace) != 2 or not all(isinstance(part, list) for part in trace):
         return False
     try:

@@ -33,7 +33,10 @@ class ParsedFunction:
     calls: int = 1
     """How often its model or Relax module calls it."""
     rivals: str | None = None
-    """Only for a model's kernels: equal for the implementations of one operator."""
+    """Equal for the implementations of one operator. Outside a model, the first is trusted."""
+    generator: str | None = None
+    reference: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,13 @@ class Parsed:
     functions: list[ParsedFunction]
     sample_names: list[str]
     model: ParsedModel | None = None
+
+
+@dataclass(frozen=True)
+class JobContents:
+    has_model: bool
+    names_used: set[str]
+    """Of the inputs and references that the plugins supply."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +104,8 @@ class BuildRequest:
     """By default, this host's own compiler."""
     cuda: CudaBuild | None = None
     """Needed for a CUDA target."""
+    is_rivals: bool = False
+    """For a reference: the module is another implementation's than the task's own."""
 
 
 @dataclass(frozen=True)
@@ -122,10 +134,29 @@ class Records:
     timed_traces: list[tuple[TraceJson, float]]
 
 
+@dataclass(frozen=True)
+class ImportRequest:
+    workloads: bytes
+    records: bytes
+    device_kind: str | None
+    best: int | None
+
+
+@dataclass(frozen=True)
+class Imported:
+    device_kind: str
+    workloads: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+READ_DATABASE = Step[ImportRequest, Imported]("tunefleet.compiler.imports", "read_database")
 PARSE = Step[ParseRequest, Parsed]("tunefleet.compiler.workloads", "parse_workload")
 MATCH = Step[MatchRequest, Match]("tunefleet.compiler.workloads", "match_workload")
 BUILD = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_candidate")
 BUILD_REFERENCE = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_reference")
+CHECK_BUILDER = Step[BuildRequest, None]("tunefleet.plugins.checks", "check_for_building")
+CHECK_RUNNER = Step[None, None]("tunefleet.plugins.checks", "check_for_measuring")
+CHECK_JOB = Step[JobContents, list[str]]("tunefleet.plugins.checks", "check_for_job")
 DESCRIBE_CPU = Step[tuple[int, ...], Hardware]("tunefleet.compiler.targets", "describe_cpu")
 TRY_CUDA_COMPILER = Step[CudaCompiler, None]("tunefleet.compiler.cuda.compilers", "try_compiler")
 WRITE_DATABASE = Step[list[Records], dict[str, bytes]](

@@ -21,9 +21,13 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 
+def is_inexact(argument: Argument) -> bool:
+    return argument.dtype in dtypes.FLOATS or dtypes.custom_name(argument.dtype) is not None
+
+
 def default_range(argument: Argument, positive: bool) -> tuple[float, float]:
     """Floats centre on zero, so that sums do not all look alike. Indices stay in bounds."""
-    if argument.dtype in dtypes.FLOATS:
+    if is_inexact(argument):
         return (0.1, 1) if positive else (-1, 1)
     if argument.dtype == "bool":
         return 0, 2
@@ -72,7 +76,8 @@ def match_samples(
         where = f"{label}: input '{argument.name}'"
         if sample.shape != argument.shape:
             raise BadInput(f"{where} has shape {sample.shape}; give one of shape {argument.shape}")
-        if sample.dtype.kind not in ("biuf" if argument.dtype in dtypes.FLOATS else "biu"):
+        kinds = "biu" + "f" * is_inexact(argument) + "c" * bool(dtypes.custom_name(argument.dtype))
+        if sample.dtype.kind not in kinds:
             raise BadInput(f"{where} holds {sample.dtype}; give {argument.dtype} values")
         if argument.dtype in dtypes.INTEGERS:
             _check_integers(argument, int(sample.min()), int(sample.max()), where, may_guard)

@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import BaseModel
 
 from tunefleet.access import Scope
-from tunefleet.kernel import Outcome, TraceJson
+from tunefleet.kernel import Argument, Outcome, TraceJson
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 StopReason = Literal["trials", "seconds", "converged", "exhausted", "cancelled", "reused"]
@@ -39,6 +39,7 @@ class JobError(BaseModel):
 class TaskView(BaseModel):
     id: str
     name: str
+    workload: str | None = None
     device_class: str
     target: dict[str, Any]
     weight: float
@@ -52,6 +53,8 @@ class TaskView(BaseModel):
     outcomes: dict[Outcome, int]
     calls: int | None = None
     """How often the built model calls it: 0 if another implementation won."""
+    chosen: bool | None = None
+    """Whether it is the fastest, if it is one of several implementations of a plugin's operator."""
 
 
 class ModelView(BaseModel):
@@ -99,6 +102,34 @@ class TrialView(BaseModel):
     device: str | None = None
     withdrawn: bool = False
     finished_at: datetime
+
+
+class RecordView(BaseModel):
+    """A verified trial, with the time that it is served by."""
+
+    id: str
+    task: str
+    name: str
+    workload: str
+    plugin_set: str
+    arguments: list[Argument]
+    constants: list[int]
+    """The arguments whose packing is not part of the time."""
+    flop_count: int
+    device_class: str
+    target: dict[str, Any]
+    job: str | None
+    trace: TraceJson
+    latency_s: float
+    default_latency_s: float | None
+    spread: float | None
+    relative_error: float | None
+
+
+class WorkloadView(BaseModel):
+    id: str
+    tvm_version: str
+    ir_json: str
 
 
 class DeviceView(BaseModel):

@@ -12,13 +12,14 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from tunefleet_db.columns import Now, upsert
-from tunefleet_db.models import Batch, Blob, BlobPart, Model, Task, Trial
+from tunefleet_db.models import Batch, Blob, BlobPart, JobPlugin, Model, Task, Trial
 
 PART_BYTES = 4 << 20
 
 _REFERENCES = (
     *(Trial.binary_blob, Batch.binary_blob, Task.reference_blob, Task.inputs_blob),
     *(Model.onnx_blob, Model.inputs_blob, Model.module_blob, Model.library_blob),
+    JobPlugin.blob,
 )
 _IS_UNUSED = ~or_(*(exists().where(column == Blob.key) for column in _REFERENCES))
 

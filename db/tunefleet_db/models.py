@@ -227,6 +227,9 @@ class Job(Row):
     atol: Mapped[float]
     build_timeout_s: Mapped[float]
     run_timeout_s: Mapped[float]
+    batch_size: Mapped[int | None]
+    checking: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Its plugins have yet to pass their check, and nothing else is done meanwhile."""
     state: Mapped[JobState] = mapped_column(Text, default="queued")
     stop_reason: Mapped[StopReason | None] = mapped_column(Text)
     trials_reserved: Mapped[int] = mapped_column(default=0)
@@ -242,11 +245,21 @@ class Job(Row):
 
     links: Mapped[list["Link"]] = relationship(back_populates="job", order_by="Link.id")
     model: Mapped["Model | None"] = relationship(back_populates="job")
+    plugins: Mapped[list["JobPlugin"]] = relationship(order_by="JobPlugin.position")
 
     @property
     def turn(self) -> float:
         """Lowest for the job that has waited longest, and for one that has had nothing yet."""
         return self.served_at.timestamp() if self.served_at else 0
+
+
+class JobPlugin(Row):
+    __tablename__ = "job_plugins"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
 
 
 class Link(Row):
@@ -273,6 +286,7 @@ class Link(Row):
     state: Mapped[LinkState] = mapped_column(Text, default="searching")
     stop_reason: Mapped[StopReason | None] = mapped_column(Text)
     error: Mapped[str | None]
+    trial_budget: Mapped[int | None]
     trials_reserved: Mapped[int] = mapped_column(default=0)
 
     job: Mapped[Job] = relationship(back_populates="links")
@@ -282,6 +296,11 @@ class Link(Row):
     def tolerance(self) -> Tolerance:
         rtol = self.task.default_rtol if self.job.rtol is None else self.job.rtol
         return Tolerance(rtol=rtol or 0, atol=self.job.atol)
+
+    def affordable(self, trials: int) -> int:
+        """As many of them as its own ceiling leaves room for."""
+        room = trials if self.trial_budget is None else self.trial_budget - self.trials_reserved
+        return min(trials, room)
 
 
 class Model(Row):
@@ -342,6 +361,8 @@ class Batch(Row):
         RowId, ForeignKey("job_tasks.id", ondelete="CASCADE"), index=True
     )
     kind: Mapped[BatchKind] = mapped_column(Text)
+    among_rivals: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """A race between the winners of its link's alternatives."""
     size: Mapped[int]
     stage: Mapped[Stage] = mapped_column(Text, default="build")
     state: Mapped[BatchState] = mapped_column(Text, default="waiting")

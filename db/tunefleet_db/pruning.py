@@ -18,6 +18,7 @@ def delete_job(session: Session, job_id: str) -> int:
         raise Conflict(f"job {job.id} is {job.state}; cancel it first, or wait for it to end")
     task_ids = {link.task_id for link in job.links}
     uploads = [key for w in job.spec.workloads for key in (w.inputs, w.onnx) if key]
+    uploads += job.spec.plugins
     model = job.model
     files = [model.inputs_blob, model.module_blob, model.library_blob] if model else []
     submitted_at = job.created_at

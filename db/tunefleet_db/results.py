@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Library, Outcome
 from tunefleet.measurements import Measured, Placing
-from tunefleet_db import batches, blobs, trials
+from tunefleet_db import batches, blobs, playoffs, trials
 from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Finalist, Measurement, Task, Trial
 
@@ -110,7 +110,9 @@ def record_no_reference(
 def record_race(
     session: Session, batch: Batch, device_id: int, placings: Sequence[Placing]
 ) -> None:
-    for placing in placings:
+    if batch.among_rivals:
+        playoffs.record(session, batch, device_id, placings)
+    for placing in () if batch.among_rivals else placings:
         finalist = session.get_one(Finalist, (batch.link_id, placing.measured.trial_id))
         finalist.latency_s, finalist.spread = placing.latency_s, placing.spread
         finalist.device_id = device_id

@@ -14,19 +14,26 @@ from tunefleet_db.models import Task, Workload
 LEASE = timedelta(seconds=4)
 
 
-def workloads_like(session: Session, function: ParsedFunction) -> dict[int, str]:
+def workloads_like(
+    session: Session, function: ParsedFunction, plugin_set: str = ""
+) -> dict[int, str]:
     """The stored modules that may be this function, by id."""
     query = select(Workload.id, Workload.module_json).filter_by(
-        structural_hash=function.structural_hash, tvm_version=function.tvm_version, plugin_set=""
+        structural_hash=function.structural_hash,
+        tvm_version=function.tvm_version,
+        plugin_set=plugin_set,
     )
     return {row.id: row.module_json for row in session.execute(query)}
 
 
-def add_workload(session: Session, function: ParsedFunction, ordinal: int) -> int:
+def add_workload(
+    session: Session, function: ParsedFunction, ordinal: int, plugin_set: str = ""
+) -> int:
     """Raises `IntegrityError` if another request has stored one with this hash meanwhile."""
     workload = Workload(
         structural_hash=function.structural_hash,
         tvm_version=function.tvm_version,
+        plugin_set=plugin_set,
         ordinal=ordinal,
         family=function.family,
         module_json=function.module_json,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, and_, bindparam, exists, func, or_, select, update
 from sqlalchemy.orm import Session, aliased, undefer
 
-from tunefleet.kernel import Argument, Library, Outcome
+from tunefleet.kernel import Argument, Library, Outcome, Tolerance
 from tunefleet_db import blobs
 from tunefleet_db.models import TIMEOUTS, Finalist, Link, Trial
 
@@ -80,6 +80,12 @@ def leaders(session: Session, link: Link, count: int, built: bool = False) -> Se
     """The fastest of the task's trials that this job's tolerance accepts, whoever paid."""
     query = _LEADERS.where(Trial.binary_blob.is_not(None)) if built else _LEADERS
     return session.scalars(query, _terms_of(link) | {"count": count}).all()
+
+
+def fastest_within(
+    session: Session, task_id: int, tolerance: Tolerance, count: int
+) -> Sequence[Trial]:
+    return session.scalars(_LEADERS, {"task": task_id, "count": count, **dict(tolerance)}).all()
 
 
 def best_times(session: Session, links: Collection[Link]) -> dict[Link, float]:

@@ -56,7 +56,7 @@ def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Or
         rooms = {
             job: _depth(snapshot, job.links[0]) - by_class[job.links[0].task.class_name]
             for job in snapshot.jobs
-            if job.id not in hopeless and job.stop_reason is None
+            if job.id not in hopeless and job.stop_reason is None and not job.checking
         }
         if not (candidates := [job for job, room in rooms.items() if room > 0]):
             return
@@ -83,7 +83,11 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> 
         ordered = sum(order.count for order in orders if order.job_id == job.id)
         remaining = job.trial_budget - job.trials_reserved - ordered
     busy = {order.task_id for order in orders}
-    links = [link for link in job.links if link.state == "searching" and link.task_id not in busy]
+    links = [
+        link
+        for link in job.links
+        if link.state == "searching" and link.task_id not in busy and link.affordable(1)
+    ]
     if remaining <= 0 or not links:
         return None
     if untried := [link for link in links if not link.trials_reserved]:
@@ -95,6 +99,7 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> 
         # No search more than doubles a task's trials, or takes others' share of a small budget.
         affordable = min(link.trials_reserved, remaining // len(links)) // size
         count = min(size * max(1, min(room // 2, affordable, _MOST_BATCHES)), remaining)
+    count, size = link.affordable(count), min(size, job.batch_size or size)
     return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
 
 
@@ -122,11 +127,11 @@ def _with_most_to_gain(snapshot: Snapshot, job: Job, links: list[Link]) -> Link:
             # While its first results are still out, a second batch would be chosen blind.
             return 0.0 if any(batch.link is link for batch in snapshot.batches) else math.inf
         tried, seconds = 1 + link.trials_reserved / _GAIN_HALVES_AFTER, timed[link]
+        chance = math.pow(rivals_s[link.alternatives] / seconds, _RIVALRY)
         if job.model is None:
-            return link.weight * math.sqrt(seconds) / tried
+            return link.weight * math.sqrt(seconds) * chance / tried
         # Only the sum counts, and no kernel will compute much faster than the best one does.
         room_s = seconds - _flops(link) / (best_rate * _BEYOND_THE_BEST_RATE)
-        chance = (rivals_s[link.alternatives] / seconds) ** _RIVALRY
         return link.weight * room_s * chance / math.pow(tried, 1.5)
 
     return max(links, key=gain)

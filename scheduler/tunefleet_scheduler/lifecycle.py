@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 
 from sqlalchemy.orm import Session
 
-from tunefleet.views import StopReason
-from tunefleet_db import batches, jobs, trials
+from tunefleet.views import JobError, StopReason
+from tunefleet_db import batches, jobs, playoffs, trials
 from tunefleet_db.columns import now
 from tunefleet_db.models import Batch, Job, Link, Trial
 from tunefleet_scheduler import model_phases, verdict
@@ -40,6 +40,10 @@ def advance(session: Session, job_id: str, quiet: Collection[int] = ()) -> None:
         return
     # Read before the links, so that a batch seen as finished has left its marks on them.
     in_flight = list(batches.open_batches(session, job.id))
+    if job.checking:
+        if not in_flight:
+            _end_check(session, job)
+        return
     for link in job.links:
         if link.id not in quiet or link.error is not None:
             _check_health(session, link, [b for b in in_flight if b.link_id == link.id])
@@ -47,11 +51,20 @@ def advance(session: Session, job_id: str, quiet: Collection[int] = ()) -> None:
         job.stop_reason = _stop_reason(session, job, in_flight)
     if job.stop_reason is not None:
         _end_searches(session, job, in_flight)
-    if all(link.state in ("done", "failed") for link in job.links) and (
-        job.model is None or model_phases.advance(session, job.model)
+    if (
+        all(link.state in ("done", "failed") for link in job.links)
+        and playoffs.are_over(session, job)
+        and (job.model is None or model_phases.advance(session, job.model))
     ):
         verdict.conclude(session, job)
         log.info("the job %s%s", job.state, f": {job.error_message}" if job.error_message else "")
+
+
+def _end_check(session: Session, job: Job) -> None:
+    job.checking = False
+    if (error := job.links[0].error) is not None:
+        jobs.end(session, job, "failed", JobError(code="plugin_failed", message=error))
+        log.info("the job's plugins failed their check")
 
 
 def _end_searches(session: Session, job: Job, in_flight: Sequence[Batch]) -> None:
@@ -84,6 +97,9 @@ def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
         searches = [batch for batch in own if batch.kind == "trials"]
         pending = sum(batch.size for batch in searches)
         finished = link.trials_reserved - pending
+        if finished == link.trial_budget:
+            link.state, link.stop_reason = "stopped", "trials"
+            return
         if finished < max(_FAILURES_TO_GIVE_UP, len(link.own_traces)):
             return
         if not (leaders := trials.leaders(session, link, 1)):
@@ -107,8 +123,10 @@ def _stop_reason(session: Session, job: Job, in_flight: Sequence[Batch]) -> Stop
         if job.trials_reserved == job.trial_budget:
             return "trials"
         if not any(link.state == "searching" for link in job.links):
-            converged = any(link.stop_reason == "converged" for link in job.links)
-            return "converged" if converged else "exhausted"
+            reasons = {link.stop_reason for link in job.links}
+            if reasons == {"trials"}:
+                return "trials"
+            return "converged" if "converged" in reasons else "exhausted"
     deadline = deadline_of(job)
     return "seconds" if deadline is not None and now(session) >= deadline else None
 

@@ -186,7 +186,7 @@ class Scheduler:
 
 
 def _needs_reference(link: Link) -> bool:
-    is_open = link.state in ("searching", "stopped") and link.error is None
+    is_open = link.state in ("searching", "stopped") and not (link.error or link.job.checking)
     has_target = link.task.device_class.described is not None
     # A short budget reaches few of a model's kernels, and must not go on the others' references.
     is_open = is_open and (link.kernel is None or link.trials_reserved > 0)
@@ -205,6 +205,7 @@ def _fingerprint(snapshot: Snapshot, job: Job) -> object:
     deadline = lifecycle.deadline_of(job)
     return (
         job.stop_reason,
+        job.checking,
         job.trials_reserved,
         job.model and (job.model.state, job.links[0].task.device_class.described is None),
         deadline is not None and snapshot.now >= deadline,

@@ -9,13 +9,22 @@ from sqlalchemy.orm import Session
 
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
+from tunefleet.errors import PluginFailed
 from tunefleet.kernel import Tolerance, TraceJson, content_key
-from tunefleet_db import batches, jobs, neighbours, tallies, tasks, trials
+from tunefleet_db import batches, job_plugins, jobs, neighbours, tallies, tasks, trials
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Link, Task, Trial
+from tunefleet_db.models import Link, Origin, Task, Trial
 from tunefleet_scheduler import model_phases
 from tunefleet_scheduler.allocation import Order
-from tunefleet_scheduler.search.messages import PROPOSE, Observation, Point, Proposal, SearchRequest
+from tunefleet_scheduler.search.messages import (
+    LOCATE,
+    PROPOSE,
+    LocateRequest,
+    Observation,
+    Point,
+    Proposal,
+    SearchRequest,
+)
 
 _SEARCH_LIMIT_S = 120
 _SEARCH_ATTEMPTS = 3
@@ -29,7 +38,7 @@ log = logging.getLogger(__name__)
 class Found:
     proposals: list[Proposal]
     search_s: float | None = None
-    fault: Fault | None = None
+    fault: Exception | None = None
 
 
 Finder = Callable[[Database, Child, Order], Found]
@@ -39,16 +48,28 @@ def find(database: Database, child: Child, order: Order) -> Found:
     """The user's own traces while any are left, and then the search's."""
     with database.read() as session:
         link = session.get_one(Link, order.link_id)
-        if own := {content_key(trace): trace for trace in link.own_traces}:
-            known = trials.known_traces(session, link)
-            if untried := [Proposal(trace, None) for key, trace in own.items() if key not in known]:
-                return Found(untried)
+        child.use_plugins(job_plugins.of_job(session, link.job_id))
         request = search_request(session, link, order.count)
+        own = {content_key(trace): trace for trace in link.own_traces}
+        untried = [trace for key, trace in own.items() if key not in request.known_traces]
+        if not untried and not link.job.spec.search:
+            return Found([])
     try:
+        if untried:
+            return Found(_own_proposals(child, request, untried[: order.count]))
         return Found(_search(child, request), child.last_step_s)
-    except Fault as fault:
+    except (Fault, PluginFailed) as fault:
         log.warning("the search failed: %s", fault)
         return Found([], fault=fault)
+
+
+def _own_proposals(child: Child, request: SearchRequest, own: list[TraceJson]) -> list[Proposal]:
+    """Those that stock's rules wrote get their points, so that the search can go on from them."""
+    points: Sequence[Point | None] = [None] * len(own)
+    with suppress(Fault):
+        located = LocateRequest(request.module_json, request.hardware, own)
+        points = child.run(LOCATE, located, _SEARCH_LIMIT_S)
+    return [Proposal(*pair, is_users=True) for pair in zip(own, points, strict=True)]
 
 
 def store(database: Database, scheduler: str, order: Order, found: Found) -> None:
@@ -71,6 +92,7 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
                 job.warnings = [*job.warnings, warning]
         if job.trial_budget is not None:
             proposed = proposed[: job.trial_budget - job.trials_reserved]
+        proposed = proposed[: link.affordable(len(proposed))]
         batches.add_trials(session, link, proposed, order.batch_size)
 
 
@@ -78,11 +100,12 @@ def find_starters(database: Database, child: Child, job_id: str) -> None:
     """Give each untried kernel of a model the search's first guess, and order the library."""
     with database.read() as session:
         model = jobs.find(session, job_id).model
+        child.use_plugins(job_plugins.of_job(session, job_id))
         links = model_phases.untried(model) if model else []
         requests = {str(link.kernel): search_request(session, link, 1) for link in links}
     starters: dict[str, TraceJson] = {}
     for kernel, request in requests.items():
-        with suppress(Fault):
+        with suppress(Fault, PluginFailed):
             for proposal in _search(child, request):
                 starters[kernel] = proposal.trace
     with database.write() as session:
@@ -147,6 +170,7 @@ def _trial(proposal: Proposal) -> batches.NewTrial:
     trace, point, key = proposal.trace, proposal.point, content_key(proposal.trace)
     if point is None:
         return batches.NewTrial("user", trace, key)
+    origin: Origin = "user" if proposal.is_users else "search"
     return batches.NewTrial(
-        "search", trace, key, point.space, point.decisions, point.features, proposal.predicted_s
+        origin, trace, key, point.space, point.decisions, point.features, proposal.predicted_s
     )

@@ -15,6 +15,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+import tunefleet
 from tests.support.waiting import wait_for
 
 TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
@@ -45,6 +46,20 @@ class Site:
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done
+
+    def python(self, *arguments, **settings):
+        """Returns what the program printed."""
+        given = {f"TUNEFLEET_{name.upper()}": value for name, value in settings.items()}
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment | given,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     def json(self, *arguments, **options):
         return json.loads(self.run(*arguments, "--json", **options).stdout)
@@ -147,6 +162,12 @@ class Cluster:
             for family in text_string_to_metric_families(response.text)
             for sample in family.samples
         }
+
+    def client(self):
+        return tunefleet.Client(self.url, self.token)
+
+    def example(self, name, *arguments):
+        return self.site.python(EXAMPLES / name, *arguments, server=self.url, token=self.token)
 
     def processes(self):
         return psutil.Process(self.process.pid).children(recursive=True)

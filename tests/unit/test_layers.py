@@ -12,6 +12,7 @@ SERVICES = ("tunefleet_db", "tunefleet_scheduler", "tunefleet_workers")
     ("module", "forbidden"),
     [
         ("tunefleet.cli.main", ("tvm", "numpy", "celery", *SERVICES)),
+        ("tunefleet; tunefleet.Client, tunefleet.Plugin", ("tvm", "numpy", "celery", *SERVICES)),
         ("tunefleet_db.results, tunefleet_db.jobs", ("tvm", *SERVICES[1:])),
         (
             "tunefleet_scheduler.api.__main__, tunefleet_scheduler.loop, "

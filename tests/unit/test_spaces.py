@@ -13,6 +13,7 @@ from tests.support import kernels
 from tests.support.kernels import HARDWARE
 from tunefleet import catalog, tensors
 from tunefleet.compiler import traces
+from tunefleet.compiler.packing import split_off_packing
 from tunefleet.kernel import content_key
 from tunefleet_scheduler.search.choices import Chooser
 from tunefleet_scheduler.search.device_space import DeviceSpace
@@ -186,3 +187,16 @@ def test_a_chooser_refits_kept_decisions_to_the_nearest_option():
 
     assert chooser.choose("tile", [1, 2, 7, 14, 28]) == 14
     assert chooser.choose("other", [2, 4, 8]) == 4
+
+
+@pytest.mark.parametrize(("k", "is_packed_ahead"), [(15, False), (16, True)])
+def test_a_copy_small_enough_for_the_stack_is_never_a_parameter(k, is_packed_ahead):
+    function = kernels.parse_operator(f"matmul:m=2,n=16,k={k}")
+    trace = kernels.trace_of(function, lambda s: s.cache_read(s.get_sblock("C"), 1, "global"))
+    scheduled = traces.replay(kernels.module_of(function), trace).mod
+
+    module, packed = split_off_packing(scheduled, (1,))
+
+    assert bool(packed) == is_packed_ahead
+    listing = tvm.tirx.build(module, target=kernels.HARDWARE.target).inspect_source("ll")
+    assert ("AllocWorkspace" in listing) == is_packed_ahead

@@ -14,12 +14,15 @@ from typing import Any, Self, cast
 import psutil
 
 from tunefleet.child.protocol import ChildOptions, Fault, Request, Result, Step
-from tunefleet.errors import TunefleetError, Unreachable
+from tunefleet.errors import PluginFailed, TunefleetError, Unreachable
+from tunefleet.plugins.files import PluginSet
 
 _WATCH_INTERVAL_S = 0.1
 _KILL_GRACE_S = 5.0
 _FORK_TIMEOUT_S = 120.0
 _ALLOWED_GROWTH_BYTES = 400 << 20
+_INSTALL_PLUGINS = Step[PluginSet, None]("tunefleet.plugins.loading", "install")
+_PLUGINS_LIMIT_S = 120.0
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +34,13 @@ class Aborted(Exception):
 class Child:
     """Runs steps in a process that is started on demand, and replaced after any fault."""
 
-    def __init__(self, nursery: str, options: ChildOptions) -> None:
+    def __init__(
+        self, nursery: str, options: ChildOptions, plugins_nursery: str | None = None
+    ) -> None:
+        """`plugins_nursery` is for where the first has too little of TVM to run plugins."""
         self._nursery = nursery
+        self._plugins_nursery = plugins_nursery or nursery
+        self._plugins: PluginSet = ()
         self._options = options
         self._process: _Process | None = None
         self._setup: tuple[Step[Any, Any], object, float] | None = None
@@ -60,6 +68,12 @@ class Child:
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
+
+    def use_plugins(self, plugins: PluginSet) -> None:
+        """They run first in every process from now on. No process ever has two sets."""
+        if plugins != self._plugins:
+            self.close()
+            self._plugins = plugins
 
     def set_up_with(self, step: Step[Request, None], request: Request, limit_s: float) -> None:
         """Run this step before the next one, and first in every process from now on."""
@@ -108,10 +122,18 @@ class Child:
         self._is_set_up &= self._process is not None
         memory_bytes = self._options.memory_bytes + self.extra_memory_bytes
         options = replace(self._options, memory_bytes=memory_bytes)
-        process = self._process = self._process or _Process(self._nursery, options)
+        is_new = self._process is None
+        nursery = self._plugins_nursery if self._plugins else self._nursery
+        process = self._process = self._process or _Process(nursery, options)
         if self._aborted:
             raise Aborted
         process.memory_bytes = memory_bytes
+        if is_new and self._plugins:
+            try:
+                process.call(_INSTALL_PLUGINS, self._plugins, _PLUGINS_LIMIT_S)
+            except Fault as fault:
+                names = ", ".join(plugin.name for plugin in self._plugins)
+                raise PluginFailed(f"running the plugins ({names}) failed: it {fault}") from fault
         if self._setup and not self._is_set_up:
             try:
                 process.call(*self._setup)

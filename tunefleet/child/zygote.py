@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import selectors
 import shutil
 import signal
@@ -26,6 +27,8 @@ from tunefleet import processes
 from tunefleet.child.serve import serve
 
 _OUTPUT_TAIL_BYTES = 2000
+_NATIVE_FRAME = re.compile(r'^(!+ Segfault .*|  File "[^"]*(?<!\.py)", line \d+, in .*)\n?', re.M)
+"""On a crash TVM prints the interpreter's own stack, which would crowd out the cause."""
 
 
 @dataclass
@@ -140,8 +143,9 @@ def _kill(pid: int) -> None:
 
 def _tail(path: Path) -> str:
     with suppress(OSError), path.open("rb") as output:
-        output.seek(max(0, path.stat().st_size - _OUTPUT_TAIL_BYTES))
-        return output.read().decode(errors="replace").replace("\0", "").strip()
+        output.seek(max(0, path.stat().st_size - 16 * _OUTPUT_TAIL_BYTES))
+        text = _NATIVE_FRAME.sub("", output.read().decode(errors="replace").replace("\0", ""))
+        return text[-_OUTPUT_TAIL_BYTES:].strip()
     return ""
 
 

@@ -6,18 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tunefleet import catalog, output
-from tunefleet.cli import display
-from tunefleet.cli.options import (
-    AsJson,
-    JobId,
-    Out,
-    Overwrite,
-    Server,
-    client_settings,
-    find_server,
-    require_server,
-)
+from tunefleet import catalog, display, output
+from tunefleet.cli.options import AsJson, JobId, Out, Overwrite, Server, client_settings
+from tunefleet.servers import find_server, require_server
 from tunefleet.views import JobView
 
 commands = typer.Typer()
@@ -128,9 +119,6 @@ def devices(context: typer.Context, as_json: AsJson = False, server: Server = No
 
 
 def _show(job: JobView, as_json: bool) -> None:
-    if as_json:
-        display.print_json(job)
-        return
-    display.console().print(display.describe_job(job))
-    if job.error is not None:
+    display.show(job, as_json)
+    if job.error is not None and not as_json:
         print(f"error: {job.error.message}")

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from tunefleet import display
 from tunefleet.access import SCOPES, TokenSpec
-from tunefleet.cli import display
-from tunefleet.cli.options import AsJson, Server, client_settings, require_server
+from tunefleet.cli.options import AsJson, Server, client_settings
 from tunefleet.local.home import Home
+from tunefleet.servers import require_server
 from tunefleet.settings import load_settings
 from tunefleet.spec import parse
 

@@ -1,38 +1,29 @@
-"""`tune` and `submit`."""
+"""`tune`, `submit` and `import`."""
 
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tunefleet import host, job_files, output
-from tunefleet.cli import display
-from tunefleet.cli.options import (
-    AsJson,
-    Out,
-    Overwrite,
-    Server,
-    client_settings,
-    find_server,
-    require_server,
-)
+from tunefleet import display, job_files, output
+from tunefleet.cli.options import AsJson, Out, Overwrite, Plugins, Server, client_settings
 from tunefleet.connection import Connection
-from tunefleet.errors import Conflict, TunefleetError, Unreachable
+from tunefleet.errors import Conflict, TunefleetError
+from tunefleet.following import follow
 from tunefleet.gpus import HostGpu
+from tunefleet.job_files import Submission
 from tunefleet.local import devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import ClusterBusy
+from tunefleet.servers import find_server, own_cpu_class, require_server
 from tunefleet.settings import Settings
+from tunefleet.spec import ImportSpec, JobSpec
 from tunefleet.views import JobView
-
-_POLL_S, _POLL_S_PER_TASK, _LONGEST_POLL_S = 0.25, 0.06, 5.0
-_PATIENCE_S = 60.0
-"""How long a server may be away, as for a restart, before `tune` gives up following its job."""
 
 commands = typer.Typer()
 
@@ -69,6 +60,7 @@ def _tune_or_submit(
     inputs: Annotated[
         Path | None, typer.Option(metavar="FILE.npz", help="Sample inputs, by parameter name.")
     ] = None,
+    plugin: Plugins = None,
     out: Out = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -76,14 +68,14 @@ def _tune_or_submit(
 ) -> None:
     fields = {"device": device, "trials": trials, "seconds": seconds, "seed": seed, "name": name}
     fields |= {"priority": priority, "reuse": False if no_reuse else None}
-    submission = job_files.assemble(workloads, fields, dim or (), inputs, shape or ())
+    submission = job_files.assemble(workloads, fields, dim or (), inputs, shape or (), plugin or ())
     settings = client_settings(context, server)
     if context.info_name == "tune":
         output.check_folder(out or output.default_folder("next"), overwrite)
-        _tune(settings, submission, out, as_json)
+        _run(settings, submission, partial(_report, out=out, as_json=as_json))
         return
     with require_server(settings) as connection:
-        job = _send(connection, submission)
+        job = connection.send(submission)
     if as_json:
         display.print_json(job)
     else:
@@ -100,18 +92,44 @@ commands.command("submit", help="Send a job to the cluster, print its id, and re
 )
 
 
-def _tune(
-    settings: Settings, submission: job_files.Submission, out: Path | None, as_json: bool
+@commands.command("import")
+def import_database(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A stock run's work_dir.")],
+    device: Annotated[
+        str | None, typer.Option(help="A device class. Default: the kind that its records are for.")
+    ] = None,
+    best: Annotated[
+        int | None, typer.Option(min=1, help="Only each workload's fastest. Default: all.")
+    ] = None,
+    plugin: Plugins = None,
+    as_json: AsJson = False,
+    server: Server = None,
+) -> None:
+    """Verify and time a stock JSONDatabase's traces, to serve them and to build on them."""
+    plugins = [job_files.read_plugin(path) for path in plugin or ()]
+    submission = job_files.assemble_import(folder, {"device": device, "best": best}, plugins)
+    _run(client_settings(context, server), submission, lambda _, job: display.show(job, as_json))
+
+
+def _run(
+    settings: Settings,
+    submission: Submission[JobSpec] | Submission[ImportSpec],
+    report: Callable[[Connection, JobView], None],
 ) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _server_or_own_cluster(settings, submission.spec.device) as (connection, cluster):
+    device = submission.spec.device or "cpu"
+    with _server_or_own_cluster(settings, device) as (connection, cluster):
         if cluster is not None and isinstance(gpu := cluster.devices[0], HostGpu):
             submission.spec.device = gpu.hardware.class_name
-        elif cluster is not None and submission.spec.device.lower() in ("cpu", "llvm"):
-            submission.spec.device = _own_device_class(connection, settings)
-        job, interrupted = _send(connection, submission), False
+        elif cluster is not None and device.lower() in ("cpu", "llvm"):
+            submission.spec.device = own_cpu_class(connection, settings)
+        job, interrupted = connection.send(submission), False
         try:
-            job = _follow(connection, job, cluster.check if cluster else lambda: None)
+            with display.Progress() as progress:
+                job = follow(
+                    connection, job, progress.show, cluster.check if cluster else lambda: None
+                )
         except KeyboardInterrupt:
             if cluster is None:
                 _say(
@@ -121,7 +139,7 @@ def _tune(
                 raise
             _say("\nInterrupted. What was measured is kept, and the next run builds on it.")
             job, interrupted = connection.cancel(job.id), True
-        _report(connection, job, out or output.default_folder(job.id), as_json)
+        report(connection, job)
         if interrupted:
             raise KeyboardInterrupt
     if job.error is not None:
@@ -173,42 +191,9 @@ def _stay_for_visitors(cluster: LocalCluster) -> None:
     cluster.home.wait_for_visitors(meanwhile)
 
 
-def _own_device_class(connection: Connection, settings: Settings) -> str:
-    """The home may know other classes, from runs on other cores or machines."""
-    identity = settings.machine, list(host.device_cores(settings.cores))
-    ours = [device for device in connection.devices() if (device.host, device.cores) == identity]
-    return max(ours, key=lambda device: device.last_seen_at).device_class
-
-
-def _send(connection: Connection, submission: job_files.Submission) -> JobView:
-    for content in submission.uploads:
-        connection.upload(content)
-    return connection.submit(submission.spec)
-
-
-def _follow(connection: Connection, job: JobView, meanwhile: Callable[[], None]) -> JobView:
-    answered, pause_s = time.monotonic(), _POLL_S
-    with display.Progress() as progress:
-        while not job.finished:
-            time.sleep(pause_s)
-            meanwhile()
-            try:
-                job, answered = connection.job(job.id), time.monotonic()
-                # Describing many tasks takes the server a while, perhaps on the device's cores.
-                pause_s = min(max(_POLL_S, _POLL_S_PER_TASK * len(job.tasks)), _LONGEST_POLL_S)
-            except Unreachable as error:
-                if time.monotonic() - answered > _PATIENCE_S:
-                    raise Unreachable(f"{error}; job {job.id} is kept there") from None
-            if not job.finished:
-                progress.show(job)
-    return job
-
-
-def _report(connection: Connection, job: JobView, folder: Path, as_json: bool) -> None:
-    if as_json:
-        display.print_json(job)
-    else:
-        display.console().print(display.describe_job(job))
+def _report(connection: Connection, job: JobView, out: Path | None, as_json: bool) -> None:
+    folder = out or output.default_folder(job.id)
+    display.show(job, as_json)
     if job.state == "failed":
         return
     if job.model is not None and job.model.latency_s is None:

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from tunefleet.cli import display
-from tunefleet.cli.options import AsJson, JobId, Server, client_settings, require_server
+from tunefleet import display
+from tunefleet.cli.options import AsJson, JobId, Server, client_settings
+from tunefleet.servers import require_server
 from tunefleet.views import MAX_PRUNE_DAYS, PRUNE_DAYS
 
 commands = typer.Typer()

@@ -8,9 +8,10 @@ import tvm
 from tunefleet.compiler import reference, traces
 from tunefleet.compiler.cuda import defaults, libraries
 from tunefleet.compiler.ir import load_module
-from tunefleet.compiler.libraries import link
+from tunefleet.compiler.libraries import compile_module, link
 from tunefleet.compiler.packing import split_off_packing
 from tunefleet.kernel import SUBMITTED_ENTRY, WIDENED_ENTRY, Argument, Library
+from tunefleet.plugins.registry import supplied
 from tunefleet.steps import BuildRequest
 
 
@@ -26,40 +27,42 @@ def build_candidate(request: BuildRequest) -> Library:
         module = scheduled
     if request.cuda is not None:
         module = defaults.default_schedule(module, request.target).mod if is_default else module
-        lower = partial(tvm.tirx.build, module, target=request.target)
+        lower = partial(compile_module, module, request.target)
         return Library(
             libraries.build_library(lower, request.target, request.cuda, request.linker, is_default)
         )
     packed: tuple[Argument, ...] = ()
     if request.constants:
         module, packed = split_off_packing(module, request.constants)
-    return Library(link(tvm.tirx.build(module, target=request.target), request.linker), packed)
+    return Library(link(compile_module(module, request.target), request.linker), packed)
 
 
 def build_reference(request: BuildRequest) -> Library:
-    if request.cuda is not None:
-        return _reference_for_gpu(request)
-    module = reference.schedule_simply(reference.widen(request.module_json))
-    return Library(link(tvm.tirx.build(module, target=request.target), request.linker))
+    """Never through a plugin's build functions, whose work it is there to check."""
+    if request.cuda is not None or request.is_rivals or supplied.hooks:
+        return _whole_reference(request)
+    return _build_entries(request, main=reference.widen(request.module_json))
 
 
-def _reference_for_gpu(request: BuildRequest) -> Library:
-    """For the GPU's host. The default runs on the GPU, so it cannot stand in for the reference."""
-
-    def build(**modules: tvm.IRModule) -> Library:
-        entries = {
-            name: reference.schedule_simply(reference.unbind(module))["main"].with_attr(
-                "global_symbol", name
-            )
-            for name, module in modules.items()
-        }
-        built = tvm.tirx.build(tvm.IRModule(entries), target=request.target["host"])
-        return Library(link(built, request.linker))
-
+def _whole_reference(request: BuildRequest) -> Library:
+    """With the function as submitted too, since this task's default is something else."""
     submitted = {SUBMITTED_ENTRY: tvm.ir.load_json(request.module_json)}
     with suppress(Exception):
-        return build(**submitted, **{WIDENED_ENTRY: reference.widen(request.module_json)})
-    return build(**submitted)
+        widened = {WIDENED_ENTRY: reference.widen(request.module_json)}
+        return _build_entries(request, **submitted, **widened)
+    return _build_entries(request, **submitted)
+
+
+def _build_entries(request: BuildRequest, **modules: tvm.IRModule) -> Library:
+    entries = {
+        name: reference.schedule_simply(reference.unbind(module))["main"].with_attr(
+            "global_symbol", name
+        )
+        for name, module in modules.items()
+    }
+    target = request.target["host"] if request.cuda else request.target
+    built = compile_module(tvm.IRModule(entries), target, hooked=False)
+    return Library(link(built, request.linker, hooked=False))
 
 
 def _parameters(module: tvm.IRModule) -> list[str]:

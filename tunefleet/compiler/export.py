@@ -1,14 +1,17 @@
 """Writes records as a stock `JSONDatabase`."""
 
+import json
 import tempfile
 from pathlib import Path
 
 import tvm
 from tvm.s_tir import meta_schedule
 
-from tunefleet.compiler import traces
+from tunefleet import dtypes, stock_files
+from tunefleet.compiler import datatypes, traces
 from tunefleet.compiler.cuda.defaults import default_schedule
 from tunefleet.compiler.ir import block_names
+from tunefleet.plugins.registry import supplied
 from tunefleet.steps import Records
 
 
@@ -38,4 +41,18 @@ def write_database(tasks: list[Records]) -> dict[str, bytes]:
                         arguments,
                     )
                 )
+        if supplied.datatypes:
+            _restore_widths(Path(folder))
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def _restore_widths(folder: Path) -> None:
+    workloads, records = folder / stock_files.WORKLOADS, folder / stock_files.RECORDS
+    # Stock reads records in threads, where asking Python about a type would deadlock.
+    named = datatypes.with_widths(records.read_text())
+    records.write_text(dtypes.CUSTOM.sub(lambda match: dtypes.storage(match[0]), named))
+    rows = [
+        [shash, stock_files.encode_module(datatypes.with_widths(stock_files.decode_module(text)))]
+        for shash, text in map(json.loads, workloads.read_text().splitlines())
+    ]
+    workloads.write_text("".join(f"{json.dumps(row)}\n" for row in rows))

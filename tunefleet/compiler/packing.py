@@ -1,5 +1,6 @@
 """Moves the work that depends only on constant parameters into a function of its own."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from tvm import s_tir, tirx
 
 from tunefleet.compiler.ir import find_all
 from tunefleet.kernel import PACK_ENTRY, PACKED_ENTRY, Argument
+
+_STACK_LIMIT_BYTES = 1024
 
 
 def split_off_packing(
@@ -30,7 +33,7 @@ def split_off_packing(
     for nest in nests:
         written = _written(nest)
         is_private = bool(written) and all(b in temporary and writers[b] == 1 for b in written)
-        if is_private and read_by(nest) <= known | written:
+        if is_private and all(map(_is_on_the_heap, written)) and read_by(nest) <= known | written:
             known |= written
             ahead.append(nest)
         else:
@@ -71,6 +74,11 @@ def split_off_packing(
         )
         for n, b in enumerate(packed)
     )
+
+
+def _is_on_the_heap(buffer: Any) -> bool:
+    """`main` would have a smaller one on its stack, less aligned than a parameter must be."""
+    return bool(math.prod(map(int, buffer.shape)) * buffer.dtype.bits // 8 >= _STACK_LIMIT_BYTES)
 
 
 def _written(nest: Any) -> set[Any]:

@@ -22,6 +22,8 @@ _MANY_ROWS, _ROWS_AT_ONCE = 1024, 8
 
 def widen(module_json: str) -> tvm.IRModule:
     """The same function with every float, parameters included, as float64."""
+    if dtypes.CUSTOM.search(module_json):
+        raise ValueError("a custom type cannot be widened")
     graph = json.loads(module_json)
     for node in graph["nodes"]:
         if node["type"] == "ir.PrimType":

@@ -15,6 +15,7 @@ import tvm
 from tvm import tirx
 from tvm.script.parser.core.entry import _default_globals
 
+from tunefleet.compiler import datatypes
 from tunefleet.compiler.models.bindings import kernel_calls
 from tunefleet.errors import BadInput
 
@@ -32,6 +33,8 @@ Functions = list[tuple[str, tirx.PrimFunc, int]]
 
 def read_script(source: str, label: str) -> Functions:
     """Run a Python file, or TVM's printed form, and collect the functions that it defines."""
+    datatypes.require_known(source, label)
+    source = datatypes.with_widths(source)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{_MODULE}.py")
         path.write_text(textwrap.dedent(source), encoding="utf-8")
@@ -57,8 +60,9 @@ def read_script(source: str, label: str) -> Functions:
 
 
 def read_ir_json(text: str, label: str) -> Functions:
+    datatypes.require_known(text, label)
     try:
-        loaded = tvm.ir.load_json(text)
+        loaded = tvm.ir.load_json(datatypes.with_widths(text))
     except Exception as error:
         cause = str(error).strip().splitlines()[0][:300]
         raise BadInput(

@@ -8,10 +8,12 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunefleet import dtypes
+from tunefleet.compiler import datatypes
 from tunefleet.compiler.ir import find_all
 from tunefleet.errors import BadInput
 from tunefleet.kernel import Argument, Signature
 from tunefleet.limits import MAX_TENSOR_BYTES
+from tunefleet.plugins.registry import supplied
 
 
 def symbolic_dims(function: tirx.PrimFunc) -> list[str]:
@@ -71,8 +73,9 @@ def _argument(parameter: Any, uses: "_Uses", label: str) -> Argument:
             f"{label}: parameter '{name}' is not a buffer; make it a constant in the function, "
             "or pass it as a buffer of one element"
         )
-    dtype = str(parameter.dtype)
-    if dtype not in dtypes.SUPPORTED:
+    dtype = datatypes.with_widths(str(parameter.dtype))
+    custom = supplied.datatype_of(dtype)
+    if dtype not in dtypes.SUPPORTED and custom is None:
         raise BadInput(
             f"{label}: parameter '{name}' has type {dtype}, which cannot be checked; "
             f"use one of {', '.join(dtypes.SUPPORTED)}"
@@ -86,6 +89,7 @@ def _argument(parameter: Any, uses: "_Uses", label: str) -> Argument:
         dtype=dtype,
         role=uses.role(parameter),
         index_limit=uses.index_limits.get(parameter),
+        tolerance=custom.tolerance if custom else None,
     )
 
 

@@ -33,6 +33,15 @@ def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     return schedule
 
 
+def for_main(trace: TraceJson) -> TraceJson:
+    """A stored function is called `main`, whatever it was called when it was scheduled."""
+    instructions = [
+        [kind, inputs, [*attributes[:1], "main"] if kind == "GetSBlock" else attributes, outputs]
+        for kind, inputs, attributes, outputs in trace[0]
+    ]
+    return [instructions, trace[1]]
+
+
 def rename_blocks(trace: TraceJson, written_for: tvm.IRModule, stored: tvm.IRModule) -> TraceJson:
     """Move a trace to a structurally equal module whose blocks and buffers have other names.
 
@@ -73,6 +82,8 @@ def skip_type_checks() -> None:
 
 
 def load_intrinsic(name: str) -> None:
+    if s_tir.TensorIntrin.get(name, allow_missing=True) is not None:
+        return
     skip_intrinsics_import()
     if "mma" in name:
         intrinsics.load(name)

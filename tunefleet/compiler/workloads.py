@@ -4,18 +4,19 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet import catalog, tensors
-from tunefleet.compiler import scripts, signatures, traces
+from tunefleet import catalog, dtypes, tensors
+from tunefleet.compiler import datatypes, plugin_operators, scripts, signatures, traces
 from tunefleet.compiler.ir import block_names, find_all
-from tunefleet.compiler.operators import build_operator
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernel import Signature, content_key
 from tunefleet.limits import MAX_TASKS
+from tunefleet.plugins.registry import supplied
 from tunefleet.spec import WorkloadSpec
 from tunefleet.steps import Match, MatchRequest, Parsed, ParsedFunction, ParseRequest
 
@@ -23,8 +24,15 @@ from tunefleet.steps import Match, MatchRequest, Parsed, ParsedFunction, ParseRe
 def parse_workload(request: ParseRequest) -> Parsed:
     workload = request.workload
     samples = tensors.read_samples(request.samples, request.label) if request.samples else {}
-    parsed, may_guard = [], workload.op is None
-    for name, function, calls in _functions(workload, request.label):
+    parsed, may_guard = [], workload.op not in catalog.OPERATORS
+    functions, params = _functions(workload, request.label)
+    are_rivals = workload.op is not None and len(functions) > 1
+    for name, function, calls in functions:
+        keys = [workload.name, workload.op.lower() if workload.op else name]
+        generator, reference = (
+            next((key for key in keys if key in known), None)
+            for known in (supplied.inputs, supplied.references)
+        )
         label = request.label if name == request.label else f"{request.label}, function '{name}'"
         for dims in _bindings(function, workload.dims, label):
             found = parse_function(name, signatures.bind_dims(function, dims), label)
@@ -37,8 +45,14 @@ def parse_workload(request: ParseRequest) -> Parsed:
                     ranges=tensors.match_ranges(signature, workload.input_ranges, label, may_guard),
                     constants=_constants(signature, workload.constants, label),
                     calls=calls,
+                    rivals=content_key(dims) if are_rivals else None,
+                    generator=generator,
+                    reference=reference,
+                    params=params if reference else {},
                 )
             )
+    if are_rivals:
+        _require_one_signature(parsed, request.label)
     parameters = dict.fromkeys(a.name for found in parsed for a in found.signature.arguments)
     for field in ("input_ranges", "constants"):
         for name in getattr(workload, field):
@@ -56,14 +70,16 @@ def parse_workload(request: ParseRequest) -> Parsed:
 
 
 def parse_function(name: str, function: tirx.PrimFunc, label: str) -> ParsedFunction:
-    module = _entry_module(function)
+    module = entry_module(function)
+    if dtypes.CUSTOM.search(module_json := datatypes.save_json(module)):
+        module = _with_custom_types(module_json, label)
     signature = signatures.read_signature(module, label)
     return ParsedFunction(
         name=name,
         dims={},
-        module_json=tvm.ir.save_json(module),
+        module_json=module_json,
         structural_hash=f"{tvm_ffi.structural_hash(module) % 2**64:016x}",
-        family=_family(module, signature),
+        family=family_of(module, signature),
         tvm_version=tvm.__version__,
         signature=signature,
     )
@@ -82,13 +98,39 @@ def match_workload(request: MatchRequest) -> Match:
     return Match(None, request.traces)
 
 
-def _functions(workload: WorkloadSpec, label: str) -> scripts.Functions:
-    if workload.op is not None:
-        call = catalog.resolve(workload.op, workload.params, workload.dtype)
-        return [(call.name, build_operator(call), 1)]
+def _functions(workload: WorkloadSpec, label: str) -> tuple[scripts.Functions, dict[str, Any]]:
+    """With the operator's parameters, if it is one."""
     if workload.tvmscript is not None:
-        return scripts.read_script(workload.tvmscript, label)
-    return scripts.read_ir_json(workload.ir_json or "", label)
+        return scripts.read_script(workload.tvmscript, label), {}
+    if workload.op is None:
+        return scripts.read_ir_json(workload.ir_json or "", label), {}
+    found, params = plugin_operators.implementations_of(workload)
+    names = [workload.op] if len(found) == 1 else [f"{workload.op}_{name}" for name in found]
+    return [(name, f, 1) for name, f in zip(names, found.values(), strict=True)], params
+
+
+def _with_custom_types(module_json: str, label: str) -> tvm.IRModule:
+    """With their declared widths. A missing C function is found now, and not by every build."""
+    datatypes.require_known(module_json, label)
+    module = tvm.ir.load_json(module_json)
+    try:
+        datatypes.lower(module)
+    except ValueError as error:
+        raise BadInput(f"{label}: {error}") from None
+    return module
+
+
+def _require_one_signature(implementations: list[ParsedFunction], label: str) -> None:
+    def parameters(function: ParsedFunction) -> list[str]:
+        return [f"{a.role} {a.dtype}{list(a.shape)}" for a in function.signature.arguments]
+
+    for function in implementations:
+        first = next(each for each in implementations if each.rivals == function.rivals)
+        if parameters(function) != parameters(first):
+            raise BadInput(
+                f"{label}: {function.name} takes {parameters(function)}, but {first.name} takes "
+                f"{parameters(first)}; give every implementation the same parameters"
+            )
 
 
 def _bindings(
@@ -117,7 +159,7 @@ def _constants(signature: Signature, names: list[str], label: str) -> tuple[int,
     return tuple(named)
 
 
-def _family(module: tvm.IRModule, signature: Signature) -> str:
+def family_of(module: tvm.IRModule, signature: Signature) -> str:
     """The function's outline: its parameters' types and ranks, and which axes its sums run over."""
     blocks = find_all(module["main"].body, s_tir.SBlock)
     kinds = [[int(iterator.iter_type) for iterator in block.iter_vars] for block in blocks]
@@ -126,7 +168,7 @@ def _family(module: tvm.IRModule, signature: Signature) -> str:
     return content_key([parameters, reductions])[:16]
 
 
-def _entry_module(function: tirx.PrimFunc) -> tvm.IRModule:
+def entry_module(function: tirx.PrimFunc) -> tvm.IRModule:
     """The form in which stock MetaSchedule stores and looks up a function."""
     return tvm.IRModule(
         {"main": function.with_attrs({"global_symbol": "main", "tirx.noalias": True})}

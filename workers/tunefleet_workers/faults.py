@@ -1,9 +1,12 @@
 """Turns a child's fault into a trial's outcome and error text, and logs outcomes."""
 
 import logging
+import socket
+from collections.abc import Callable
 
 from tunefleet import logs
 from tunefleet.child.protocol import Fault
+from tunefleet.errors import PluginFailed
 from tunefleet.kernel import Outcome
 
 log = logging.getLogger(__name__)
@@ -17,6 +20,14 @@ def while_building(fault: Fault, limit_s: float) -> tuple[Outcome, str]:
 def while_running(fault: Fault, limit_s: float) -> tuple[Outcome, str]:
     outcome: Outcome = "run_timeout" if fault.kind == "timeout" else "run_error"
     return outcome, _explain(fault, "running", limit_s, "run")
+
+
+def of_plugins(check: Callable[[], object], stage: str) -> str | None:
+    try:
+        check()
+    except (PluginFailed, Fault) as error:
+        return f"on the {stage} worker of {socket.gethostname()}, {error}"
+    return None
 
 
 def log_outcome(trial_id: int, outcome: Outcome, error: str | None) -> None:

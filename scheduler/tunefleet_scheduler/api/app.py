@@ -14,7 +14,7 @@ import tunefleet
 from tunefleet.access import TokenSpec
 from tunefleet.errors import TunefleetError, Unreachable
 from tunefleet.settings import Settings
-from tunefleet.spec import JobSpec, describe_problem
+from tunefleet.spec import ImportSpec, JobSpec, describe_problem
 from tunefleet.views import Problem
 from tunefleet_db.engine import Database
 from tunefleet_scheduler.api import (
@@ -22,6 +22,7 @@ from tunefleet_scheduler.api import (
     cluster_routes,
     job_routes,
     metrics,
+    record_routes,
     token_routes,
     upkeep_routes,
 )
@@ -41,7 +42,7 @@ class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """With the schemas that no route's signature names."""
         description = super().openapi()
-        for model in (JobSpec, TokenSpec, Problem):
+        for model in (JobSpec, ImportSpec, TokenSpec, Problem):
             schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
             description["components"]["schemas"] |= schema.pop("$defs", {})
             description["components"]["schemas"][model.__name__] = schema
@@ -60,7 +61,7 @@ def create_app(settings: Settings, database: Database, nursery: str, admin_token
     # Every scope may read. A route that changes anything asks for more itself.
     any_token = [Depends(callers.identify)]
     app.include_router(metrics.router, dependencies=any_token)
-    for routes in (job_routes, cluster_routes, upkeep_routes, token_routes):
+    for routes in (job_routes, record_routes, cluster_routes, upkeep_routes, token_routes):
         app.include_router(routes.router, prefix="/v1", dependencies=any_token)
     for kind in (TunefleetError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_problem)

@@ -8,6 +8,7 @@ from fastapi import Depends, Query, Request
 
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions
+from tunefleet.plugins.files import PluginSet
 from tunefleet.settings import Settings
 from tunefleet.views import Item, Page
 from tunefleet_db.engine import Database
@@ -24,9 +25,11 @@ class Services:
     nursery: str
     admin_token: str
 
-    def child(self) -> Child:
+    def child(self, plugins: PluginSet = ()) -> Child:
         """A fresh one for each request, so that one user's script leaves nothing for the next."""
-        return Child(self.nursery, ChildOptions(_CHILD_MEMORY_BYTES, self.settings.lock_dir))
+        child = Child(self.nursery, ChildOptions(_CHILD_MEMORY_BYTES, self.settings.lock_dir))
+        child.use_plugins(plugins)
+        return child
 
 
 async def _services(request: Request) -> Services:

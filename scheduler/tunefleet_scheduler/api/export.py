@@ -11,7 +11,7 @@ from tunefleet.child.protocol import Fault
 from tunefleet.errors import Conflict, TunefleetError
 from tunefleet.kernel import Library
 from tunefleet.limits import MODEL_COPIES
-from tunefleet_db import blobs, jobs, trials
+from tunefleet_db import blobs, job_plugins, jobs, trials
 from tunefleet_db.models import Link, Model
 from tunefleet_scheduler import model_phases
 from tunefleet_scheduler.api.context import Services
@@ -28,6 +28,7 @@ def build_archive(context: Services, job_id: str) -> bytes:
     kernels = []
     with context.database.read() as session:
         job = jobs.find(session, job_id)
+        plugins = job_plugins.of_job(session, job.id)
         for link in job.links:
             standings = trials.standings(session, link)
             if not standings or not (library := trials.library_of(session, standings[0].trial)):
@@ -48,7 +49,7 @@ def build_archive(context: Services, job_id: str) -> bytes:
         result = job_view(session, job).model_dump(mode="json")
         result |= {
             "tvm_version": job.links[0].task.workload.tvm_version,
-            "plugins": [],
+            "plugins": [{"id": plugin.id, "name": plugin.name} for plugin in plugins],
             "kernels": kernels,
         }
         if job.model is not None:
@@ -57,7 +58,7 @@ def build_archive(context: Services, job_id: str) -> bytes:
                 "file": _MODEL_FILE if _MODEL_FILE in files else None,
                 "inputs": [each.model_dump(include={"name", "shape", "dtype"}) for each in inputs],
             }
-    with context.child() as child:
+    with context.child(plugins) as child:
         try:
             files |= child.run(steps.WRITE_DATABASE, list(records.values()), _WRITE_LIMIT_S)
             if choice is not None:

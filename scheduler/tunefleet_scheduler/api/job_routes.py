@@ -32,9 +32,10 @@ async def submit_job(
 
     def submit(body: IO[bytes]) -> JobView:
         spec = parse_job(bodies.as_json(body, "the job"))
-        if any(workload.is_code for workload in spec.workloads):
-            caller.require("code", "sending TVMScript, IR JSON or traces")
-        return get_job(context, submission.submit(context, spec, caller.name, idempotency_key))
+        if spec.is_code:
+            caller.require("code", "sending TVMScript, IR JSON, traces or plugins")
+        accepted = submission.Request(spec, caller.name, idempotency_key)
+        return get_job(context, submission.submit(context, accepted))
 
     async with bodies.received(request, MAX_JOB_BYTES) as body:
         job = await run_in_threadpool(submit, body)

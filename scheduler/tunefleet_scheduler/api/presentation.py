@@ -1,15 +1,17 @@
 """Rows, as the objects that the API returns."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Outcome
-from tunefleet.views import JobError, JobView, ModelView, TaskView, TrialView
-from tunefleet_db import cluster, fleet, jobs, trials
-from tunefleet_db.models import Job, Link, Trial, Worker
+from tunefleet.views import JobError, JobView, ModelView, RecordView, TaskView, TrialView
+from tunefleet_db import cluster, fleet, jobs, playoffs, records, trials
+from tunefleet_db.models import Job, Link, Task, Trial, Worker
+from tunefleet_db.trials import Standing
 from tunefleet_scheduler.snapshot import queue_of
 
 
@@ -19,6 +21,11 @@ def job_view(session: Session, job: Job) -> JobView:
     if job.model is not None and job.model.recipe is not None:
         for link, task in zip(job.links, tasks, strict=True):
             task.calls = job.model.recipe.calls.get(link.kernel, 0) if link.kernel else None
+    for group in playoffs.rival_groups(job):
+        rivals = [tasks[job.links.index(link)] for link in group]
+        fastest = min(rivals, key=lambda task: task.best_latency_s or math.inf)
+        for task in rivals:
+            task.chosen = task is fastest and task.best_latency_s is not None
     error = None
     if job.error_code is not None:
         error = JobError(code=job.error_code, message=job.error_message or "")
@@ -64,6 +71,32 @@ def trial_view(trial: Trial) -> TrialView:
     )
 
 
+def record_views(session: Session, task: Task, served: Sequence[Standing]) -> list[RecordView]:
+    workload, name = task.workload, records.name_of(session, task)
+    default = trials.default_of(session, task.id)
+    return [
+        RecordView(
+            id=str(standing.trial.id),
+            task=str(task.id),
+            name=name,
+            workload=str(workload.id),
+            plugin_set=workload.plugin_set,
+            arguments=list(workload.signature.arguments),
+            constants=list(task.conditions.constants),
+            flop_count=workload.signature.flop_count,
+            device_class=task.class_name,
+            target=task.device_class.hardware.target,
+            job=standing.trial.job_id,
+            trace=standing.trial.trace,
+            latency_s=standing.latency_s,
+            default_latency_s=default and default.latency_s,
+            spread=standing.spread,
+            relative_error=standing.trial.relative_error,
+        )
+        for standing in served
+    ]
+
+
 def _spec_of(job: Job) -> dict[str, object]:
     """The job's fields in full, and of each workload only those that say something."""
     workloads = [w.model_dump(mode="json", exclude_defaults=True) for w in job.spec.workloads]
@@ -80,6 +113,7 @@ def _task_view(session: Session, link: Link, outcomes: Counter[Outcome]) -> Task
     view = TaskView(
         id=str(link.task_id),
         name=link.name,
+        workload=str(link.task.workload_id),
         device_class=link.task.class_name,
         target=hardware.target if hardware else {},
         weight=link.weight,
@@ -109,6 +143,8 @@ def _waiting_for(session: Session, job: Job) -> str | None:
         return f"a build worker for {hardware.architecture}{needs}; {cause}"
     if not cluster.has_scheduler(session):
         return "a scheduler; none is running"
+    if job.checking:
+        return "its plugins to be checked"
     if ahead := jobs.ahead_of(session, job):
         return f"job {ahead}, which has a higher priority"
     if job.model is not None and job.model.state != "tuning":

@@ -1,7 +1,9 @@
 """Accepts a job. Everything is parsed and checked first; then one transaction stores it."""
 
 import secrets
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
@@ -9,37 +11,40 @@ from sqlalchemy.orm import Session
 from tunefleet import steps
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
-from tunefleet.errors import BadInput, TooMany, suggest
-from tunefleet.kernel import Conditions, content_key
-from tunefleet.limits import MAX_TASKS, MODEL_COPIES
-from tunefleet.spec import DEFAULT_TRIALS_PER_TASK, JobSpec, ToleranceSpec, WorkloadSpec
-from tunefleet_db import blobs, fleet, job_models, jobs, tasks, trials
+from tunefleet.errors import BadInput, PluginFailed, TooMany
+from tunefleet.kernel import Conditions, TraceJson, content_key
+from tunefleet.plugins.files import PluginSet, key_of
+from tunefleet.spec import DEFAULT_TRIALS_PER_TASK, JobSpec, ToleranceSpec
+from tunefleet.views import JobError
+from tunefleet_db import fleet, job_models, job_plugins, jobs, tasks, trials
 from tunefleet_db.models import Finalist, Job, Link
+from tunefleet_scheduler.api.contents import (
+    PARSE_LIMIT_S,
+    Contents,
+    Entry,
+    read_contents,
+    read_plugins,
+)
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.naming import job_name, task_names
 
-_PARSE_LIMIT_S = 60
-_MODEL_LIMIT_S = 400
 _INSERT_ATTEMPTS = 5
 
 
 @dataclass(frozen=True)
-class _Entry:
-    workload: WorkloadSpec
-    function: steps.ParsedFunction
+class Request:
+    spec: JobSpec
+    token_name: str
+    idempotency_key: str | None = None
+    warnings: Sequence[str] = ()
+    is_import: bool = False
 
 
-@dataclass
-class _Contents:
-    entries: list[_Entry] = field(default_factory=list)
-    model: tuple[str, steps.ParsedModel] | None = None
-    """With the id of its upload."""
-
-
-def submit(context: Services, spec: JobSpec, token_name: str, idempotency_key: str | None) -> str:
+def submit(context: Services, request: Request) -> str:
     """Returns the job's id."""
+    spec = request.spec
     with context.database.read() as session:
-        if repeated := _repeated(session, spec, idempotency_key):
+        if repeated := _repeated(session, request):
             return repeated
         if (active := jobs.count_active(session)) >= context.settings.max_jobs:
             raise TooMany(
@@ -47,172 +52,147 @@ def submit(context: Services, spec: JobSpec, token_name: str, idempotency_key: s
                 "has ended, or raise the server's TUNEFLEET_MAX_JOBS"
             )
         class_name = fleet.resolve_class(session, spec.device).name
-    with context.child() as child:
-        contents = _parse(context, child, spec)
-        for attempts_left in reversed(range(_INSERT_ATTEMPTS)):
-            try:
-                with context.database.write() as session:
-                    return _repeated(session, spec, idempotency_key) or _insert(
-                        session, child, spec, class_name, contents, token_name, idempotency_key
-                    )
-            except IntegrityError:
-                # Another request stored the same workload, task or key first.
-                if not attempts_left:
-                    raise
+    plugins = read_plugins(context, spec)
+    with context.child(plugins) as child:
+        try:
+            contents = read_contents(context, child, spec, plugins)
+        except PluginFailed as error:
+            return _store(context, request, partial(_insert_failed, request, plugins, error))
+        return _store(context, request, partial(_insert, request, child, class_name, contents))
+
+
+def _store(context: Services, request: Request, insert: Callable[[Session], Job]) -> str:
+    for attempts_left in reversed(range(_INSERT_ATTEMPTS)):
+        try:
+            with context.database.write() as session:
+                return _repeated(session, request) or insert(session).id
+        except IntegrityError:
+            # Another request stored the same workload, task or key first.
+            if not attempts_left:
+                raise
     raise AssertionError("the last attempt returns or raises")
 
 
-def _repeated(session: Session, spec: JobSpec, key: str | None) -> str | None:
+def _repeated(session: Session, request: Request) -> str | None:
+    key = request.idempotency_key
     if key is None or (job := jobs.with_idempotency_key(session, key)) is None:
         return None
-    if job.spec != spec:
+    if job.spec != request.spec:
         raise BadInput(
             f"this Idempotency-Key was used for job {job.id}, which differs; use a new key"
         )
     return job.id
 
 
-def _parse(context: Services, child: Child, spec: JobSpec) -> _Contents:
-    contents = _Contents()
-    sample_names: set[str] = set()
-    dims: set[str] = set()
-    parameters: set[str] = set()
-    for position, workload in enumerate(spec.workloads):
-        label = workload.filename or workload.name or workload.op or f"workloads[{position}]"
-        parsed = _parse_workload(context, child, workload, label)
-        contents.entries += [_Entry(workload, function) for function in parsed.functions]
-        sample_names.update(parsed.sample_names)
-        if workload.onnx and parsed.model:
-            contents.model = workload.onnx, parsed.model
-            dims.update(parsed.model.dims)
-            parameters.update(argument.name for argument in parsed.model.arguments)
-        else:
-            dims.update(name for function in parsed.functions for name in function.dims)
-            parameters.update(a.name for f in parsed.functions for a in f.signature.arguments)
-        if len(contents.entries) > MAX_TASKS:
-            raise BadInput(f"the job has over {MAX_TASKS} tasks; split it into several jobs")
-    # Job-wide, because --dim and --inputs go to every workload of a command.
-    _refuse_unused("symbolic dimension", {n for w in spec.workloads for n in w.dims}, dims)
-    _refuse_unused("parameter for the sample input", sample_names, parameters)
-    return contents
-
-
-def _parse_workload(
-    context: Services, child: Child, workload: WorkloadSpec, label: str
-) -> steps.Parsed:
-    samples = _upload(context, workload.inputs, f"{label}: 'inputs'", ".npz")
-    model = _upload(context, workload.onnx, f"{label}: 'onnx'", ".onnx")
-    limit_s = _MODEL_LIMIT_S if model is not None else _PARSE_LIMIT_S
-    try:
-        if model is None:
-            return child.run(steps.PARSE, steps.ParseRequest(workload, label, samples), limit_s)
-        with child.with_room(MODEL_COPIES * len(model)):
-            request = steps.ModelRequest(workload, label, samples, model)
-            return child.run(steps.PARSE_MODEL, request, limit_s)
-    except Fault as fault:
-        cause = f"it ran for over {limit_s} s" if fault.kind == "timeout" else fault
-        raise BadInput(f"{label} could not be read: {cause}") from None
-
-
-def _upload(context: Services, key: str | None, where: str, suffix: str) -> bytes | None:
-    if key is None:
-        return None
-    with context.database.read() as session:
-        content = blobs.get_upload(session, key)
-    if content is None:
-        raise BadInput(
-            f"{where} names no upload ('{key}'); "
-            f"send the {suffix} file to POST /v1/uploads, and give the id that comes back"
-        )
-    return content
-
-
-def _refuse_unused(what: str, given: set[str], known: set[str]) -> None:
-    for name in sorted(given - known):
-        remedy = suggest(name, sorted(known)) if known else "they have none, so leave it out"
-        raise BadInput(f"the workloads have no {what} '{name}' ({remedy})")
-
-
-def _insert(
-    session: Session,
-    child: Child,
-    spec: JobSpec,
-    class_name: str,
-    contents: _Contents,
-    token_name: str,
-    idempotency_key: str | None,
-) -> str:
-    entries = contents.entries
-    names = task_names([(entry.workload, entry.function) for entry in entries])
-    groups = [entry.function.rivals or position for position, entry in enumerate(entries)]
-    links = [
-        _link(session, child, spec, class_name, entry, name, groups.index(group))
-        for entry, name, group in zip(entries, names, groups, strict=True)
-    ]
-    tolerance = spec.tolerance or ToleranceSpec()
-    unlimited = spec.trials is None and spec.seconds is None
-    question = sorted((link.task.id, content_key(link.own_traces)) for link in links)
-    job = Job(
+def _new_job(request: Request, plugins: PluginSet, name: str) -> Job:
+    spec, tolerance = request.spec, request.spec.tolerance or ToleranceSpec()
+    if request.is_import:
+        # Its links have the traces, and every answer about the job would repeat all of this.
+        omitted = {"traces": [], "ir_json": "imported"}
+        workloads = [workload.model_copy(update=omitted) for workload in spec.workloads]
+        spec = spec.model_copy(update={"workloads": workloads})
+    return Job(
         id=secrets.token_hex(6),
-        name=spec.name or job_name(spec, names),
-        token_name=token_name,
+        name=spec.name or name,
+        token_name=request.token_name,
         spec=spec,
-        idempotency_key=idempotency_key,
-        task_set=content_key([question, tolerance.rtol, float(tolerance.atol)]),
+        idempotency_key=request.idempotency_key,
+        task_set="",
         priority=spec.priority,
-        trial_budget=DEFAULT_TRIALS_PER_TASK * len(links) if unlimited else spec.trials,
+        trial_budget=spec.trials,
         seconds=spec.seconds,
         rtol=tolerance.rtol,
         atol=tolerance.atol,
         build_timeout_s=spec.build_timeout_s,
         run_timeout_s=spec.run_timeout_s,
-        trials_reused=trials.count_finished(session, [link.task.id for link in links]),
-        links=links,
-        model=contents.model and job_models.new_model(session, *contents.model),
-        warnings=contents.model[1].warnings if contents.model else [],
+        batch_size=spec.batch_size,
+        plugins=job_plugins.rows_for(plugins),
     )
+
+
+def _insert_failed(request: Request, plugins: PluginSet, error: Exception, session: Session) -> Job:
+    """So that a plugin's failure looks the same wherever it shows first. The job has no tasks."""
+    first = request.spec.workloads[0]
+    job = _new_job(request, plugins, first.name or first.filename or first.op or "job")
+    session.add(job)
+    session.flush()
+    jobs.end(session, job, "failed", JobError(code="plugin_failed", message=str(error)))
+    return job
+
+
+def _insert(
+    request: Request, child: Child, class_name: str, contents: Contents, session: Session
+) -> Job:
+    spec, links = request.spec, _links(session, child, request.spec, class_name, contents)
+    job = _new_job(request, contents.plugins, job_name(spec, [link.name for link in links]))
+    if spec.trials is None and spec.seconds is None and spec.search:
+        job.trial_budget = sum(link.trial_budget or DEFAULT_TRIALS_PER_TASK for link in links)
+    question = sorted((link.task.id, content_key(link.own_traces)) for link in links)
+    # A job that was held back in these ways does not answer one that is not.
+    limits = [link.trial_budget for link in links if link.trial_budget] + [0] * (not spec.search)
+    job.task_set = content_key([question, job.rtol, float(job.atol), *limits])
+    job.trials_reused = trials.count_finished(session, [link.task.id for link in links])
+    job.warnings = [*request.warnings, *contents.warnings]
+    job.model = contents.model and job_models.new_model(session, *contents.model)
+    job.links = links
     session.add(job)
     session.flush()
     if spec.reuse and (earlier := jobs.answered_by(session, job)):
         _answer_from(session, job, earlier)
-    return job.id
+    if contents.plugins and job.finished_at is None:
+        job_plugins.add_check(session, job)
+    return job
 
 
-def _link(
-    session: Session,
-    child: Child,
-    spec: JobSpec,
-    class_name: str,
-    entry: _Entry,
-    name: str,
-    group: int,
-) -> Link:
-    function, workload = entry.function, entry.workload
-    match = steps.Match(None, workload.traces)
-    if stored := tasks.workloads_like(session, function):
-        request = steps.MatchRequest(function.module_json, stored, workload.traces)
+def _links(
+    session: Session, child: Child, spec: JobSpec, class_name: str, contents: Contents
+) -> list[Link]:
+    entries, links = contents.entries, list[Link]()
+    names = task_names([(entry.workload, entry.function) for entry in entries])
+    groups = [(id(e.workload), e.function.rivals or n) for n, e in enumerate(entries)]
+    for entry, name, group in zip(entries, names, map(groups.index, groups), strict=True):
+        function, workload = entry.function, entry.workload
+        workload_id, traces = _match(session, child, entry, name, key_of(contents.plugins))
+        is_rival = group < len(links) and not workload.onnx and function.reference is None
+        conditions = Conditions(
+            inputs_blob=workload.inputs if function.sample_names else None,
+            sample_names=function.sample_names,
+            ranges=function.ranges,
+            constants=function.constants,
+            flush_cache=spec.flush_cache,
+            cold_constants=function.cold_constants,
+            generator=function.generator,
+            reference=function.reference,
+            params=function.params,
+            rival_of=links[group].task.workload_id if is_rival else None,
+        )
+        link = Link(
+            task=tasks.find_or_add(session, workload_id, class_name, conditions),
+            name=name,
+            weight=workload.weight * function.calls,
+            alternatives=group,
+            kernel=function.name if workload.onnx else None,
+            argument_names=[argument.name for argument in function.signature.arguments],
+            own_traces=traces,
+            trial_budget=workload.trials,
+        )
+        links.append(link)
+    return links
+
+
+def _match(
+    session: Session, child: Child, entry: Entry, name: str, plugin_set: str
+) -> tuple[int, list[TraceJson]]:
+    """The stored workload's id, and the user's traces with its names."""
+    function, match = entry.function, steps.Match(None, entry.workload.traces)
+    if stored := tasks.workloads_like(session, function, plugin_set):
+        request = steps.MatchRequest(function.module_json, stored, match.traces)
         try:
-            match = child.run(steps.MATCH, request, _PARSE_LIMIT_S)
+            match = child.run(steps.MATCH, request, PARSE_LIMIT_S)
         except Fault as fault:
             raise BadInput(f"{name}: its traces could not be replayed: {fault}") from None
-    conditions = Conditions(
-        inputs_blob=workload.inputs if function.sample_names else None,
-        sample_names=function.sample_names,
-        ranges=function.ranges,
-        constants=function.constants,
-        flush_cache=spec.flush_cache,
-        cold_constants=function.cold_constants,
-    )
-    workload_id = match.workload_id or tasks.add_workload(session, function, ordinal=len(stored))
-    return Link(
-        task=tasks.find_or_add(session, workload_id, class_name, conditions),
-        name=name,
-        weight=workload.weight * function.calls,
-        alternatives=group,
-        kernel=function.name if workload.onnx else None,
-        argument_names=[argument.name for argument in function.signature.arguments],
-        own_traces=match.traces,
-    )
+    known = match.workload_id or tasks.add_workload(session, function, len(stored), plugin_set)
+    return known, match.traces
 
 
 def _answer_from(session: Session, job: Job, earlier: Job) -> None:

@@ -8,7 +8,6 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet import dtypes
 from tunefleet.compiler.ir import called_operations, find_all
 
 _CHEAP_OPERATIONS = {"prim.if_then_else", "tirx.fabs", "prim.likely"}
@@ -199,7 +198,7 @@ def _access(buffer: Any, indices: Any, variables: list[Any]) -> Access:
         buffer=buffer,
         name=str(buffer.name),
         shape=tuple(int(size) for size in buffer.shape),
-        item_size=dtypes.item_size(str(buffer.dtype)),
+        item_size=max(1, buffer.dtype.bits // 8),
         terms=tuple(terms),
         plain=tuple(plain),
         steps=steps,

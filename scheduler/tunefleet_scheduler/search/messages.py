@@ -42,8 +42,17 @@ class SearchRequest:
 class Proposal:
     trace: TraceJson
     point: Point | None
-    """None for a trace of the user's own."""
+    """None for a trace of the user's own that lies in no space."""
     predicted_s: float | None = None
+    is_users: bool = False
+
+
+@dataclass(frozen=True)
+class LocateRequest:
+    module_json: str
+    hardware: Hardware
+    traces: list[TraceJson]
 
 
 PROPOSE = Step[SearchRequest, list[Proposal]]("tunefleet_scheduler.search.strategy", "propose")
+LOCATE = Step[LocateRequest, list[Point | None]]("tunefleet_scheduler.search.strategy", "locate")

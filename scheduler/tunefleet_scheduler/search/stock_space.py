@@ -1,13 +1,15 @@
 """Stock MetaSchedule's rules, for functions that the device's space does not recognise."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule
 
-from tunefleet.compiler.traces import skip_intrinsics_import
-from tunefleet.kernel import Hardware
+from tunefleet.compiler import traces
+from tunefleet.kernel import Hardware, TraceJson
 from tunefleet_scheduler.search.choices import Candidate, Chooser, Decisions, divisors
 
 _COMPUTE_LOCATIONS = range(10)
@@ -18,24 +20,35 @@ _FIRST_LOCATION = -2
 class StockSpace:
     name = "stock/1"
 
-    def __init__(self, module: tvm.IRModule, hardware: Hardware) -> None:
-        skip_intrinsics_import()
+    def __init__(
+        self,
+        module: tvm.IRModule,
+        hardware: Hardware,
+        sketches: Sequence[s_tir.Trace] | None = None,
+        last_postprocs: Sequence[Any] = (),
+    ) -> None:
         self._module = module
-        kind = hardware.target["kind"]
-        self._postprocs = meta_schedule.Postproc.create(kind)
-        self._context = meta_schedule.TuneContext(
-            module,
-            target=hardware.target,
-            space_generator=meta_schedule.space_generator.PostOrderApply(
-                sch_rules=meta_schedule.ScheduleRule.create(kind),
-                postprocs=self._postprocs,
-                mutator_probs={},
-            ),
-            rand_state=1,
-            num_threads=1,
-        )
-        self._sketches = [s.trace.simplified(True) for s in self._context.generate_design_space()]
+        # It initialises the postprocessors, which go on referring to it.
+        self._context = tune_context(module, hardware, last_postprocs=last_postprocs)
+        self._postprocs = self._context.space_generator.postprocs
+        self._sketches = sketches_of(self._context) if sketches is None else sketches
         self._questions = [_questions(sketch) for sketch in self._sketches]
+
+    def locate(self, trace: TraceJson) -> Candidate | None:
+        """The candidate with a trace's decisions, if the same rules wrote it."""
+        try:
+            given = traces.replay(self._module, trace).trace.simplified(True)
+            sketch = [_outline(each) for each in self._sketches].index(_outline(given))
+        except Exception:
+            return None
+        decisions = {"sketch": sketch}
+        for position, (kind, _) in self._questions[sketch].items():
+            name, answer = f"{sketch}.{position}", given.get_decision(given.insts[position])
+            if kind == "SamplePerfectTile":
+                decisions |= {f"{name}.{level}": int(size) for level, size in enumerate(answer)}
+            else:
+                decisions[name] = int(answer) - _FIRST_LOCATION * (kind == "SampleComputeLocation")
+        return self.candidate(Chooser.repeating(decisions))
 
     def candidate(self, chooser: Chooser) -> Candidate:
         sketch = chooser.choose("sketch", range(len(self._sketches)))
@@ -80,6 +93,36 @@ class StockSpace:
                     extent //= factors[-1]
                 answers[position] = [extent, *reversed(factors)]
         return answers
+
+
+def tune_context(
+    module: tvm.IRModule,
+    hardware: Hardware,
+    first_rules: Sequence[Any] = (),
+    last_postprocs: Sequence[Any] = (),
+) -> meta_schedule.TuneContext:
+    traces.skip_intrinsics_import()
+    kind = hardware.target["kind"]
+    generator = meta_schedule.space_generator.PostOrderApply(
+        sch_rules=[*first_rules, *meta_schedule.ScheduleRule.create(kind)],
+        postprocs=[*meta_schedule.Postproc.create(kind), *last_postprocs],
+        mutator_probs={},
+    )
+    return meta_schedule.TuneContext(
+        module, target=hardware.target, space_generator=generator, rand_state=1, num_threads=1
+    )
+
+
+def sketches_of(context: meta_schedule.TuneContext) -> list[s_tir.Trace]:
+    return [schedule.trace.simplified(True) for schedule in context.generate_design_space()]
+
+
+def _outline(trace: s_tir.Trace) -> list[str]:
+    """Sketches may differ only in which loop an instruction is given."""
+    instructions = traces.encode(trace)[0]
+    return [
+        str([kind, [x for x in inputs if isinstance(x, str)]]) for kind, inputs, *_ in instructions
+    ]
 
 
 def _tile_features(spatial_tiles: list[list[int]]) -> dict[str, float]:

@@ -5,18 +5,28 @@ import math
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
+from typing import Literal, get_args
 
 import tvm_ffi
 
 from tunefleet.compiler import traces
 from tunefleet.compiler.ir import load_module
 from tunefleet.kernel import Hardware, content_key
-from tunefleet_scheduler.search.choices import Candidate, Chooser, Decisions, Space, decisions_key
+from tunefleet_scheduler.search.choices import (
+    Candidate,
+    Chooser,
+    Decisions,
+    Space,
+    ceil_div,
+    decisions_key,
+)
 from tunefleet_scheduler.search.cost_model import ESTIMATE, CostModel
 from tunefleet_scheduler.search.device_space import DeviceSpace
 from tunefleet_scheduler.search.gpu.space import GpuSpace
-from tunefleet_scheduler.search.messages import Point, Proposal, SearchRequest
+from tunefleet_scheduler.search.messages import LocateRequest, Point, Proposal, SearchRequest
+from tunefleet_scheduler.search.plugin_space import plugin_space
 from tunefleet_scheduler.search.stock_space import StockSpace
 
 _SAMPLES = 300
@@ -28,6 +38,12 @@ _REFITS_PER_NEIGHBOUR = 2
 _SHORTLIST = 256
 _REFUSALS_PER_PROPOSAL = 12
 _FAILURES_TO_LEAVE_A_SPACE = 8
+_TRIALS_TO_JUDGE_A_SPACE = 32
+_CONTENDS_WITHIN = 1.25
+
+_Kind = Literal["device", "plugins", "stock"]
+_KINDS: tuple[_Kind, ...] = get_args(_Kind)
+_Task = tuple[str, str, tuple[int, ...]]
 
 
 def propose(request: SearchRequest) -> list[Proposal]:
@@ -35,29 +51,61 @@ def propose(request: SearchRequest) -> list[Proposal]:
     proposals: list[Proposal] = []
     known = set(request.known_traces)
     task = request.module_json, request.hardware.model_dump_json(), request.constants
-    for use_stock_rules in (False, True):
-        space = _open(use_stock_rules, *task)
-        if space is not None:
-            search = _Search(space, request)
-            proposals += search.propose(request.count - len(proposals), known)
-        if len(proposals) == request.count:
-            break
+    # After the shares, each space in turn makes up for what the others could not give.
+    for kind, count in [*_shares(request, task), *((kind, request.count) for kind in _KINDS)]:
+        if (count := min(count, request.count - len(proposals))) and (space := _open(kind, *task)):
+            pending = [*request.pending, *(p.point for p in proposals if p.point)]
+            proposals += _Search(space, replace(request, pending=pending)).propose(count, known)
     return proposals
+
+
+def locate(request: LocateRequest) -> list[Point | None]:
+    space = _open("stock", request.module_json, request.hardware.model_dump_json(), ())
+    if not isinstance(space, StockSpace):
+        return [None] * len(request.traces)
+    found = map(space.locate, request.traces)
+    return [_point(space, _with_estimate(each)) if each else None for each in found]
+
+
+def _shares(request: SearchRequest, task: _Task) -> list[tuple[_Kind, int]]:
+    """A part for the plugins' rules, and for stock's while an imported trace of theirs is good."""
+    fastest_s: dict[str, float] = {}
+    for observation in request.observations:
+        if seconds := observation.latency_s:
+            name = observation.point.space
+            fastest_s[name] = min(seconds, fastest_s.get(name, seconds))
+    leader_s = min(fastest_s.values(), default=math.inf)
+    shares: list[tuple[_Kind, int]] = []
+    if space := _open("plugins", *task):
+        tried = sum(o.point.space == space.name for o in request.observations)
+        contends = fastest_s.get(space.name, math.inf) <= _CONTENDS_WITHIN * leader_s
+        parts = 2 if contends or tried < _TRIALS_TO_JUDGE_A_SPACE else 8
+        shares.append(("plugins", ceil_div(request.count, parts)))
+    if fastest_s.get(StockSpace.name, math.nan) <= _CONTENDS_WITHIN * leader_s:
+        shares.append(("stock", request.count // (2 + 2 * len(shares))))
+    return shares
 
 
 @lru_cache(maxsize=128)
 def _open(
-    use_stock_rules: bool, module_json: str, hardware_json: str, constants: tuple[int, ...]
+    kind: _Kind, module_json: str, hardware_json: str, constants: tuple[int, ...]
 ) -> Space | None:
     traces.skip_type_checks()
     module, hardware = load_module(module_json), Hardware.model_validate_json(hardware_json)
+    if kind == "plugins":
+        return plugin_space(module, hardware)
     with suppress(Exception):
-        if use_stock_rules:
+        if kind == "stock":
             return StockSpace(module, hardware)
         if hardware.gpu is not None:
             return GpuSpace(module, hardware)
         return DeviceSpace(module, hardware, constants)
     return None
+
+
+def _with_estimate(candidate: Candidate) -> Candidate:
+    candidate.features[ESTIMATE] = math.log(max(candidate.cycles, 1))
+    return candidate
 
 
 def _point(space: Space, candidate: Candidate) -> Point:
@@ -114,9 +162,7 @@ class _Search:
         return proposals
 
     def _candidate(self, kept: Decisions | None = None) -> Candidate:
-        candidate = self._space.candidate(Chooser(self._rng, kept))
-        candidate.features[ESTIMATE] = math.log(max(candidate.cycles, 1))
-        return candidate
+        return _with_estimate(self._space.candidate(Chooser(self._rng, kept)))
 
     def _single_steps(self, parent: Candidate) -> Iterator[Candidate]:
         for name, options in parent.options.items():

@@ -10,14 +10,13 @@ from typing import Any
 
 from tunefleet import logs, steps
 from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions, Fault, Step
-from tunefleet.kernel import Library
+from tunefleet.child.protocol import ChildOptions, Fault, Result, Step
 from tunefleet.limits import MODEL_COPIES
 from tunefleet.queues import BuildMessage
 from tunefleet.settings import Settings
-from tunefleet_db import job_models, jobs, results
+from tunefleet_db import job_models, job_plugins, jobs, results
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Model, Task
+from tunefleet_db.models import Model, Task, Workload
 from tunefleet_workers import faults
 from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.lease import Lease, Leaser
@@ -38,24 +37,34 @@ class Builder:
     ) -> None:
         self._toolchains = toolchains
         options = ChildOptions(settings.build_memory_mb << 20, settings.lock_dir, turn="shared")
-        children = [new_child(options) for _ in range(child_count)]
+        children = self._children = [new_child(options) for _ in range(child_count)]
         self._idle: SimpleQueue[Child] = SimpleQueue()
         for child in children:
             self._idle.put(child)
         self._child_count = child_count
         self._terms = lru_cache(_REMEMBERED_TASKS)(self._read_terms)
         self._database = Database(settings.database, unattended=True)
+        self._plugins = job_plugins.reader(self._database)
         self._leaser = Leaser(
             self._database, worker_id, "build", settings.lease_s, children, standby
         )
 
     def __call__(self, payload: dict[str, Any]) -> str:
         message = BuildMessage.model_validate(payload)
-        build = self._build_model if message.kind == "export" else self._build_batch
+        special = {"export": self._build_model, "check": self._check}
+        build = special.get(message.kind, self._build_batch)
         return self._leaser.run(message, lambda lease: build(lease, message))
 
+    def _check(self, lease: Lease, message: BuildMessage) -> str:
+        request, limit_s = self._prepare(message)
+        error = faults.of_plugins(
+            partial(self._run, steps.CHECK_BUILDER, request, limit_s), "build"
+        )
+        lease.write(partial(job_plugins.record_check, error=error))
+        return "the plugins failed their check" if error else "the plugins run"
+
     def _build_model(self, lease: Lease, message: BuildMessage) -> str:
-        kernel, limit_s = self._terms(message.job, message.task)
+        kernel, limit_s = self._prepare(message)
         with self._database.read() as session:
             model = session.get_one(Model, message.job)
             request = job_models.build_request(session, model, kernel.linker, kernel.cuda)
@@ -72,7 +81,7 @@ class Builder:
         return f"built the model, of {len(library):,} bytes"
 
     def _build_batch(self, lease: Lease, message: BuildMessage) -> str:
-        request, limit_s = self._terms(message.job, message.task)
+        request, limit_s = self._prepare(message)
         with ThreadPoolExecutor(self._child_count) as threads:
             pending = [
                 threads.submit(self._build_trial, trial_id, replace(request, trace=trace), limit_s)
@@ -82,7 +91,8 @@ class Builder:
             if message.kind == "reference":
                 # Some functions cannot be widened. The function as submitted then stands in.
                 with suppress(Fault):
-                    reference = self._run(steps.BUILD_REFERENCE, request, limit_s)[0].content
+                    source = self._reference_request(message.task, request)
+                    reference = self._run(steps.BUILD_REFERENCE, source, limit_s)[0].content
             builds = [future.result() for future in pending]
         lease.write(lambda session, batch: results.record_builds(session, batch, builds, reference))
         for built in builds:
@@ -90,6 +100,18 @@ class Builder:
                 faults.log_outcome(built.trial_id, built.outcome, built.error)
         logs.add(trials=list(message.traces))
         return f"built {sum(built.binary is not None for built in builds)} of {len(builds)}"
+
+    def _prepare(self, message: BuildMessage) -> tuple[steps.BuildRequest, float]:
+        for child in self._children:
+            child.use_plugins(self._plugins(message.job))
+        return self._terms(message.job, message.task)
+
+    def _reference_request(self, task_id: int, own: steps.BuildRequest) -> steps.BuildRequest:
+        with self._database.read() as session:
+            if (rival := session.get_one(Task, task_id).conditions.rival_of) is None:
+                return own
+            module_json = session.get_one(Workload, rival).module_json
+        return replace(own, module_json=module_json, is_rivals=True)
 
     def _read_terms(self, job_id: str, task_id: int) -> tuple[steps.BuildRequest, float]:
         """All of a build but its trace, and its time limit. Neither changes during a job."""
@@ -111,8 +133,8 @@ class Builder:
         return results.Built(trial_id, build_s, binary)
 
     def _run(
-        self, step: Step[steps.BuildRequest, Library], request: steps.BuildRequest, limit_s: float
-    ) -> tuple[Library, float]:
+        self, step: Step[steps.BuildRequest, Result], request: steps.BuildRequest, limit_s: float
+    ) -> tuple[Result, float]:
         with self._child() as child:
             return child.run(step, request, limit_s), child.last_step_s
 

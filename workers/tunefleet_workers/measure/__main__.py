@@ -1,6 +1,7 @@
 """`tunefleet worker measure`."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from sqlalchemy.exc import IntegrityError
@@ -16,7 +17,7 @@ from tunefleet_db import fleet, schema
 from tunefleet_db.engine import Database
 from tunefleet_workers import consumer
 from tunefleet_workers.measure.measurer import Measurer
-from tunefleet_workers.measure.runners import runtime_nursery
+from tunefleet_workers.measure.runners import plugins_nursery, runtime_nursery
 
 _DESCRIBE_LIMIT_S = 60
 
@@ -35,9 +36,10 @@ def main(settings: Settings, launch: service.Launch) -> None:
 
 def _offer_gpu(settings: Settings, launch: service.Launch, gpu: gpus.HostGpu) -> None:
     gpus.lock(gpu, settings.lock_dir)
-    with runtime_nursery(gpu) as nursery:
+    with runtime_nursery(gpu) as nursery, plugins_nursery(gpu) as whole:
+        new_child = partial(Child, nursery.address, plugins_nursery=whole.address)
         name, label = f"cuda:{gpu.uuid}", f"gpu-{gpu.index}"
-        _consume(settings, launch, nursery.address, gpu.hardware, name, label)
+        _consume(settings, launch, new_child, gpu.hardware, name, label)
 
 
 def _offer_cores(settings: Settings, launch: service.Launch, nursery: str) -> None:
@@ -48,13 +50,15 @@ def _offer_cores(settings: Settings, launch: service.Launch, nursery: str) -> No
     if advice := host.shared_cores_warning():
         log.warning("%s", advice)
     listed = host.format_cores(cores)
-    _consume(settings, launch, nursery, hardware, f"cpu:{listed}", f"cores-{listed}")
+    _consume(
+        settings, launch, partial(Child, nursery), hardware, f"cpu:{listed}", f"cores-{listed}"
+    )
 
 
 def _consume(
     settings: Settings,
     launch: service.Launch,
-    nursery: str,
+    new_child: Callable[[ChildOptions], Child],
     hardware: Hardware,
     name: str,
     label: str,
@@ -76,7 +80,7 @@ def _consume(
     worker = consumer.new_worker(
         launch, "measure", [queues.measure_queue(class_name)], 1, device_id
     )
-    arguments = settings, partial(Child, nursery), worker.id, device_id, cores
+    arguments = settings, new_child, worker.id, device_id, cores
     measurer = partial(Measurer, *arguments, is_gpu=hardware.gpu is not None)
     consumer.consume(settings, launch, worker, f"measure.{class_name}.{label}", measurer)
 

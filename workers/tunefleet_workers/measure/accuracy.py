@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tunefleet import dtypes
 from tunefleet.kernel import Argument
-from tunefleet.tensors import Array
+from tunefleet.tensors import Array, is_inexact
 from tunefleet_workers.measure.messages import Verdict
 
 _CHUNK = 1 << 16
@@ -19,7 +18,7 @@ def compare(argument: Argument, actual: Array, expected: Array) -> Verdict:
     Its own size alone would fail any sum that cancels; the largest alone would hide the small.
     """
     actual, expected = actual.reshape(-1), expected.reshape(-1)
-    if argument.dtype not in dtypes.FLOATS:
+    if not is_inexact(argument):
         wrong = actual != expected
         if wrong.any():
             return _mismatch(
@@ -30,8 +29,8 @@ def compare(argument: Argument, actual: Array, expected: Array) -> Verdict:
     typical = _root_mean_square(expected) or 1.0
     relative, absolute, worst = 0.0, 0.0, 0
     for start in range(0, actual.size, _CHUNK):
-        ours = actual[start : start + _CHUNK].astype(np.float64)
-        theirs = expected[start : start + _CHUNK].astype(np.float64)
+        ours = _wide(actual[start : start + _CHUNK])
+        theirs = _wide(expected[start : start + _CHUNK])
         with np.errstate(invalid="ignore"):
             errors = np.abs(ours - theirs)
         if not np.isfinite(errors).all():
@@ -57,9 +56,13 @@ def worst_of(verdicts: Sequence[Verdict]) -> Verdict:
     return Verdict(worst.relative_error, absolute, worst.detail)
 
 
+def _wide(values: Array) -> Array:
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
 def _root_mean_square(values: Array) -> float:
-    sample = values[:: max(1, values.size // _CHUNK) | 1].astype(np.float64)
-    finite = sample[np.isfinite(sample)]
+    sample = _wide(values[:: max(1, values.size // _CHUNK) | 1])
+    finite = np.abs(sample[np.isfinite(sample)])
     return math.sqrt(float(np.mean(finite * finite))) if finite.size else 0.0
 
 
@@ -73,5 +76,5 @@ def _mismatch(
 
 def _element(argument: Argument, actual: Array, expected: Array, position: int) -> str:
     index = ", ".join(str(int(i)) for i in np.unravel_index(position, argument.shape or (1,)))
-    ours, theirs = float(actual[position]), float(expected[position])
+    ours, theirs = (_wide(each[position : position + 1]).item() for each in (actual, expected))
     return f"{argument.name}[{index}] is {ours:.9g} where the reference has {theirs:.9g}"

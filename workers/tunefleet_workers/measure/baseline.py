@@ -1,6 +1,7 @@
 """A task's baseline: its reference, its default tolerance, and the function as submitted."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tunefleet import dtypes
@@ -36,8 +37,13 @@ def establish(
 ) -> Baseline:
     """Prefer the float64 reference. Where it differs by more than rounding, as after `floor`
     or a cast to integers, the function as submitted defines the result."""
-    measured = Measured(trial_id, "build_error", "it does not build for a CPU, as a reference must")
-    for request in _attempts(device, default, widened, _REFERENCE_TIME_FACTOR * limit_s):
+    measured = Measured(trial_id, "build_error", "its reference does not build for a CPU")
+    has_disagreed, limit_of_reference_s = False, _REFERENCE_TIME_FACTOR * limit_s
+    is_whole = widened is not None and SUBMITTED_ENTRY.encode() in widened
+    for request in _attempts(device, setup, default, widened, is_whole, limit_of_reference_s):
+        # Where the default is not the plain function, it must not overrule that.
+        if request.binary is default and is_whole and has_disagreed:
+            break
         device.load(setup)
         try:
             reference = device.compute_reference(request)
@@ -49,31 +55,38 @@ def establish(
         device.load(replace(setup, reference=reference))
         measured = device.measure(trial_id, TrialRequest(default, limit_s, _ROUNDING_AT_MOST))
         if measured.outcome in ("ok", "run_timeout"):
-            return Baseline(measured, reference, default_rtol(setup.signature, measured))
+            # Else an implementation that is a little wrong would widen its own tolerance.
+            trusted = None if setup.conditions.has_outside_reference else measured.relative_error
+            return Baseline(measured, reference, default_rtol(setup.signature, trusted or 0))
+        has_disagreed = True
     return Baseline(measured)
 
 
 def _attempts(
-    device: Device, default: Library, widened: bytes | None, limit_s: float
-) -> list[ReferenceRequest]:
-    if not device.is_gpu:
-        submitted = ReferenceRequest(default, False, limit_s)
-        return (
-            [ReferenceRequest(Library(widened), True, limit_s), submitted]
-            if widened
-            else [submitted]
-        )
-    return [
-        ReferenceRequest(Library(widened), entry == WIDENED_ENTRY, limit_s, entry)
-        for entry in (WIDENED_ENTRY, SUBMITTED_ENTRY)
-        if widened
-    ]
+    device: Device,
+    setup: Setup,
+    default: Library,
+    widened: bytes | None,
+    is_whole: bool,
+    limit_s: float,
+) -> Iterator[ReferenceRequest]:
+    if setup.conditions.reference is not None:
+        yield ReferenceRequest(None, True, limit_s)
+        return
+    if widened and is_whole:
+        for entry in (WIDENED_ENTRY, SUBMITTED_ENTRY):
+            yield ReferenceRequest(Library(widened), entry == WIDENED_ENTRY, limit_s, entry)
+    elif widened:
+        yield ReferenceRequest(Library(widened), True, limit_s)
+    if not device.is_gpu and not setup.conditions.has_outside_reference:
+        yield ReferenceRequest(default, False, limit_s)
 
 
-def default_rtol(signature: Signature, default: Measured) -> float:
+def default_rtol(signature: Signature, default_error: float) -> float:
     """By type, widened for long sums and for functions that round worse than that as submitted."""
     outputs = [argument for argument in signature.arguments if argument.role != "input"]
     formats = [dtypes.FLOATS[output.dtype] for output in outputs if output.dtype in dtypes.FLOATS]
+    formats += [dtypes.FloatFormat(0, output.tolerance) for output in outputs if output.tolerance]
     if not formats:
         return 0.0
     terms = signature.flop_count / sum(output.size for output in outputs)
@@ -82,6 +95,6 @@ def default_rtol(signature: Signature, default: Measured) -> float:
     candidates = (
         *(form.tolerance for form in formats),
         2 * epsilon * math.sqrt(terms),
-        _MARGIN_OVER_DEFAULT * (default.relative_error or 0),
+        _MARGIN_OVER_DEFAULT * default_error,
     )
     return min(max(candidates), _LOOSEST_RTOL)

@@ -2,15 +2,16 @@
 
 import ctypes
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import tvm
 
 from tunefleet import dtypes, tensors
-from tunefleet.kernel import Argument
+from tunefleet.plugins.registry import supplied
 from tunefleet.tensors import Array
-from tunefleet_workers.measure import accuracy
+from tunefleet_workers.measure import accuracy, custom_values, supplied_values
 from tunefleet_workers.measure.messages import Setup, Verdict
 
 _SEED = 20_000
@@ -55,12 +56,17 @@ class Buffers:
         self.device = tvm.cpu()
         self._arguments = setup.signature.arguments
         samples = tensors.read_samples(setup.samples, "inputs") if setup.samples else {}
+        given = supplied_values.generate_inputs(setup, _SEED) | {
+            position: samples[name] for position, name in setup.conditions.sample_names.items()
+        }
         self._initial = [
-            _initial_value(setup, position, recipe, samples)
+            _initial_value(setup, position, recipe, given.get(position))
             for position in range(len(self._arguments))
         ]
         types = [
-            "float64" if widened and argument.dtype in dtypes.FLOATS else argument.dtype
+            "float64"
+            if widened and argument.dtype in dtypes.FLOATS
+            else dtypes.storage(argument.dtype)
             for argument in self._arguments
         ]
         shapes = [argument.shape for argument in self._arguments]
@@ -78,13 +84,26 @@ class Buffers:
                 continue
             if initial is not None:
                 view[...] = initial
+            elif supplied.datatype_of(argument.dtype):
+                view.reshape(-1).view(np.uint8)[:] = _INTEGER_POISON
             else:
                 view[...] = np.nan if argument.dtype in dtypes.FLOATS else _INTEGER_POISON
+
+    def inputs(self) -> list[Array]:
+        """Copies, as numbers."""
+        read = (n for n, argument in enumerate(self._arguments) if argument.role != "output")
+        return [self._numbers(position).copy() for position in read]
+
+    def take(self, results: Mapping[int, Array]) -> None:
+        """As if a kernel had written them."""
+        for position, values in results.items():
+            custom = supplied.datatype_of(self._arguments[position].dtype)
+            self._views[position][...] = custom_values.encode(custom, values) if custom else values
 
     def outputs(self) -> dict[int, Array]:
         """Copies of the results, with 16-bit floats as float32 so as not to round them again."""
         return {
-            position: self._views[position].astype(_stored_type(argument))
+            position: _stored(self._numbers(position))
             for position, argument in enumerate(self._arguments)
             if argument.role != "input"
         }
@@ -103,24 +122,37 @@ class Buffers:
     def _check_outputs(self, reference: Reference) -> Verdict:
         return accuracy.worst_of(
             [
-                accuracy.compare(self._arguments[position], self._views[position], expected)
+                accuracy.compare(self._arguments[position], self._numbers(position), expected)
                 for position, expected in reference.outputs.items()
             ]
         )
 
+    def _numbers(self, position: int) -> Array:
+        custom, view = supplied.datatype_of(self._arguments[position].dtype), self._views[position]
+        return custom_values.decode(custom, view) if custom else view
+
 
 def _initial_value(
-    setup: Setup, position: int, recipe: Recipe, samples: dict[str, Array]
+    setup: Setup, position: int, recipe: Recipe, given: Array | None
 ) -> Array | None:
-    argument, conditions = setup.signature.arguments[position], setup.conditions
+    argument = setup.signature.arguments[position]
     # A bool has no value to spare as poison.
     if argument.role == "output" and not recipe.fill_outputs and argument.dtype != "bool":
         return None
-    if argument.role != "output" and position in conditions.sample_names:
-        sample = samples[conditions.sample_names[position]]
-        return sample.astype(tensors.numpy_type(argument.dtype), order="C")
-    low, high = conditions.ranges.get(position) or tensors.default_range(argument, recipe.positive)
-    return tensors.random_array(argument, _SEED + position, low, high)
+    custom = supplied.datatype_of(argument.dtype)
+    if argument.role != "output" and given is not None:
+        if custom:
+            return custom_values.encode(custom, given)
+        return given.astype(tensors.numpy_type(argument.dtype), order="C")
+    ranges, seed = setup.conditions.ranges, _SEED + position
+    low, high = ranges.get(position) or tensors.default_range(argument, recipe.positive)
+    if custom is None:
+        return tensors.random_array(argument, seed, low, high)
+    as_floats = argument.model_copy(update={"dtype": "float64"})
+    values = tensors.random_array(as_floats, seed, low, high)
+    if custom_values.is_complex(custom):
+        values = values + 1j * tensors.random_array(as_floats, seed + _SEED, low, high)
+    return custom_values.encode(custom, values)
 
 
 def _view(tensor: tvm.runtime.Tensor, dtype: str) -> Array:
@@ -131,8 +163,10 @@ def _view(tensor: tvm.runtime.Tensor, dtype: str) -> Array:
     return np.ndarray(shape, element, memoryview(memory))
 
 
-def _stored_type(argument: Argument) -> str:
-    return "float32" if argument.dtype in ("float16", "bfloat16") else argument.dtype
+def _stored(values: Array) -> Array:
+    return values.astype(
+        "float32" if values.dtype.name in ("float16", "bfloat16") else values.dtype
+    )
 
 
 def differ(left: Array, right: Array) -> bool:

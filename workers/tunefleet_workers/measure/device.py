@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from tunefleet import steps
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import Fault
 from tunefleet.kernel import Library, Tolerance
 from tunefleet.limits import MODEL_COPIES
 from tunefleet.measurements import Measured
+from tunefleet.plugins.files import PluginSet
 from tunefleet_workers import faults
 from tunefleet_workers.measure import messages
 
@@ -33,6 +35,14 @@ class Device:
         self._child.set_up_with(messages.SET_UP, setup, _OVERHEAD_LIMIT_S)
         # The tensors, their initial values, a float64 copy and the reference.
         self._child.extra_memory_bytes = 12 * setup.signature.nbytes
+
+    def use_plugins(self, plugins: PluginSet) -> None:
+        self._child.use_plugins(plugins)
+
+    def check_plugins(self) -> None:
+        self._loaded = None
+        self._child.forget_setup()
+        self._child.run(steps.CHECK_RUNNER, None, _OVERHEAD_LIMIT_S)
 
     def restart(self) -> None:
         self._child.close()

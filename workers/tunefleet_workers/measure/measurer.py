@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,11 +14,11 @@ from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Fault
 from tunefleet.errors import TunefleetError
 from tunefleet.measurements import Measured
-from tunefleet.queues import BatchKind, BatchMessage
+from tunefleet.queues import BatchMessage
 from tunefleet.settings import Settings
-from tunefleet_db import batches, blobs, job_models, results, trials
+from tunefleet_db import batches, blobs, job_models, job_plugins, playoffs, results, trials
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch, Link, Model, Task
+from tunefleet_db.models import Batch, Link, Model, Task, Trial
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.measure import baseline, final_race
@@ -58,6 +58,7 @@ class Measurer:
         self._device = Device(child, is_gpu)
         self._device_id = device_id
         self._database = Database(settings.database, unattended=True)
+        self._plugins = job_plugins.reader(self._database)
         self._health = Health(new_child(options), self._device, self._database, worker_id, standby)
         self._leaser = Leaser(
             self._database, worker_id, "measure", settings.lease_s, [child], standby
@@ -65,15 +66,16 @@ class Measurer:
 
     def __call__(self, payload: dict[str, Any]) -> str:
         message = BatchMessage.model_validate(payload)
-        summary = self._leaser.run(message, partial(self._work, message.kind))
+        summary = self._leaser.run(message, partial(self._work, message))
         self._health.recover()
         return summary
 
-    def _work(self, kind: BatchKind, lease: Lease) -> str:
+    def _work(self, message: BatchMessage, lease: Lease) -> str:
         work = {"trials": self._trials, "reference": self._reference, "race": self._race}
-        work["export"] = self._model
+        work |= {"export": self._model, "check": self._check}
+        self._device.use_plugins(self._plugins(message.job))
         try:
-            return work[kind](lease)
+            return work[message.kind](lease)
         except TunefleetError:
             self._health.require()
             raise
@@ -81,6 +83,12 @@ class Measurer:
     def _before_storing(self, measured: Iterable[Measured]) -> None:
         if any(result.outcome != "ok" for result in measured):
             self._health.require()
+
+    def _check(self, lease: Lease) -> str:
+        if error := faults.of_plugins(self._device.check_plugins, "measure"):
+            self._health.require()
+        lease.write(partial(job_plugins.record_check, error=error))
+        return "the plugins failed their check" if error else "the plugins run"
 
     def _trials(self, lease: Lease) -> str:
         finished: list[Measured] = []
@@ -171,7 +179,11 @@ class Measurer:
             link, task = batch.link, batch.link.task
             leader = next(iter(trials.leaders(session, link, 1)), None)
             best_ratio = (leader and leader.anchor_ratio) or 1.0
-            libraries = trials.libraries_of(session, batches.members(session, batch))
+            if batch.among_rivals:
+                members: Sequence[Trial] = list(playoffs.entrants(session, batch).values())
+            else:
+                members = batches.members(session, batch)
+            libraries = trials.libraries_of(session, members)
             requests = {
                 trial_id: TrialRequest(library, link.job.run_timeout_s, link.tolerance, best_ratio)
                 for trial_id, library in libraries.items()

@@ -48,7 +48,8 @@ class TrialReply:
 
 @dataclass(frozen=True)
 class ReferenceRequest:
-    binary: Library
+    binary: Library | None
+    """None for a plugin's reference."""
     widened: bool
     limit_s: float
     entry: str = "main"

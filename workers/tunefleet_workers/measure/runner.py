@@ -11,7 +11,7 @@ import numpy as np
 
 from tunefleet.child.serve import time_limit
 from tunefleet.kernel import Library, paired_ratio
-from tunefleet_workers.measure import accuracy, timing
+from tunefleet_workers.measure import accuracy, supplied_values, timing
 from tunefleet_workers.measure.buffers import Buffers, Recipe, Reference
 from tunefleet_workers.measure.gpu.kernels import GpuBuffers, GpuKernel
 from tunefleet_workers.measure.messages import (
@@ -81,11 +81,15 @@ def compute_reference(request: ReferenceRequest) -> bytes:
     """Find inputs on which the function gives numbers: NaN would match anything unwritten."""
     if _setup.on_gpu:
         timing.start_thread_pool()
+    supplied_values.require_repeatable_inputs(_setup)
     best, best_share = None, 0.0
     for recipe in _RECIPES:
         buffers = Buffers(_setup, recipe, request.widened)
         with time_limit(request.limit_s):
-            timing.Kernel(request.binary, buffers, request.entry).run()
+            if request.binary is None:
+                buffers.take(supplied_values.compute_reference(_setup, buffers.inputs()))
+            else:
+                timing.Kernel(request.binary, buffers, request.entry).run()
         reference = Reference(recipe, buffers.outputs())
         share = min(float(np.mean(~np.isnan(output))) for output in reference.outputs.values())
         if share > best_share:

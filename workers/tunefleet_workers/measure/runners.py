@@ -15,6 +15,11 @@ def runtime_nursery(gpu: HostGpu | None) -> Nursery:
     return Nursery([_RUNNER], {"TVM_USE_RUNTIME_LIB": "1", "CUDA_VISIBLE_DEVICES": visible})
 
 
+def plugins_nursery(gpu: HostGpu) -> Nursery:
+    """Plugins need all of TVM. It imports nothing ahead, as most workers never see one."""
+    return Nursery([], {"CUDA_VISIBLE_DEVICES": gpu.uuid})
+
+
 def runner_options(
     memory_mb: int, lock_dir: Path, cores: tuple[int, ...], is_gpu: bool
 ) -> ChildOptions:

@@ -1,11 +1,13 @@
 """How jobs and lists look in a terminal. Users' text is never read as markup."""
 
+import importlib
+import io
 import json
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 from rich.console import Console, Group, RenderableType
@@ -76,15 +78,32 @@ def headline(job: JobView) -> str:
     return f"{line}, waiting for {job.waiting_for}" if job.waiting_for else line
 
 
+def show(job: JobView, as_json: bool = False) -> None:
+    if as_json:
+        print_json(job)
+    else:
+        console().print(describe_job(job))
+
+
 def describe_job(job: JobView) -> RenderableType:
     headers = ("task", "trials", "failed", "default", "tuned", "speed-up", "GFLOP/s", "source")
     notes = [Text(f"warning: {warning}", style="yellow") for warning in job.warnings]
     rows = [_task_row(task) for task in job.tasks if task.calls != 0]
     lines = [Text(line) for line in _model_lines(job)]
-    return Group(Text(headline(job)), table(headers, rows), *lines, *notes)
+    grid = [table(headers, rows)] if rows else []
+    return Group(Text(headline(job)), *grid, *lines, *notes)
+
+
+def as_text(job: JobView) -> str:
+    page = Console(file=(text := io.StringIO()), force_jupyter=False, width=_PIPE_WIDTH)
+    page.print(describe_job(job))
+    return text.getvalue().rstrip()
 
 
 def _model_lines(job: JobView) -> Iterator[str]:
+    for task in job.tasks:
+        if task.chosen:
+            yield f"{task.name} is the fastest implementation of its operator."
     if unused := sum(task.calls == 0 for task in job.tasks):
         yield f"The model does not call {unused} other implementations; --json lists them."
     if (model := job.model) and model.latency_s:
@@ -111,23 +130,38 @@ def _task_row(task: TaskView) -> Sequence[object]:
 
 
 class Progress:
-    """On standard error: a live table in a terminal, and a line now and then elsewhere."""
+    """A live table in a terminal or a notebook, and elsewhere a line now and then on stderr."""
 
     def __init__(self) -> None:
         self._console = console(stderr=True)
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
         self._shown: object = None
         self._shown_at = 0.0
+        self._cell: Any = None
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
+        if self._console.is_jupyter:
+            # Rich's own live display would need ipywidgets there.
+            notebook = importlib.import_module("IPython.display")
+            self._cell = notebook.display({"text/plain": ""}, raw=True, display_id=True)
+        elif self._console.is_terminal:
             self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
+    def end_with(self, job: JobView) -> None:
+        if self._cell is not None:
+            self.show(job)
+        else:
+            self._live.stop()
+            self._console.print(describe_job(job))
+
     def show(self, job: JobView) -> None:
+        if self._cell is not None:
+            self._cell.update({"text/plain": as_text(job)}, raw=True)
+            return
         if self._console.is_terminal:
             self._live.update(describe_job(job), refresh=True)
             return

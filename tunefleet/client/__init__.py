@@ -1,0 +1,1 @@
+"""The Python client, and the drop-ins for stock MetaSchedule."""

@@ -1,0 +1,105 @@
+"""`tunefleet.Client`."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from tunefleet import job_files
+from tunefleet.client import workloads as reading
+from tunefleet.client.job import Job
+from tunefleet.client.workloads import PluginLike
+from tunefleet.connection import Connection
+from tunefleet.errors import BadInput
+from tunefleet.servers import find_server, own_cpu_class
+from tunefleet.settings import load_settings
+from tunefleet.views import DeviceView
+
+
+class Client:
+    """Talks to `server`, else TUNEFLEET_SERVER, else the cluster running in TUNEFLEET_HOME.
+
+    Failing those, its first call starts the embedded cluster, which stops when it is closed.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        token: str | None = None,
+        *,
+        home: str | PathLike[str] | None = None,
+    ) -> None:
+        self._settings = load_settings(server=server, token=token, home=home)
+        self._resources = ExitStack()
+        self._connection: Connection | None = None
+        self._is_embedded = False
+        weakref.finalize(self, self._resources.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """A later call connects again."""
+        self._connection, self._is_embedded = None, False
+        self._resources.close()
+
+    def submit(
+        self,
+        *workloads: Any,
+        schedules: Sequence[Any] = (),
+        plugins: Sequence[PluginLike] = (),
+        **fields: Any,
+    ) -> Job:
+        """`fields` are the job's, such as `trials`, `seconds` and `device`.
+
+        A workload is a PrimFunc, an IRModule, a list of TE tensors, an ONNX model, whatever the
+        command line takes, a dict of workload fields, or a `Workload`.
+        """
+        if schedules and len(workloads) != 1:
+            raise BadInput("give `schedules` with one workload, or a `Workload` for each")
+        reader = job_files.Reader()
+        for plugin in reading.plugin_files(plugins):
+            reader.add_plugin(plugin)
+        for workload in workloads:
+            reading.add_workload(reader, workload, schedules)
+        submission = reader.submission(fields)
+        submission.spec.device = self.resolve(submission.spec.device)
+        return Job(self, self.connection.send(submission))
+
+    def tune(self, *workloads: Any, progress: bool = True, **options: Any) -> Job:
+        """`submit`, and then wait."""
+        return self.submit(*workloads, **options).wait(progress=progress)
+
+    def import_database(
+        self, folder: str | PathLike[str], *, plugins: Sequence[PluginLike] = (), **fields: Any
+    ) -> Job:
+        """Start verifying and timing the traces of a stock `JSONDatabase`."""
+        submission = job_files.assemble_import(Path(folder), fields, reading.plugin_files(plugins))
+        submission.spec.device = submission.spec.device and self.resolve(submission.spec.device)
+        return Job(self, self.connection.send(submission))
+
+    def job(self, job_id: str) -> Job:
+        return Job(self, self.connection.job(job_id))
+
+    def devices(self) -> list[DeviceView]:
+        return list(self.connection.devices())
+
+    def resolve(self, device: str) -> str:
+        """On its own cluster, `cpu` means this machine's, whatever others the home remembers."""
+        connection, is_cpu = self.connection, device.lower() in ("cpu", "llvm")
+        return own_cpu_class(connection, self._settings) if self._is_embedded and is_cpu else device
+
+    @property
+    def connection(self) -> Connection:
+        while self._connection is None:
+            self._connection = self._resources.enter_context(find_server(self._settings))
+            if self._connection is None:
+                from tunefleet.local.embedded import embedded_cluster
+
+                self._is_embedded = self._resources.enter_context(embedded_cluster(self._settings))
+        return self._connection

@@ -1,0 +1,82 @@
+"""Turns what a Python program has into a job's workloads and plugins."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from tunefleet import job_files
+from tunefleet.errors import BadInput
+from tunefleet.plugins import Plugin, files
+from tunefleet.plugins.declarations import callable_name
+
+PluginLike = Plugin | Callable[[], None] | str | PathLike[str]
+"""A `Plugin`, an initializer, or the path of a Python or C file."""
+
+
+class Workload:
+    """A workload with fields of its own, such as `name`, `dims` or `constants`.
+
+    `schedules` are `Schedule`s of it, and `inputs` is arrays by name, or an .npz file's path.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        schedules: Sequence[Any] = (),
+        inputs: Mapping[str, Any] | str | PathLike[str] | None = None,
+        **fields: Any,
+    ) -> None:
+        self.source, self.schedules, self.inputs, self.fields = source, schedules, inputs, fields
+
+
+def plugin_files(plugins: Sequence[PluginLike]) -> files.PluginSet:
+    if not isinstance(plugins, list | tuple):
+        raise BadInput("`plugins` is a list; put the one plugin in a list")
+    return tuple(_plugin_file(*numbered) for numbered in enumerate(plugins, start=1))
+
+
+def add_workload(reader: job_files.Reader, given: Any, schedules: Sequence[Any] = ()) -> None:
+    workload = given if isinstance(given, Workload) else Workload(given)
+    source, fields, start = workload.source, dict(workload.fields), len(reader.workloads)
+    if isinstance(source, str | PathLike):
+        reader.read(str(source), Path())
+    elif isinstance(source, Mapping):
+        reader.workloads.append(reader.with_files(dict(source), Path()))
+    elif type(source).__name__ == "ModelProto":
+        reader.workloads.append({"onnx": reader.add_upload(source.SerializeToString())})
+    else:
+        from tunefleet.client import tvm_objects
+
+        reader.workloads += tvm_objects.as_workloads(source)
+    if own := [*schedules, *workload.schedules]:
+        from tunefleet.client import tvm_objects
+
+        fields["traces"] = tvm_objects.as_traces(own)
+    if isinstance(workload.inputs, Mapping):
+        fields["inputs"] = reader.add_upload(_as_npz(workload.inputs))
+    elif workload.inputs is not None:
+        fields["inputs"] = reader.upload(Path(workload.inputs))
+    for added in reader.workloads[start:]:
+        added.update(fields)
+
+
+def _plugin_file(number: int, plugin: PluginLike) -> files.PluginFile:
+    if isinstance(plugin, str | PathLike):
+        return job_files.read_plugin(Path(plugin))
+    if isinstance(plugin, Plugin):
+        if plugin.datatypes or plugin.intrinsics:
+            plugin.register()
+        return files.from_object(str(number), plugin)
+    if not callable(plugin):
+        raise BadInput(f"{plugin!r:.60} is no plugin; give a Plugin, a function or a file's path")
+    return files.from_object(callable_name(plugin), plugin)
+
+
+def _as_npz(arrays: Mapping[str, Any]) -> bytes:
+    import numpy as np
+
+    np.savez(stream := io.BytesIO(), **arrays)
+    return stream.getvalue()
