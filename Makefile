@@ -16,7 +16,7 @@ demo: setup
 
 test: setup
 	tests/install-services
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
 
 # Needs only Docker, curl and Python.
 test-compose:

@@ -23,11 +23,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two lanes. The acceptance tests share a cluster, and leave a core idle much of the time."""
+    """Tests of the shared cluster, and of a GPU, take turns. Other files go to whoever is free."""
     for item in items:
-        lane = "acceptance" if item.path.parent.name == "acceptance" else "others"
-        # A GPU takes one test at a time.
-        item.add_marker(pytest.mark.xdist_group("acceptance" if "gpu" in item.keywords else lane))
+        is_shared = "cluster" in item.fixturenames or item.get_closest_marker("gpu")
+        item.add_marker(pytest.mark.xdist_group("shared" if is_shared else item.path.stem))
 
 
 @pytest.fixture(scope="session")

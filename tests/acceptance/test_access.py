@@ -54,7 +54,8 @@ def test_every_route_that_changes_something_asks_for_its_scope(cluster, scope):
         "delete /v1/jobs/{job_id}",
     }
     changing = {route for route in allowed if not route.startswith("get ")}
-    assert changing == (set() if scope == "read" else submitting)
+    expected = {"read": set(), "submit": submitting, "code": {*submitting, "post /v1/imports"}}
+    assert changing == expected[scope]
 
 
 def test_only_its_own_token_or_an_admin_cancels_or_deletes_a_job(cluster):

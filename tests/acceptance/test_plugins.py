@@ -125,7 +125,7 @@ def test_an_implementation_is_checked_against_the_first_and_the_slow_one_loses(c
     with cluster.client() as client:
         job = client.tune("double:size=2048", plugins=[plugin], trials=6)
         doubled = kernels.run(job.module(), np.ones(2048, "float32"), np.zeros(2048, "float32"))
-        with pytest.raises(BadInput, match="unknown parameter 'sise' .did you mean 'size'"):
+        with pytest.raises(BadInput, match=r"unknown parameter 'sise' \(did you mean 'size'"):
             client.submit("double:sise=8", plugins=[plugin])
 
     tasks = {task.name: task for task in job.status().tasks}

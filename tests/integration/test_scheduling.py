@@ -143,7 +143,7 @@ def test_the_budget_goes_to_the_task_with_most_to_gain(database, weight, winner)
     links = [rows.add_job(database), rows.add_job(database, "donor", "softmax:m=2,n=2")]
     with database.write() as session:
         moved = session.get(Link, links[1])
-        moved.job_id, moved.name, moved.weight = "job", "quick", weight
+        moved.job_id, moved.name, moved.weight, moved.alternatives = "job", "quick", weight, 1
         jobs.cancel(session, "donor")
     rows.measure(database, links[0], [rows.trial(0)], lambda _, trial: rows.timed(trial, 1.0))
     rows.measure(database, links[1], [rows.trial(1)], lambda _, trial: rows.timed(trial, 0.01))
