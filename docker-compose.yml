@@ -105,6 +105,9 @@ services:
   api:
     <<: *service
     command: [tunefleet, api]
+    environment:
+      <<: *environment
+      TUNEFLEET_FLOWER_URL: ":${TUNEFLEET_FLOWER_PORT:-5555}"
     ports: ["${TUNEFLEET_HOST:-127.0.0.1}:${TUNEFLEET_PORT:-8000}:8000"]
     depends_on:
       <<: *migrated

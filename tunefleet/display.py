@@ -12,14 +12,28 @@ from typing import Any, Self
 from pydantic import BaseModel
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from tunefleet.kernel import Argument
 from tunefleet.views import JobView, TaskView
 
 _PLAIN_LINE_EVERY_S = 2.0
 _PIPE_WIDTH = 200
-_NUMERIC = {"trials", "failed", "default", "tuned", "speed-up", "GFLOP/s", "tasks"}
+_NUMERIC = {
+    "trials",
+    "failed",
+    "default",
+    "best",
+    "speed-up",
+    "GFLOP/s",
+    "tasks",
+    "busy",
+    "backlog",
+}
+_BAR_WIDTH = 24
+_LINES_BESIDE_THE_TABLE = 6
 
 
 def console(stderr: bool = False) -> Console:
@@ -61,16 +75,36 @@ def moment(at: datetime | None) -> str:
 def speed_up(task: TaskView) -> str:
     if not task.default_latency_s or not task.best_latency_s:
         return "-"
-    ratio = task.default_latency_s / task.best_latency_s
-    return f"{ratio:.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+    return times(task.default_latency_s / task.best_latency_s)
+
+
+def times(ratio: float | None) -> str:
+    return "-" if not ratio else f"{ratio:.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+
+
+def tensor(argument: Argument) -> str:
+    return f"{argument.dtype}[{','.join(map(str, argument.shape))}]"
+
+
+def time_left(job: JobView) -> str:
+    if (seconds := job.seconds_left) is None:
+        return "time left unknown"
+    if seconds < 1:
+        return "finishing"
+    size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
+    return f"{seconds / size:.0f} {unit} left"
+
+
+def _elapsed_s(job: JobView) -> float:
+    end = job.finished_at or datetime.now(UTC)
+    return max(0, (end - (job.started_at or end)).total_seconds())
 
 
 def headline(job: JobView) -> str:
     budget = f" of {job.trial_budget}" if job.trial_budget and not job.finished else ""
     line = f"Job {job.id} ({job.name}) {job.state}: {job.trials}{budget} trials"
     if job.started_at is not None:
-        elapsed = ((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds()
-        line += f" in {max(0, elapsed):.0f} s"
+        line += f" in {_elapsed_s(job):.0f} s"
     if job.stop_reason == "reused":
         return f"{line}, answered by an earlier job (--no-reuse tunes again)"
     if job.stop_reason not in (None, "cancelled"):
@@ -85,13 +119,27 @@ def show(job: JobView, as_json: bool = False) -> None:
         console().print(describe_job(job))
 
 
-def describe_job(job: JobView) -> RenderableType:
-    headers = ("task", "trials", "failed", "default", "tuned", "speed-up", "GFLOP/s", "source")
+def describe_job(job: JobView, most_rows: int | None = None) -> RenderableType:
+    """With too many tasks for `most_rows`, it shows those that take the most time."""
+    headers = ("task", "trials", "failed", "default", "best", "speed-up", "GFLOP/s", "source")
     notes = [Text(f"warning: {warning}", style="yellow") for warning in job.warnings]
-    rows = [_task_row(task) for task in job.tasks if task.calls != 0]
+    tasks = [task for task in job.tasks if task.calls != 0]
     lines = [Text(line) for line in _model_lines(job)]
-    grid = [table(headers, rows)] if rows else []
-    return Group(Text(headline(job)), *grid, *lines, *notes)
+    if most_rows is not None and len(tasks) > most_rows:
+        tasks.sort(key=lambda task: -task.weight * (task.best_latency_s or 0))
+        lines.insert(0, Text(f"and {len(tasks) - most_rows} more tasks", style="dim"))
+    grid = [table(headers, map(_task_row, tasks[:most_rows]))] if tasks else []
+    pace = [] if job.finished else [_progress_bar(job)]
+    return Group(Text(headline(job)), *pace, *grid, *lines, *notes)
+
+
+def _progress_bar(job: JobView) -> RenderableType:
+    spent_s, left_s = _elapsed_s(job), job.seconds_left
+    share = 0 if left_s is None else spent_s / (spent_s + left_s or 1)
+    line = Table.grid(padding=(0, 1))
+    bar = ProgressBar(1, share, _BAR_WIDTH, complete_style="cyan", finished_style="cyan")
+    line.add_row(bar, time_left(job))
+    return line
 
 
 def as_text(job: JobView) -> str:
@@ -163,12 +211,16 @@ class Progress:
             self._cell.update({"text/plain": as_text(job)}, raw=True)
             return
         if self._console.is_terminal:
-            self._live.update(describe_job(job), refresh=True)
+            most_rows = max(1, self._console.height - _LINES_BESIDE_THE_TABLE - len(job.warnings))
+            self._live.update(describe_job(job, most_rows), refresh=True)
             return
         news = job.trials, job.waiting_for
         if news != self._shown and time.monotonic() - self._shown_at >= _PLAIN_LINE_EVERY_S:
             self._shown, self._shown_at = news, time.monotonic()
             task = job.tasks[0]
             best = f", best {duration(task.best_latency_s)} ({speed_up(task)})"
-            shows_best = len(job.tasks) == 1 and task.best_latency_s
-            print(headline(job) + (best if shows_best else ""), file=sys.stderr, flush=True)
+            if len(job.tasks) > 1:
+                best = f", speed-up {times(job.speed_up)}"
+            line = headline(job) + best * bool(job.speed_up)
+            line += f", {time_left(job)}" * (job.seconds_left is not None)
+            print(line, file=sys.stderr, flush=True)

@@ -33,6 +33,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     flower_port: int | None = Field(None, ge=0, le=65535)
+    flower_url: str | None = Field(None, pattern=r"^(https?://\S+|:\d+)$")
     secrets_dir: Path | None = None
     machine: str = Field(default_factory=socket.gethostname)
     cores: str | None = None

@@ -159,6 +159,7 @@ CHECK_RUNNER = Step[None, None]("tunefleet.plugins.checks", "check_for_measuring
 CHECK_JOB = Step[JobContents, list[str]]("tunefleet.plugins.checks", "check_for_job")
 DESCRIBE_CPU = Step[tuple[int, ...], Hardware]("tunefleet.compiler.targets", "describe_cpu")
 TRY_CUDA_COMPILER = Step[CudaCompiler, None]("tunefleet.compiler.cuda.compilers", "try_compiler")
+PRINT = Step[BuildRequest, tuple[str, str]]("tunefleet.compiler.export", "print_schedule")
 WRITE_DATABASE = Step[list[Records], dict[str, bytes]](
     "tunefleet.compiler.export", "write_database"
 )

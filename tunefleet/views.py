@@ -50,6 +50,7 @@ class TaskView(BaseModel):
     default_latency_s: float | None
     best_latency_s: float | None
     spread: float | None
+    best_trial: str | None = None
     outcomes: dict[Outcome, int]
     calls: int | None = None
     """How often the built model calls it: 0 if another implementation won."""
@@ -81,6 +82,10 @@ class JobView(BaseModel):
     trial_budget: int | None
     trials: int
     trials_reused: int
+    seconds_left: float | None = None
+    """Of its search: a guess from its budget and its pace so far."""
+    speed_up: float | None = None
+    """Over the defaults, of the weighted sum of those tasks' times that are known."""
     tasks: list[TaskView]
     model: ModelView | None = None
 
@@ -102,6 +107,56 @@ class TrialView(BaseModel):
     device: str | None = None
     withdrawn: bool = False
     finished_at: datetime
+
+
+class FailureGroup(BaseModel):
+    outcome: Outcome
+    count: int
+    example: str
+
+
+class JobSummary(BaseModel):
+    stages_s: dict[str, float]
+    failures: list[FailureGroup]
+
+
+class TaskProgress(BaseModel):
+    """Pairs of seconds. Of very many trials, those that would cover each other share one."""
+
+    task: str
+    trials: int
+    timed: list[tuple[float, float]]
+    """Since the job started, and the latency without the machine's drift."""
+    best: list[tuple[float, float]]
+    failed_at_s: list[float]
+    predictions: list[tuple[float, float]]
+    """The cost model's, and the measured latency."""
+    rank_correlation: float | None
+
+
+class KernelView(BaseModel):
+    id: str
+    name: str
+    job: str | None
+    origin: str
+    device_class: str
+    arguments: list[Argument]
+    flop_count: int
+    samples_s: list[float]
+    raced: bool
+    """Whether the samples are from a final race."""
+    relative_error: float | None
+    absolute_error: float | None
+    default_rtol: float | None
+    python: str
+    tir: str
+
+
+class ClusterView(BaseModel):
+    version: str
+    tvm_version: str | None
+    flower_url: str
+    """Only a `:PORT` if it is on the API's own host."""
 
 
 class RecordView(BaseModel):
@@ -144,6 +199,10 @@ class DeviceView(BaseModel):
     """Of a GPU."""
     state: Literal["idle", "busy", "faulty", "offline"]
     fault: str | None = None
+    utilisation: float = 0
+    """The share of the last minute or so in which it had a batch."""
+    backlog: int = 0
+    """The trials that its class's jobs have yet to get."""
     last_seen_at: datetime
 
 

@@ -284,6 +284,11 @@ def _count_times(session: Session, batch: Batch, claimed_at: datetime) -> None:
     tallies.add(session, "queue_waits", *labels)
     tallies.add(session, "queue_wait_s", *labels, amount=waited_s)
     tallies.add_stage(session, *labels, held_s)
+    job_id = batch.link.job_id
+    tallies.add_to_job(session, job_id, "queue", waited_s)
+    tallies.add_to_job(
+        session, job_id, batch.stage if batch.kind == "trials" else batch.kind, held_s
+    )
     device = select(Worker.device_id).filter_by(id=batch.worker_id)
     if batch.stage == "measure" and (device_id := session.connection().scalar(device)):
         tallies.add(session, "device_s", str(device_id), amount=held_s)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import case, delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.errors import BadInput, suggest
@@ -14,6 +14,9 @@ from tunefleet.spec import NO_TARGETS
 from tunefleet_db import cluster
 from tunefleet_db.columns import Now, now, upsert
 from tunefleet_db.models import Batch, Device, DeviceClass, Task, Worker
+
+_BEAT_WEIGHT = 0.1
+"""Of each heartbeat, in the moving average of whether a device is busy."""
 
 
 def register_device(
@@ -106,7 +109,10 @@ def beat(session: Session, worker: Worker, lease_s: float) -> None:
     worker.expires_at = now(session) + timedelta(seconds=lease_s)
     session.merge(worker)
     if worker.device_id is not None:
-        session.execute(update(Device).filter_by(id=worker.device_id).values(last_seen_at=Now()))
+        holds = exists().where(Batch.finished_at.is_(None), Batch.worker_id == worker.id)
+        utilisation = Device.utilisation * (1 - _BEAT_WEIGHT) + case((holds, _BEAT_WEIGHT), else_=0)
+        device = update(Device).filter_by(id=worker.device_id)
+        session.execute(device.values(last_seen_at=Now(), utilisation=utilisation))
 
 
 def live_workers(session: Session) -> Sequence[Worker]:

@@ -1,5 +1,6 @@
 """Finding, locking and ending jobs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -55,6 +56,17 @@ def trials_wanted(job: Job) -> int:
         return DEFAULT_TRIALS_PER_TASK
     # Even with its budget spent, it needs a device for its last batches and its race.
     return max(job.trial_budget - job.trials_reserved, 1)
+
+
+def backlogs(session: Session) -> Counter[str]:
+    """By class: the trials that are under way, and those still in the active jobs' budgets."""
+    found: Counter[str] = Counter()
+    for job in active(session, None):
+        unspent = 0 if job.stop_reason else (job.trial_budget or 0) - job.trials_reserved
+        found[job.links[0].task.class_name] += max(unspent, 0)
+    for batch in batches.open_batches(session):
+        found[batch.link.task.class_name] += batch.size * (batch.kind == "trials")
+    return found
 
 
 def answered_by(session: Session, job: Job) -> Job | None:

@@ -132,6 +132,7 @@ class Device(Row):
     class_name: Mapped[str] = mapped_column(ForeignKey("device_classes.name"))
     cores: Mapped[list[int]] = mapped_column(JSON)
     last_seen_at: Mapped[datetime] = mapped_column(default=Now())
+    utilisation: Mapped[float] = mapped_column(default=0, server_default="0")
 
     device_class: Mapped[DeviceClass] = relationship(lazy="joined", innerjoin=True)
 

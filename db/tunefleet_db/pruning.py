@@ -7,7 +7,7 @@ from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.errors import Conflict
-from tunefleet_db import blobs, jobs, trials
+from tunefleet_db import blobs, jobs, tallies, trials
 from tunefleet_db.models import Finalist, Job, Link, Task, Trial
 
 
@@ -30,7 +30,9 @@ def delete_job(session: Session, job_id: str) -> int:
     freed = blobs.release(session, files)
     freed += sum(_free_task(session, task_id) for task_id in sorted(task_ids))
     # One that was sent again since then is meant for another job.
-    return freed + blobs.delete_uploads(session, submitted_at, among=uploads)[1]
+    freed += blobs.delete_uploads(session, submitted_at, among=uploads)[1]
+    tallies.forget_job(session, job_id)
+    return freed
 
 
 def ended_before(session: Session, cutoff: datetime) -> Sequence[str]:

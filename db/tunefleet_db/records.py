@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from sqlalchemy import exists, func, or_, select
+from sqlalchemy import func, or_, select
 from sqlalchemy.orm import Session, contains_eager
 
 from tunefleet import dtypes
@@ -21,7 +21,7 @@ class Wanted:
     device: str | None = None
     """A class, or a kind."""
     search: str | None = None
-    """Part of a name that a job gave the task, or of its class's."""
+    """Words, each of which is part of one of the task's names, its class, a shape or a type."""
     family: str | None = None
     plugin_set: str | None = None
     shapes: str | None = None
@@ -34,6 +34,7 @@ def find(
         (task, served(session, task, count))
         for task in _tasks(session, wanted, before)
         if wanted.shapes in (None, task.workload.signature.shapes)
+        and _has_words(session, task, wanted.search or "")
     )
     return list(islice((pair for pair in pairs if pair[1]), limit))
 
@@ -56,8 +57,21 @@ def served(session: Session, task: Task, count: int) -> list[Standing]:
 
 
 def name_of(session: Session, task: Task) -> str:
-    latest = select(Link.name).filter_by(task_id=task.id).order_by(Link.id.desc()).limit(1)
-    return session.scalar(latest) or f"task_{task.id}"
+    return link.name if (link := latest_link(session, task)) else f"task_{task.id}"
+
+
+def latest_link(session: Session, task: Task) -> Link | None:
+    return session.scalar(select(Link).filter_by(task_id=task.id).order_by(Link.id.desc()).limit(1))
+
+
+def _has_words(session: Session, task: Task, search: str) -> bool:
+    if not (words := search.lower().replace("×", "x").split()):
+        return True
+    signature = task.workload.signature
+    names = session.scalars(select(Link.name).filter_by(task_id=task.id).distinct())
+    types = (argument.dtype for argument in signature.arguments)
+    text = " ".join([*names, task.class_name, signature.shapes, *types]).lower()
+    return all(word in text for word in words)
 
 
 def _tasks(session: Session, wanted: Wanted, before: int | None) -> Iterator[Task]:
@@ -65,10 +79,6 @@ def _tasks(session: Session, wanted: Wanted, before: int | None) -> Iterator[Tas
     if wanted.device:
         device = wanted.device.lower()
         query = query.where(or_(DeviceClass.name == device, DeviceClass.kind == device))
-    if wanted.search:
-        named = Link.name.icontains(wanted.search, autoescape=True)
-        in_class = Task.class_name.icontains(wanted.search, autoescape=True)
-        query = query.where(or_(exists().where(Link.task_id == Task.id, named), in_class))
     if wanted.family is not None:
         query = query.where(Workload.family == wanted.family)
     if wanted.plugin_set is not None:

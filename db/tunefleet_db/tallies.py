@@ -2,16 +2,24 @@
 
 import json
 from collections import defaultdict
-from typing import Literal
+from typing import Literal, get_args
 
-from sqlalchemy import select, text
+from sqlalchemy import ColumnElement, delete, select, text
 from sqlalchemy.orm import Session
 
 from tunefleet_db.models import Tally
 
 Name = Literal[
-    "trials", "stage_runs", "stage_s", "queue_waits", "queue_wait_s", "device_s", "lease_expiries"
+    "trials",
+    "stage_runs",
+    "stage_s",
+    "queue_waits",
+    "queue_wait_s",
+    "device_s",
+    "lease_expiries",
+    "job_s",
 ]
+JobStage = Literal["search", "queue", "build", "measure", "reference", "race", "export", "check"]
 Labels = tuple[str, ...]
 
 _ADD = text(
@@ -28,6 +36,26 @@ def add(session: Session, name: Name, *labels: str, amount: float = 1) -> None:
 def add_stage(session: Session, stage: str, class_name: str, seconds: float) -> None:
     add(session, "stage_runs", stage, class_name)
     add(session, "stage_s", stage, class_name, amount=seconds)
+
+
+def add_to_job(session: Session, job_id: str, stage: JobStage, seconds: float) -> None:
+    add(session, "job_s", job_id, stage, amount=seconds)
+
+
+def of_job(session: Session, job_id: str) -> dict[str, float]:
+    """Seconds, by stage."""
+    rows = session.scalars(select(Tally).where(_is_of(job_id)))
+    return {json.loads(row.labels)[1]: row.value for row in rows}
+
+
+def forget_job(session: Session, job_id: str) -> None:
+    """These alone go with their rows, since nothing sums them."""
+    session.execute(delete(Tally).where(_is_of(job_id)))
+
+
+def _is_of(job_id: str) -> ColumnElement[bool]:
+    labels = [json.dumps([job_id, stage]) for stage in get_args(JobStage)]
+    return (Tally.name == "job_s") & Tally.labels.in_(labels)
 
 
 def store(session: Session) -> None:

@@ -41,6 +41,11 @@ env:
   - {name: TUNEFLEET_LOCK_DIR, value: /tmp/locks}
   - {name: TUNEFLEET_HEARTBEAT_FILE, value: /tmp/alive}
   - {name: TUNEFLEET_SERVER, value: "http://{{ include "tunefleet.name" .root }}-api:8000"}
+  {{- with .root.Values.ingress }}
+  {{- if and .enabled .flowerHost }}
+  - {name: TUNEFLEET_FLOWER_URL, value: {{ printf "%s://%s" (empty .tlsSecret | ternary "http" "https") .flowerHost | quote }}}
+  {{- end }}
+  {{- end }}
   - name: TUNEFLEET_MACHINE
     valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
   {{- range .secrets }}

@@ -80,6 +80,7 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
         link = session.get_one(Link, order.link_id)
         if found.search_s is not None:
             tallies.add_stage(session, "search", order.class_name, found.search_s)
+            tallies.add_to_job(session, job.id, "search", found.search_s)
         is_wanted = (
             job.finished_at is None and job.stop_reason is None and link.state == "searching"
         )

@@ -36,12 +36,13 @@ def jobs(
                 j.state,
                 len(j.tasks),
                 j.trials,
+                display.times(j.speed_up),
                 display.moment(j.created_at),
                 j.token_name,
             )
             for j in found
         )
-        headers = ("job", "name", "state", "tasks", "trials", "created", "token")
+        headers = ("job", "name", "state", "tasks", "trials", "speed-up", "created", "token")
         display.console().print(display.table(headers, rows))
 
 
@@ -111,11 +112,46 @@ def devices(context: typer.Context, as_json: AsJson = False, server: Server = No
     elif not found:
         print("No devices yet. Offer one with: tunefleet worker measure --device cpu")
     else:
-        rows = ((d.id, d.device_class, d.host, d.name, d.state) for d in found)
-        display.console().print(display.table(("id", "class", "host", "device", "state"), rows))
+        rows = (
+            (d.id, d.device_class, d.host, d.name, d.state, f"{d.utilisation:.0%}", d.backlog)
+            for d in found
+        )
+        headers = ("id", "class", "host", "device", "state", "busy", "backlog")
+        display.console().print(display.table(headers, rows))
         for device in found:
             if device.fault is not None:
                 print(f"Device {device.id} takes no work: {device.fault}")
+
+
+@commands.command()
+def records(
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WORD...]", help="Of a name, class, type or shape."),
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 100,
+    as_json: AsJson = False,
+    server: Server = None,
+) -> None:
+    """List what has been tuned, newest first."""
+    with require_server(client_settings(context, server)) as connection:
+        found = list(itertools.islice(connection.records(search=" ".join(words or ())), limit))
+    if as_json:
+        display.print_json(found)
+    elif not found:
+        print("Nothing matches. Tune something: tunefleet tune matmul:m=512,n=512,k=512")
+    else:
+        rows = (
+            (
+                r.name,
+                " ".join(map(display.tensor, r.arguments)),
+                r.device_class,
+                display.duration(r.latency_s),
+            )
+            for r in found
+        )
+        display.console().print(display.table(("kernel", "arguments", "class", "best"), rows))
 
 
 def _show(job: JobView, as_json: bool) -> None:

@@ -16,6 +16,7 @@ from tunefleet.cli import (
     tuning_commands,
     upkeep_commands,
 )
+from tunefleet.cli.help import with_help
 from tunefleet.cli.options import Server
 from tunefleet.errors import TunefleetError
 
@@ -28,6 +29,7 @@ app.add_typer(tuning_commands.commands)
 app.add_typer(job_commands.commands)
 app.add_typer(upkeep_commands.commands)
 app.add_typer(service_commands.commands)
+app.command()(token_commands.dashboard)
 app.add_typer(token_commands.commands, name="token")
 app.add_typer(secret_commands.commands, name="secrets")
 
@@ -60,7 +62,7 @@ def main() -> None:
         # A job's name may hold characters that this terminal's encoding lacks.
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="tunefleet")
+        with_help(app)(prog_name="tunefleet")
     except TunefleetError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

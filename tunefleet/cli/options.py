@@ -1,11 +1,30 @@
 """Options that several commands share, and the server that they lead to."""
 
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tunefleet import catalog
+from tunefleet.errors import TunefleetError
+from tunefleet.servers import require_server
 from tunefleet.settings import Settings, load_settings
+
+_COMPLETED_JOBS = 20
+
+
+def complete_workload(incomplete: str) -> list[str]:
+    """With no match, the shell offers files."""
+    return [f"{name}:" for name in catalog.OPERATORS if incomplete and name.startswith(incomplete)]
+
+
+def _complete_job(incomplete: str) -> list[str]:
+    with suppress(TunefleetError), require_server(load_settings()) as connection:
+        return [job.id for job in islice(connection.jobs(), _COMPLETED_JOBS)]
+    return []
+
 
 Server = Annotated[
     str | None,
@@ -14,7 +33,9 @@ Server = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+JobId = Annotated[
+    str, typer.Argument(metavar="JOB", help="The job's id.", autocompletion=_complete_job)
+]
 Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Where the files go. Default: tunefleet-out/<job id>."),

@@ -11,8 +11,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from tunefleet import access, processes
 from tunefleet import host as machine
-from tunefleet import processes
 from tunefleet.cli.options import AsJson, Server
 from tunefleet.connection import Connection
 from tunefleet.errors import BadInput
@@ -83,6 +83,8 @@ def up(
         with Connection(cluster.running.url, cluster.running.token, use_proxy=False) as connection:
             cluster.wait_until_ready(connection)
         print(f"tunefleet is up at {cluster.running.url}")
+        link = access.sign_in_link(cluster.running.url, cluster.running.token)
+        print(f"The dashboard is at {link}")
         print(f"Flower is at {cluster.running.flower_url}; log in as admin, with the token.")
         print("`tunefleet token show` prints the token. Ctrl-C stops it.", flush=True)
         while True:

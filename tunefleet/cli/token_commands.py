@@ -1,12 +1,13 @@
-"""`tunefleet token`."""
+"""`tunefleet token`, and the link that signs in."""
 
 from typing import Annotated
 
 import typer
 
 from tunefleet import display
-from tunefleet.access import SCOPES, TokenSpec
+from tunefleet.access import SCOPES, TokenSpec, sign_in_link
 from tunefleet.cli.options import AsJson, Server, client_settings
+from tunefleet.errors import Unreachable
 from tunefleet.local.home import Home
 from tunefleet.servers import require_server
 from tunefleet.settings import load_settings
@@ -21,6 +22,21 @@ def show() -> None:
     home = Home(load_settings())
     running = home.running()
     print(running.token if running else home.admin_token())
+
+
+def dashboard(context: typer.Context, server: Server = None) -> None:
+    """Print a link that signs in to the dashboard of the cluster on this host, for an hour."""
+    settings = client_settings(context, server)
+    home = Home(settings)
+    if running := home.running():
+        print(sign_in_link(settings.server or running.url, running.token))
+    elif settings.server and settings.admin_token:
+        print(sign_in_link(settings.server, settings.admin_token.get_secret_value()))
+    else:
+        raise Unreachable(
+            f"no cluster is running in {settings.home}; start one with `tunefleet up`, or open "
+            "another's address in a browser and sign in with your token"
+        )
 
 
 @commands.command()

@@ -1,4 +1,4 @@
-"""`tune`, `submit` and `import`."""
+"""The commands that start jobs, or follow them."""
 
 import signal
 import sys
@@ -11,7 +11,16 @@ from typing import Annotated
 import typer
 
 from tunefleet import display, job_files, output
-from tunefleet.cli.options import AsJson, Out, Overwrite, Plugins, Server, client_settings
+from tunefleet.cli.options import (
+    AsJson,
+    JobId,
+    Out,
+    Overwrite,
+    Plugins,
+    Server,
+    client_settings,
+    complete_workload,
+)
 from tunefleet.connection import Connection
 from tunefleet.errors import Conflict, TunefleetError
 from tunefleet.following import follow
@@ -36,6 +45,7 @@ def _tune_or_submit(
             metavar="WORKLOAD...",
             help="An operator (matmul:m=512,n=512,k=512), an ONNX model, a TVMScript file, "
             "IR JSON or a job file.",
+            autocompletion=complete_workload,
         ),
     ],
     device: Annotated[str | None, typer.Option(help="cpu, cuda or a device class's name.")] = None,
@@ -92,6 +102,27 @@ commands.command("submit", help="Send a job to the cluster, print its id, and re
 )
 
 
+@commands.command()
+def watch(
+    context: typer.Context, job: JobId, as_json: AsJson = False, server: Server = None
+) -> None:
+    """Show a job's progress until it ends. Ctrl-C leaves it running."""
+    with require_server(client_settings(context, server)) as connection:
+        found = connection.job(job)
+        try:
+            with display.Progress() as progress:
+                if not found.finished:
+                    progress.show(found)
+                found = follow(connection, found, progress.show)
+        except KeyboardInterrupt:
+            _say_it_goes_on(found)
+            raise
+    display.show(found, as_json)
+    if not as_json and any(task.file for task in found.tasks):
+        print(f"`tunefleet export {found.id}` writes its files.")
+    _exit_as(found)
+
+
 @commands.command("import")
 def import_database(
     context: typer.Context,
@@ -132,16 +163,24 @@ def _run(
                 )
         except KeyboardInterrupt:
             if cluster is None:
-                _say(
-                    f"\nJob {job.id} goes on. See it with `tunefleet status {job.id}`, "
-                    f"or stop it with `tunefleet cancel {job.id}`."
-                )
+                _say_it_goes_on(job)
                 raise
             _say("\nInterrupted. What was measured is kept, and the next run builds on it.")
             job, interrupted = connection.cancel(job.id), True
         report(connection, job)
         if interrupted:
             raise KeyboardInterrupt
+    _exit_as(job)
+
+
+def _say_it_goes_on(job: JobView) -> None:
+    _say(
+        f"\nJob {job.id} goes on. Attach again with `tunefleet watch {job.id}`, "
+        f"or stop it with `tunefleet cancel {job.id}`."
+    )
+
+
+def _exit_as(job: JobView) -> None:
     if job.error is not None:
         raise TunefleetError(job.error.message)
     if job.state != "succeeded":

@@ -1,4 +1,4 @@
-"""Writes records as a stock `JSONDatabase`."""
+"""Writes records as a stock `JSONDatabase`, and for people to read."""
 
 import json
 import tempfile
@@ -12,7 +12,7 @@ from tunefleet.compiler import datatypes, traces
 from tunefleet.compiler.cuda.defaults import default_schedule
 from tunefleet.compiler.ir import block_names
 from tunefleet.plugins.registry import supplied
-from tunefleet.steps import Records
+from tunefleet.steps import BuildRequest, Records
 
 
 def write_database(tasks: list[Records]) -> dict[str, bytes]:
@@ -44,6 +44,16 @@ def write_database(tasks: list[Records]) -> dict[str, bytes]:
         if supplied.datatypes:
             _restore_widths(Path(folder))
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def print_schedule(request: BuildRequest) -> tuple[str, str]:
+    """The trace as Python, and the TIR that it gives."""
+    module = tvm.ir.load_json(request.module_json)
+    if not request.trace[0] and request.target["kind"] == "cuda":
+        schedule = default_schedule(module, request.target)
+    else:
+        schedule = traces.replay(module, request.trace)
+    return str(schedule.trace), datatypes.with_widths(str(schedule.mod["main"].script()))
 
 
 def _restore_widths(folder: Path) -> None:

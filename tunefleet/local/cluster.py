@@ -149,6 +149,8 @@ class LocalCluster:
             self._log = cleanup.enter_context(self.home.log_file.open("ab"))
         token = self.home.admin_token()
         settings = settings.model_copy(update={"admin_token": SecretStr(token)})
+        if flower is not None:
+            settings.flower_port = flower.getsockname()[1]
         self._environment = settings.as_environment() | {"TMPDIR": str(self.home.path / "tmp")}
 
         def member(of: Service, **options: object) -> _Member:

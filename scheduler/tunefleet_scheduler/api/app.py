@@ -20,6 +20,7 @@ from tunefleet_db.engine import Database
 from tunefleet_scheduler.api import (
     callers,
     cluster_routes,
+    insight_routes,
     job_routes,
     metrics,
     record_routes,
@@ -27,6 +28,7 @@ from tunefleet_scheduler.api import (
     upkeep_routes,
 )
 from tunefleet_scheduler.api.context import Services
+from tunefleet_scheduler.dashboard import routes as dashboard
 
 _PROBLEM_TYPE = "application/problem+json"
 _PROBLEM = {
@@ -58,10 +60,18 @@ def create_app(settings: Settings, database: Database, nursery: str, admin_token
     )
     app.state.services = Services(settings, database, nursery, admin_token)
     app.include_router(cluster_routes.health)
+    app.include_router(dashboard.router)
     # Every scope may read. A route that changes anything asks for more itself.
     any_token = [Depends(callers.identify)]
     app.include_router(metrics.router, dependencies=any_token)
-    for routes in (job_routes, record_routes, cluster_routes, upkeep_routes, token_routes):
+    for routes in (
+        job_routes,
+        insight_routes,
+        record_routes,
+        cluster_routes,
+        upkeep_routes,
+        token_routes,
+    ):
         app.include_router(routes.router, prefix="/v1", dependencies=any_token)
     for kind in (TunefleetError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _as_problem)

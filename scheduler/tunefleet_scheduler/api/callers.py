@@ -1,6 +1,7 @@
 """Who is asking, and what they may do."""
 
 import hmac
+import time
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -43,7 +44,8 @@ def identify(
             "no token was sent; set TUNEFLEET_TOKEN, "
             f"or send 'Authorization: Bearer TOKEN' ({_REMEDY})"
         )
-    if hmac.compare_digest(given.credentials.encode(), context.admin_token.encode()):
+    is_admins = hmac.compare_digest(given.credentials.encode(), context.admin_token.encode())
+    if is_admins or access.is_valid_ticket(given.credentials, context.admin_token, time.time()):
         return Caller(access.ADMIN_NAME, ["admin"])
     with context.database.read() as session:
         if token := tokens.valid(session, given.credentials):

@@ -5,11 +5,13 @@ from typing import IO
 from fastapi import APIRouter, Depends, Request
 from fastapi.concurrency import run_in_threadpool
 
+import tunefleet
 from tunefleet import catalog
 from tunefleet.errors import BadInput, Unreachable
 from tunefleet.limits import MAX_UPLOAD_BYTES
-from tunefleet.views import DeviceView, Page, Upload
-from tunefleet_db import blobs, fleet, schema
+from tunefleet.settings import FLOWER_PORT
+from tunefleet.views import ClusterView, DeviceView, Page, Upload
+from tunefleet_db import blobs, cluster, fleet, jobs, schema
 from tunefleet_db.models import Device
 from tunefleet_scheduler.api import bodies, callers
 from tunefleet_scheduler.api.context import Context, Paged
@@ -31,10 +33,22 @@ def is_ready(context: Context) -> dict[str, str]:
     return {"status": "ok"}
 
 
+@router.get("/cluster")
+def describe_cluster(context: Context) -> ClusterView:
+    settings = context.settings
+    with context.database.read() as session:
+        return ClusterView(
+            version=tunefleet.__version__,
+            tvm_version=cluster.tvm_version(session),
+            flower_url=settings.flower_url or f":{settings.flower_port or FLOWER_PORT}",
+        )
+
+
 @router.get("/devices")
 def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
     with context.database.read() as session:
         live, busy = fleet.live_faults(session), fleet.busy_worker_ids(session)
+        backlogs = jobs.backlogs(session)
 
         def view(device: Device) -> DeviceView:
             faults = {w.id: fault for w, fault in live.items() if w.device_id == device.id}
@@ -57,6 +71,8 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
                 if faults
                 else "offline",
                 fault=None if fit else next(iter(faults.values()), None),
+                utilisation=device.utilisation if faults else 0,
+                backlog=backlogs[device.class_name],
                 last_seen_at=device.last_seen_at,
             )
 

@@ -14,11 +14,14 @@ from tunefleet.limits import MODEL_COPIES
 from tunefleet_db import blobs, job_plugins, jobs, trials
 from tunefleet_db.models import Link, Model
 from tunefleet_scheduler import model_phases
+from tunefleet_scheduler.api import insights
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.presentation import job_view
+from tunefleet_scheduler.dashboard.report import write_report
 
 _WRITE_LIMIT_S = 600
 _MODEL_FILE, _LOWERED_FILE = "model.so", "lowered.json"
+_REPORT_FILE = "report.html"
 
 
 def build_archive(context: Services, job_id: str) -> bytes:
@@ -46,7 +49,7 @@ def build_archive(context: Services, job_id: str) -> bytes:
         if not files:
             remedy = "wait for its first results" if job.finished_at is None else "see its status"
             raise Conflict(f"job {job.id} is {job.state} and has no verified kernel; {remedy}")
-        result = job_view(session, job).model_dump(mode="json")
+        result = (view := job_view(session, job)).model_dump(mode="json")
         result |= {
             "tvm_version": job.links[0].task.workload.tvm_version,
             "plugins": [{"id": plugin.id, "name": plugin.name} for plugin in plugins],
@@ -58,6 +61,12 @@ def build_archive(context: Services, job_id: str) -> bytes:
                 "file": _MODEL_FILE if _MODEL_FILE in files else None,
                 "inputs": [each.model_dump(include={"name", "shape", "dtype"}) for each in inputs],
             }
+        plots = [insights.progress_of(session, link) for link in job.links]
+        hardware, summary = (
+            job.links[0].task.device_class.hardware,
+            insights.summary_of(session, job),
+        )
+    files[_REPORT_FILE] = write_report(view, result, hardware, summary, plots)
     with context.child(plugins) as child:
         try:
             files |= child.run(steps.WRITE_DATABASE, list(records.values()), _WRITE_LIMIT_S)
@@ -70,8 +79,9 @@ def build_archive(context: Services, job_id: str) -> bytes:
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
-            # Weights hardly shrink, and trying takes many seconds.
-            method = zipfile.ZIP_STORED if name in (_MODEL_FILE, _LOWERED_FILE) else None
+            # These hardly shrink, and with weights, trying takes many seconds.
+            is_dense = name in (_MODEL_FILE, _LOWERED_FILE, _REPORT_FILE)
+            method = zipfile.ZIP_STORED if is_dense else None
             archive.writestr(name, content, method)
     return stream.getvalue()
 

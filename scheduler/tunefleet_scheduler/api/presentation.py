@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from tunefleet.kernel import Outcome
 from tunefleet.views import JobError, JobView, ModelView, RecordView, TaskView, TrialView
 from tunefleet_db import cluster, fleet, jobs, playoffs, records, trials
+from tunefleet_db.columns import now
 from tunefleet_db.models import Job, Link, Task, Trial, Worker
 from tunefleet_db.trials import Standing
 from tunefleet_scheduler.snapshot import queue_of
@@ -46,6 +47,8 @@ def job_view(session: Session, job: Job) -> JobView:
         trial_budget=job.trial_budget,
         trials=sum(task.trials for task in tasks),
         trials_reused=job.trials_reused,
+        seconds_left=_seconds_left(session, job, sum(task.trials for task in tasks)),
+        speed_up=_speed_up(tasks),
         tasks=tasks,
         model=job.model and ModelView.model_validate(job.model, from_attributes=True),
     )
@@ -97,6 +100,27 @@ def record_views(session: Session, task: Task, served: Sequence[Standing]) -> li
     ]
 
 
+def _seconds_left(session: Session, job: Job, finished: int) -> float | None:
+    if job.started_at is None or job.finished_at is not None:
+        return None
+    elapsed_s = (now(session) - job.started_at).total_seconds()
+    ceilings = [link.trial_budget or math.inf for link in job.links]
+    budget = min(job.trial_budget or math.inf, sum(ceilings))
+    by_trials_s = elapsed_s * (budget - finished) / finished if finished else math.inf
+    left_s = 0 if job.stop_reason else min(by_trials_s, (job.seconds or math.inf) - elapsed_s)
+    return round(max(left_s, 0), 1) if math.isfinite(left_s) else None
+
+
+def _speed_up(tasks: Sequence[TaskView]) -> float | None:
+    default_s = best_s = 0.0
+    for task in tasks:
+        if task.default_latency_s and task.best_latency_s and task.chosen is not False:
+            weight = task.weight if task.calls is None else task.calls
+            default_s += weight * task.default_latency_s
+            best_s += weight * task.best_latency_s
+    return default_s / best_s if best_s else None
+
+
 def _spec_of(job: Job) -> dict[str, object]:
     """The job's fields in full, and of each workload only those that say something."""
     workloads = [w.model_dump(mode="json", exclude_defaults=True) for w in job.spec.workloads]
@@ -124,6 +148,7 @@ def _task_view(session: Session, link: Link, outcomes: Counter[Outcome]) -> Task
         default_latency_s=default_s,
         best_latency_s=best and best.latency_s,
         spread=best and best.spread,
+        best_trial=best and str(best.trial.id),
         outcomes={outcome: outcomes[outcome] for outcome in get_args(Outcome)},
     )
     if best is not None and best.trial.origin != "default":

@@ -1,0 +1,1 @@
+"""The dashboard that the API serves, and the report that shares its plots."""

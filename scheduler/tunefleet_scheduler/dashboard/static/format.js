@@ -1,0 +1,33 @@
+const NOTHING = "–";
+const UNITS = [["s", 1], ["ms", 1e-3], ["µs", 1e-6], ["ns", 1e-9]];
+
+export const count = (number) => number.toLocaleString("en");
+export const percent = (share) => `${share > 0 && share < 0.1 ? (100 * share).toFixed(1) : Math.round(100 * share)}%`;
+export const small = (number) => (number == null ? NOTHING : number && number.toExponential(1));
+export const moment = (text) => new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+export const shapeOf = (argument) => `${argument.dtype}[${argument.shape.join(", ")}]`;
+
+export function unitFor(seconds) {
+  return UNITS.find(([, size]) => seconds >= 0.9995 * size) ?? UNITS.at(-1);
+}
+
+export function latency(seconds) {
+  if (seconds == null) return NOTHING;
+  const [unit, size] = unitFor(seconds);
+  return `${Number((seconds / size).toPrecision(3))} ${unit}`;
+}
+
+export function duration(seconds) {
+  if (seconds == null) return NOTHING;
+  if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+export function times(ratio) {
+  return ratio && Number.isFinite(ratio) ? `${ratio.toFixed(ratio < 100 ? 1 : 0)}×` : NOTHING;
+}
+
+export function gigaflops(operations, seconds) {
+  return operations && seconds ? (operations / seconds / 1e9).toFixed(1) : NOTHING;
+}

@@ -1,0 +1,149 @@
+// What a job's page and its report both show.
+import { chart, drawPredictions, drawProgress } from "./charts.js";
+import { badge, bar, empty, figures, h, muted, notice, section, table, update } from "./dom.js";
+import { count, duration, gigaflops, latency, percent, small, times } from "./format.js";
+
+const STAGES = {
+  search: "Searching",
+  build: "Building",
+  measure: "Verifying and timing",
+  reference: "References",
+  race: "Final races",
+  export: "Building and checking the model",
+  check: "Checking plugins",
+  queue: "Waiting in queues",
+};
+
+export const isActive = (job) => job.finished_at === null;
+const spent = (task) => (task.chosen === false ? 0 : (task.calls ?? task.weight) * (task.best_latency_s ?? 0));
+const byShare = (job) => job.tasks.toSorted((left, right) => spent(right) - spent(left));
+
+function elapsed(job) {
+  return job.started_at && Math.max(0, new Date(job.finished_at ?? Date.now()) - new Date(job.started_at)) / 1000;
+}
+
+export function shareDone(job) {
+  if (!isActive(job)) return 1;
+  return job.seconds_left == null ? 0 : elapsed(job) / (elapsed(job) + job.seconds_left);
+}
+
+function overview(job) {
+  const only = job.tasks.length === 1 ? job.tasks[0] : job.tasks.find((task) => task.chosen);
+  const budget = isActive(job) && job.trial_budget ? ` of ${count(job.trial_budget)}` : "";
+  const model = job.model?.latency_s ? job.model : null;
+  return [
+    figures([
+      ["State", badge(job.state)],
+      ["Speed-up over the default", times(job.speed_up)],
+      model ? ["Model", latency(model.latency_s)] : only && ["Best", latency(only.best_latency_s)],
+      model?.onnxruntime_latency_s && ["onnxruntime", latency(model.onnxruntime_latency_s)],
+      ["Trials", count(job.trials) + budget],
+      ["Wall time", duration(elapsed(job))],
+      isActive(job) && ["Time left", duration(job.seconds_left)],
+    ]),
+    job.error && notice("error", job.error.message),
+    job.waiting_for && notice("warning", `It is waiting for ${job.waiting_for}.`),
+    job.stop_reason === "reused" && notice("", "An earlier job had the answer, so no trials were spent."),
+    model && notice("", `The model matches onnxruntime, with a relative error of ${small(model.relative_error)}.`),
+    job.warnings.map((warning) => notice("warning", warning)),
+  ];
+}
+
+function tasksByShare(job, nameOf) {
+  const total = job.tasks.reduce((sum, task) => sum + spent(task), 0);
+  const share = (task) =>
+    task.chosen === false || task.calls === 0
+      ? h("span", { class: "muted" }, "not chosen")
+      : bar(spent(task) / total, total ? percent(spent(task) / total) : "–");
+  const columns = [
+    ["Task", nameOf, "wraps"],
+    ["Share of the run time", share],
+    ["Trials", (task) => count(task.trials), "number"],
+    ["Default", (task) => latency(task.default_latency_s), "number"],
+    ["Best", (task) => latency(task.best_latency_s), "number"],
+    ["Speed-up", (task) => times(task.default_latency_s / task.best_latency_s), "number"],
+    ["GFLOP/s", (task) => gigaflops(task.flop_count, task.best_latency_s), "number"],
+  ];
+  return table("Tasks", columns, byShare(job));
+}
+
+function stages(summary) {
+  const rows = Object.entries(STAGES).filter(([stage]) => summary.stages_s[stage]);
+  if (!rows.length) return empty("Nothing has been done for this job yet.");
+  const longest = Math.max(...Object.values(summary.stages_s));
+  const time = ([stage]) => bar(summary.stages_s[stage] / longest, duration(summary.stages_s[stage]));
+  return [
+    muted("Stages overlap and may wait for each other's cores, so they add up to more than the wall time."),
+    table("Stages", [["Stage", ([, name]) => name], ["Time", time]], rows),
+  ];
+}
+
+function failures(summary) {
+  if (!summary.failures.length) return empty("No trial has failed.");
+  return summary.failures.map(({ outcome, count: number, example }) =>
+    h(
+      "details",
+      {},
+      h("summary", {}, h("span", { class: "badge failed" }, `${count(number)} × ${outcome}`), ` ${example}`),
+      h("pre", {}, example),
+    ),
+  );
+}
+
+// `onSelect` is called when the reader picks another task to plot.
+export function jobSections(nameOf, onSelect) {
+  const [top, tasks, time, failed, progressNote, predictionNote] = Array.from({ length: 6 }, () => h("div"));
+  const [progressChart, predictionChart] = [chart(), chart()];
+  const picker = h("select", { "aria-label": "Task to plot", onchange: onSelect, hidden: true });
+  const details = h(
+    "div",
+    { hidden: true },
+    h("section", {}, h("div", { class: "title" }, h("h2", {}, "Best latency over time"), picker), progressNote, progressChart),
+    section("Tasks", tasks),
+    h(
+      "div",
+      { class: "pair" },
+      section("How well the cost model predicted", predictionNote, predictionChart),
+      section("Where the time went", time),
+    ),
+    section("Failures by cause", failed),
+  );
+  progressChart.hidden = predictionChart.hidden = true;
+  update(progressNote, empty("Loading the plots…"));
+
+  return {
+    elements: [top, details],
+    selectedTask: () => picker.value,
+
+    showJob(job, plotted = () => true) {
+      update(top, overview(job));
+      details.hidden = !job.tasks.length;
+      update(tasks, tasksByShare(job, nameOf));
+      if (!picker.options.length) picker.append(...byShare(job).filter(plotted).map(({ name }) => h("option", {}, name)));
+      picker.hidden = picker.options.length < 2;
+    },
+
+    showSummary(summary) {
+      update(time, stages(summary));
+      update(failed, failures(summary));
+    },
+
+    async showProgress(job, progress) {
+      const { trials, timed, predictions, rank_correlation: correlation } = progress;
+      const merged = timed.length + progress.failed_at_s.length < trials;
+      const none = isActive(job) ? "Its first trials appear here in a moment." : "This job spent no trials on it.";
+      const agreement = correlation == null ? "" : `Rank correlation ${correlation.toFixed(2)}, where 1 is the exact order. `;
+      update(progressNote, trials ? muted(`${count(trials)} trials${merged ? "; those that would overlap share a dot" : ""}. Drag to zoom.`) : empty(none));
+      update(
+        predictionNote,
+        predictions.length
+          ? muted(`${agreement}Only candidates that it favoured are measured.`)
+          : empty("It starts predicting once it has learnt from a task's first batch."),
+      );
+      [progressChart.hidden, predictionChart.hidden] = [!trials, !predictions.length];
+      const task = job.tasks.find(({ name }) => name === progress.task);
+      if (trials) await drawProgress(progressChart, progress, task.default_latency_s);
+      if (predictions.length) await drawPredictions(predictionChart, progress);
+    },
+  };
+}

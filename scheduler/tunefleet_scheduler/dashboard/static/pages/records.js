@@ -1,0 +1,34 @@
+import { get } from "../api.js";
+import { empty, h, table, update } from "../dom.js";
+import { gigaflops, latency, shapeOf, times } from "../format.js";
+import { form, input } from "../forms.js";
+
+const COLUMNS = [
+  ["Kernel", (record) => h("a", { href: `#/kernel/${record.id}` }, record.name), "wraps"],
+  ["Arguments", (record) => record.arguments.map(shapeOf).join(", "), "wraps"],
+  ["Class", (record) => record.device_class],
+  ["Best", (record) => latency(record.latency_s), "number"],
+  ["Speed-up", (record) => times(record.default_latency_s / record.latency_s), "number"],
+  ["GFLOP/s", (record) => gigaflops(record.flop_count, record.latency_s), "number"],
+];
+
+export function showRecords(page, _, query) {
+  const [search, before] = [query.get("search") ?? "", Number(query.get("before"))];
+  const linkTo = (parameters) => `#/records?${new URLSearchParams(parameters)}`;
+  const words = input({ type: "search", value: search, maxlength: 200, "aria-label": "Search", placeholder: "A name, class, type or shape: matmul 512x512 float16" });
+  const results = h("section", {}, empty("Searching…"));
+  const submit = () => (location.hash = linkTo({ search: words.value }));
+  page.title = "Database";
+  page.body.append(form(submit, h("div", { class: "actions" }, words, h("button", { class: "primary" }, "Search"))), results);
+  words.focus();
+  page.repeat("search the database", async () => {
+    const { items, next } = await get(`records?${new URLSearchParams({ search, limit: 50, ...(before && { cursor: before }) })}`);
+    const none = search ? "Nothing tuned so far matches that. Try fewer words, or " : "Nothing has been tuned yet. To begin, ";
+    update(
+      results,
+      items.length ? table("Records", COLUMNS, items) : empty(none, h("a", { href: "#/new" }, "submit a job"), "."),
+      next && h("div", { class: "actions" }, h("a", { href: linkTo({ search, before: next }) }, "Older records")),
+    );
+    return false;
+  });
+}
