@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.scale import history, memory, sharing, throughput
+from benchmarks.scale import dashboard, history, memory, sharing, throughput
 
 _DEVICES = 16
 _TRIAL_S = 0.1
@@ -45,6 +45,11 @@ def waits(out: Path) -> None:
         print(f"{name}: {', '.join(f'{seconds:.1f}' for seconds in times)} s")
 
 
+def long_job(out: Path) -> None:
+    for name, seconds in dashboard.times_to_show(out).items():
+        print(f"the dashboard's {name}, for {dashboard.TRIALS:,} trials: {seconds:.2f} s")
+
+
 def _show(label: str, found: throughput.Throughput) -> float:
     costs = ", ".join(f"{name} {ms:.2f}" for name, ms in found.cpu_ms_per_trial.items())
     print(
@@ -56,7 +61,7 @@ def _show(label: str, found: throughput.Throughput) -> float:
 
 
 def main() -> None:
-    every = devices, control_plane, stored_trials, waits, long_run
+    every = devices, control_plane, stored_trials, waits, long_job, long_run
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"default: {' '.join(parts)}")

@@ -16,6 +16,7 @@ from sqlalchemy import text
 from benchmarks.interleave import environment
 from tests.support import servers
 from tests.support.waiting import wait_for
+from tunefleet.access import sign_in_link
 from tunefleet.connection import Connection
 from tunefleet.job_files import read_operator
 from tunefleet.spec import parse_job
@@ -45,6 +46,7 @@ class Cluster:
         self._log = stack.enter_context((folder / "services.log").open("w"))
         stack.callback(self._stop)
         self.api = stack.enter_context(Connection(f"127.0.0.1:{port}", token, use_proxy=False))
+        self.sign_in_link = sign_in_link(self.api.url, token)
         self.start("api", "--port", str(port))
         wait_for(lambda: self.api.is_ready(1), "the API")
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tunefleet import access
 from tunefleet.errors import BadInput
 from tunefleet.local import stack_secrets
 from tunefleet.settings import load_settings
@@ -36,3 +37,13 @@ def test_settings_come_from_the_folder_unless_the_environment_has_them(tmp_path,
     monkeypatch.setenv("TUNEFLEET_SECRETS_DIR", str(tmp_path / "missing"))
     with pytest.raises(BadInput, match="TUNEFLEET_SECRETS_DIR"):
         load_settings()
+
+
+def test_a_sign_in_ticket_is_good_for_an_hour_and_for_one_cluster():
+    ticket = access.new_ticket("admin token", now=1000)
+    prolonged = ticket.replace("_4600_", "_9600_")
+
+    assert access.is_valid_ticket(ticket, "admin token", now=4599)
+    assert not access.is_valid_ticket(ticket, "admin token", now=4600)
+    assert not access.is_valid_ticket(ticket, "another token", now=1000)
+    assert prolonged != ticket and not access.is_valid_ticket(prolonged, "admin token", now=1000)

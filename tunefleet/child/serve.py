@@ -67,7 +67,8 @@ def serve(connection: Connection) -> None:
 
 
 def describe_error(error: BaseException) -> str:
-    text = f"{type(error).__name__}: {error}".strip().replace("\0", "")
+    kind = f"{type(error).__name__}: "
+    text = (kind + str(error).removeprefix(kind)).strip().replace("\0", "")
     if len(text) <= _MAX_ERROR_CHARACTERS:
         return text
     half = _MAX_ERROR_CHARACTERS // 2

@@ -26,7 +26,7 @@ def install(plugins: files.PluginSet) -> None:
     seen: list[Plugin] = []
     for file in plugins:
         try:
-            with blaming("it"):
+            with blaming("its code"):
                 for plugin in _declared_in(file):
                     if plugin not in seen:
                         seen.append(plugin)

@@ -8,4 +8,6 @@ down_revision = "0007"
 
 
 def upgrade() -> None:
-    op.add_column("devices", sa.Column("utilisation", sa.Double(), nullable=False, server_default="0"))
+    op.add_column(
+        "devices", sa.Column("utilisation", sa.Double(), nullable=False, server_default="0")
+    )

@@ -38,7 +38,7 @@ async function route(problem) {
   const [name, id] = path.split("/");
   document.querySelector("nav").hidden = signOutButton.hidden = !signedIn();
   for (const link of document.querySelectorAll("nav a")) {
-    link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+    link.ariaCurrent = link.hash === `#/${name === "job" ? "" : name}` ? "page" : null;
   }
   if (!signedIn()) showSignIn(page, problem, () => route());
   else (Object.hasOwn(PAGES, name) ? PAGES[name] : showJobs)(page, id, new URLSearchParams(query));

@@ -39,6 +39,7 @@ async function draw(element, description, describe) {
     gridcolor: colors.line,
     zeroline: false,
     automargin: true,
+    ticklabelstandoff: 6,
     ...rest,
   });
   const layout = {
@@ -61,6 +62,12 @@ export const redrawCharts = () => document.querySelectorAll(".chart").forEach((e
 export const dropCharts = () => document.querySelectorAll(".js-plotly-plot").forEach((each) => Plotly.purge(each));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redrawCharts);
 
+function evenTicks(lowest, highest) {
+  const unit = 10 ** Math.floor(Math.log10((highest - lowest) / 3));
+  const step = unit * [5, 2, 1].find((each) => each * unit <= (highest - lowest) / 3);
+  return Array.from({ length: 9 }, (_, n) => step * (Math.ceil(lowest / step) + n));
+}
+
 // Plotly's own ticks on a logarithmic axis read as if the axis were linear.
 function latencyAxis(title, values) {
   const [lowest, highest] = [Math.min(...values) / 1.15, Math.max(...values) * 1.15];
@@ -70,6 +77,7 @@ function latencyAxis(title, values) {
   for (let power = Math.floor(Math.log10(lowest)); 10 ** power < highest; power++) {
     tickvals.push(...steps.map((step) => step * 10 ** power));
   }
+  if (decades < 0.3) tickvals.splice(0, Infinity, ...evenTicks(lowest, highest));
   const range = [Math.log10(lowest), Math.log10(highest)];
   return { title, type: "log", range, tickvals, ticktext: tickvals.map(latency) };
 }
@@ -88,8 +96,11 @@ const guide = (color) => ({ mode: "lines", line: { color, dash: "dot", width: 1.
 export function drawProgress(element, progress, defaultLatency) {
   const { timed, best, failed_at_s: failures } = progress;
   const end = Math.max(...timed.map(([at]) => at), ...failures, 1);
-  const values = [...timed.map(([, seconds]) => seconds), ...(defaultLatency ? [defaultLatency] : [])];
-  const top = 1.5 * Math.max(...values, 1e-9);
+  const values = timed.map(([, seconds]) => seconds);
+  // The default is often a hundred times slower, and would flatten the trials.
+  const showsDefault = defaultLatency && (!values.length || defaultLatency < 2 * Math.max(...values));
+  if (showsDefault) values.push(defaultLatency);
+  const top = 1.2 * Math.max(...values, 1e-9);
   const scale = end > 7200 ? ["hours", 3600] : end > 300 ? ["minutes", 60] : ["seconds", 1];
   const along = (pairs) => pairs.map(([at, seconds]) => [at / scale[1], seconds]);
   return draw(element, `Latency of each trial of ${progress.task} over time`, (colors) => [
@@ -99,7 +110,7 @@ export function drawProgress(element, progress, defaultLatency) {
         mode: "lines",
         line: { color: colors.good, shape: "hv", width: 2.5 },
       }),
-      defaultLatency && series("default", along([[0, defaultLatency], [end, defaultLatency]]), guide(colors.muted)),
+      showsDefault && series("default", along([[0, defaultLatency], [end, defaultLatency]]), guide(colors.muted)),
       series("failed", along(failures.map((at) => [at, top])), {
         mode: "markers",
         marker: { color: colors.bad, symbol: "x", size: 7 },

@@ -5,7 +5,7 @@ export const count = (number) => number.toLocaleString("en");
 export const percent = (share) => `${share > 0 && share < 0.1 ? (100 * share).toFixed(1) : Math.round(100 * share)}%`;
 export const small = (number) => (number == null ? NOTHING : number && number.toExponential(1));
 export const moment = (text) => new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-export const shapeOf = (argument) => `${argument.dtype}[${argument.shape.join(", ")}]`;
+export const shapeOf = (argument) => argument.shape.join("×") || "scalar";
 
 export function unitFor(seconds) {
   return UNITS.find(([, size]) => seconds >= 0.9995 * size) ?? UNITS.at(-1);

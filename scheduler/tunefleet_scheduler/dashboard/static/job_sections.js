@@ -34,7 +34,7 @@ function overview(job) {
   return [
     figures([
       ["State", badge(job.state)],
-      ["Speed-up over the default", times(job.speed_up)],
+      ["Speed-up", times(job.speed_up)],
       model ? ["Model", latency(model.latency_s)] : only && ["Best", latency(only.best_latency_s)],
       model?.onnxruntime_latency_s && ["onnxruntime", latency(model.onnxruntime_latency_s)],
       ["Trials", count(job.trials) + budget],
@@ -130,10 +130,12 @@ export function jobSections(nameOf, onSelect) {
 
     async showProgress(job, progress) {
       const { trials, timed, predictions, rank_correlation: correlation } = progress;
+      const task = job.tasks.find(({ name }) => name === progress.task);
+      const against = task.default_latency_s ? `The default takes ${latency(task.default_latency_s)}. ` : "";
       const merged = timed.length + progress.failed_at_s.length < trials;
       const none = isActive(job) ? "Its first trials appear here in a moment." : "This job spent no trials on it.";
       const agreement = correlation == null ? "" : `Rank correlation ${correlation.toFixed(2)}, where 1 is the exact order. `;
-      update(progressNote, trials ? muted(`${count(trials)} trials${merged ? "; those that would overlap share a dot" : ""}. Drag to zoom.`) : empty(none));
+      update(progressNote, trials ? muted(`${count(trials)} trials${merged ? "; those that would overlap share a dot" : ""}. ${against}Drag to zoom.`) : empty(none));
       update(
         predictionNote,
         predictions.length
@@ -141,7 +143,6 @@ export function jobSections(nameOf, onSelect) {
           : empty("It starts predicting once it has learnt from a task's first batch."),
       );
       [progressChart.hidden, predictionChart.hidden] = [!trials, !predictions.length];
-      const task = job.tasks.find(({ name }) => name === progress.task);
       if (trials) await drawProgress(progressChart, progress, task.default_latency_s);
       if (predictions.length) await drawPredictions(predictionChart, progress);
     },

@@ -31,7 +31,7 @@ export function showKernel(page, id) {
     page.actions.replaceChildren(kernel.job ? h("a", { class: "button", href: `#/job/${kernel.job}` }, "The job that found it") : "");
     page.body.replaceChildren(
       muted(`Trial ${kernel.id} on ${kernel.device_class}, ${ORIGINS[kernel.origin]}. `,
-        kernel.arguments.map((each) => `${each.name}: ${shapeOf(each)}`).join(", ")),
+        kernel.arguments.map((each) => `${each.name} is ${shapeOf(each)} ${each.dtype}`).join(", "), "."),
       figures([
         ["Median time", latency(median)],
         ["GFLOP/s", gigaflops(kernel.flop_count, median)],

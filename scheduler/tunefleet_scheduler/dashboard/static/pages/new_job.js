@@ -44,7 +44,7 @@ function operatorSource(operators) {
 
 function scriptSource() {
   const text = h("textarea", { rows: 14, required: true, spellcheck: "false", wrap: "off" });
-  const file = input({ type: "file", accept: ".py", onchange: async () => (text.value = (await file.files[0]?.text()) ?? "") });
+  const file = input({ type: "file", accept: ".py", class: "long", onchange: async () => (text.value = (await file.files[0]?.text()) ?? "") });
   const dims = input();
   return {
     content: grid(
@@ -81,12 +81,12 @@ function jobForm(page, operators, classes) {
   choose("An operator");
 
   const settings = {
-    device: select(classes),
+    device: select(classes, { class: "long" }),
     seconds: input({ type: "number", min: 0, step: "any", value: 30 }),
     trials: input({ type: "number", min: 1 }),
     name: input({ maxlength: 200 }),
   };
-  const plugins = input({ type: "file", accept: ".py", multiple: true });
+  const plugins = input({ type: "file", accept: ".py", multiple: true, class: "long" });
   const [button, status] = [h("button", { class: "primary" }, "Start tuning"), h("span", { class: "muted", role: "status" })];
 
   async function send() {
@@ -115,7 +115,7 @@ function jobForm(page, operators, classes) {
         field("Seconds", settings.seconds, "The search stops at either limit"),
         field("Trials", settings.trials, "With neither, 256 for each task"),
         field("Name", settings.name, "Optional"),
-        field("Plugins", plugins, "Optional Python files", true),
+        field("Plugins", plugins, "Optional Python files"),
       ),
     ),
     h("div", { class: "actions" }, button, status),

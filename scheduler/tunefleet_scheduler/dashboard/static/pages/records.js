@@ -4,8 +4,9 @@ import { gigaflops, latency, shapeOf, times } from "../format.js";
 import { form, input } from "../forms.js";
 
 const COLUMNS = [
-  ["Kernel", (record) => h("a", { href: `#/kernel/${record.id}` }, record.name), "wraps"],
-  ["Arguments", (record) => record.arguments.map(shapeOf).join(", "), "wraps"],
+  ["Kernel", (record) => h("a", { href: `#/kernel/${record.id}` }, record.name), "wraps name"],
+  ["Shapes", (record) => record.arguments.map(shapeOf).join(", "), "wraps"],
+  ["Type", (record) => [...new Set(record.arguments.map(({ dtype }) => dtype))].join(", ")],
   ["Class", (record) => record.device_class],
   ["Best", (record) => latency(record.latency_s), "number"],
   ["Speed-up", (record) => times(record.default_latency_s / record.latency_s), "number"],
