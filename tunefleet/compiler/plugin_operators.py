@@ -15,6 +15,7 @@ from tunefleet.plugins.registry import PluginError, blaming, supplied
 from tunefleet.spec import WorkloadSpec
 
 _OWN_IMPLEMENTATION = "catalog"
+_PLAIN_TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 
 
 def implementations_of(workload: WorkloadSpec) -> tuple[dict[str, tirx.PrimFunc], dict[str, Any]]:
@@ -53,7 +54,7 @@ def _read_parameters(
     """By the first implementation's annotations, or its defaults' types; otherwise as integers."""
     declared = {
         key: each
-        for key, each in inspect.signature(first, eval_str=True).parameters.items()
+        for key, each in inspect.signature(first).parameters.items()
         if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     }
     given: dict[str, Any] = dict(workload.params)
@@ -69,6 +70,8 @@ def _read_parameters(
             params[key] = given.get(key, parameter.default if has_default else "float32")
         elif key in given:
             kind = parameter.annotation
+            # Under `from __future__ import annotations` it is text.
+            kind = _PLAIN_TYPES.get(kind, parameter.empty) if isinstance(kind, str) else kind
             if kind is parameter.empty:
                 is_plain = has_default and isinstance(parameter.default, catalog.Value)
                 kind = type(parameter.default) if is_plain else int

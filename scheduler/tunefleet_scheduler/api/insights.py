@@ -1,23 +1,22 @@
 """How a job went, reduced to what a plot can show, so that a long one is as quick to draw."""
 
-import math
 import re
-import statistics
-from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from sqlalchemy.orm import Session
 
 from tunefleet.views import FailureGroup, JobSummary, TaskProgress
 from tunefleet_db import histories, tallies, trials
 from tunefleet_db.models import Job, Link
 
-_COLUMNS, _ROWS = 160, 60
+_COLUMNS, _ROWS = 130, 40
 """Dots nearer than one of these cells would cover each other."""
 _ALL_DOTS_UP_TO = 2000
 _FEWEST_TO_CORRELATE = 8
 _GROUPS_SHOWN = 20
 
-Dot = tuple[float, float]
+Array = np.ndarray[Any, np.dtype[Any]]
 
 
 def summary_of(session: Session, job: Job) -> JobSummary:
@@ -35,57 +34,44 @@ def summary_of(session: Session, job: Job) -> JobSummary:
 def progress_of(session: Session, link: Link) -> TaskProgress:
     anchor = trials.anchor_of(session, link.task_id)
     scale = (anchor and anchor.latency_s) or 0
-    started_at = link.job.started_at or link.job.created_at
-    timed, failed, predictions = list[Dot](), list[Dot](), list[Dot]()
-    for finished_at, is_ok, ratio, predicted_s in histories.timeline(session, link):
-        at_s = (finished_at - started_at).total_seconds()
-        if not is_ok:
-            failed.append((at_s, 1))
-        elif ratio and scale:
-            timed.append((at_s, ratio * scale))
-            if predicted_s:
-                predictions.append((predicted_s, ratio * scale))
-    timed.sort()
-    best: list[Dot] = []
-    for dot in timed:
-        if not best or dot[1] < best[-1][1]:
-            best.append(dot)
+    started = (link.job.started_at or link.job.created_at).timestamp()
+    ended, ratios, predicted_s = np.array(histories.timeline(session, link), float).reshape(-1, 3).T
+    at_s, latencies_s = (ended - started).round(2), ratios * scale
+    is_timed, has_failed = latencies_s > 0, ratios < 0
+    timed = np.column_stack([at_s, latencies_s])[is_timed]
+    timed = timed[np.argsort(timed[:, 0], kind="stable")]
+    best_before = np.minimum.accumulate(np.append(np.inf, timed[:, 1]))[:-1]
+    failed = np.column_stack([at_s, np.ones_like(at_s)])[has_failed]
+    predictions = np.column_stack([predicted_s, latencies_s])[is_timed & (predicted_s > 0)]
     return TaskProgress(
         task=link.name,
         trials=len(timed) + len(failed),
-        timed=_visible(timed),
-        best=best,
-        failed_at_s=[at_s for at_s, _ in _visible(failed)],
-        predictions=_visible(predictions, x_is_time=False),
+        timed=_visible(timed).tolist(),
+        best=timed[timed[:, 1] < best_before].tolist(),
+        failed_at_s=_visible(failed)[:, 0].tolist(),
+        predictions=_visible(predictions, x_is_time=False).tolist(),
         rank_correlation=_rank_correlation(predictions),
     )
 
 
-def _visible(dots: list[Dot], x_is_time: bool = True) -> list[Dot]:
+def _visible(dots: Array, x_is_time: bool = True) -> Array:
     """One for each cell that has any. Latencies are plotted by their logarithms."""
     if len(dots) <= _ALL_DOTS_UP_TO:
         return dots
-    xs = [x if x_is_time else math.log(x) for x, _ in dots]
-    cells = zip(_cells(xs, _COLUMNS), _cells([math.log(y) for _, y in dots], _ROWS), strict=True)
-    return list(dict(zip(cells, dots, strict=True)).values())
+    columns = _cells(dots[:, 0], _COLUMNS) if x_is_time else _cells(np.log(dots[:, 0]), _ROWS)
+    cells = columns * (_ROWS + 1) + _cells(np.log(dots[:, 1]), _ROWS)
+    # A cell's first would put the dots in stripes.
+    shuffled = np.random.default_rng(0).permutation(len(dots))
+    return dots[shuffled[np.unique(cells[shuffled], return_index=True)[1]]]
 
 
-def _cells(values: Sequence[float], count: int) -> list[int]:
-    lowest = min(values)
-    size = (max(values) - lowest) / count or 1
-    return [int((value - lowest) / size) for value in values]
+def _cells(values: Array, count: int) -> Array:
+    scaled: Array = (values - values.min()) * count / (np.ptp(values) or 1)
+    return scaled.astype(int)
 
 
-def _rank_correlation(pairs: list[Dot]) -> float | None:
-    sample = pairs[:: max(1, len(pairs) // _ALL_DOTS_UP_TO)]
-    if len(sample) < _FEWEST_TO_CORRELATE:
+def _rank_correlation(pairs: Array) -> float | None:
+    if len(pairs) < _FEWEST_TO_CORRELATE or not np.ptp(pairs, axis=0).all():
         return None
-
-    def ranks(values: Sequence[float]) -> list[int]:
-        place = {value: n for n, value in enumerate(sorted(values))}
-        return [place[value] for value in values]
-
-    predicted, measured = map(ranks, zip(*sample, strict=True))
-    if len(set(predicted)) == 1 or len(set(measured)) == 1:
-        return None
-    return statistics.correlation(predicted, measured)
+    ranks = [np.searchsorted(np.sort(values), values) for values in pairs.T]
+    return float(np.corrcoef(ranks)[0, 1])

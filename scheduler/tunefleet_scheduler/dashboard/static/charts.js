@@ -89,7 +89,7 @@ function series(name, pairs, style) {
 
 const dots = (color, total) => ({
   mode: "markers",
-  marker: { color, size: total > 1500 ? 4 : 7, opacity: 0.5 },
+  marker: { color, size: total > 1500 ? 5 : 7, opacity: 0.5 },
 });
 const guide = (color) => ({ mode: "lines", line: { color, dash: "dot", width: 1.5 } });
 

@@ -1,4 +1,5 @@
 import { download, get, post } from "../api.js";
+import { loadCharts } from "../charts.js";
 import { empty, h, muted, update } from "../dom.js";
 import { moment } from "../format.js";
 import { isActive, jobSections } from "../job_sections.js";
@@ -43,7 +44,7 @@ export async function showJob(page, id) {
 
   async function refreshPlots() {
     const wasActive = isActive(job);
-    await Promise.all([plot(), get(`${path}/summary`).then(sections.showSummary)]);
+    await Promise.all([loadCharts(), plot(), get(`${path}/summary`).then(sections.showSummary)]);
     return wasActive;
   }
 
