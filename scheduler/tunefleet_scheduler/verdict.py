@@ -74,6 +74,8 @@ def _note_on(session: Session, link: Link) -> str | None:
     if link.error is not None:
         return f"{link.name}: its time is not from a final race: {link.error}"
     if not trials.leaders(session, link, 1):
+        if any(warning.startswith(f"{link.name}: its search") for warning in link.job.warnings):
+            return None
         if link.stop_reason == "exhausted" and not link.job.spec.search:
             return f"{link.name}: it has no right trace and 'search' is off, so it is kept as submitted"
         if link.stop_reason == "exhausted":

@@ -48,9 +48,10 @@ def test_a_custom_type_is_refused_by_name_without_its_plugin_and_exported_whole_
     assert job["tasks"][0]["best_latency_s"]
     stock = f"""
 import runpy, tvm
-runpy.run_path({str(CMPL / "plugin.py")!r})["plugin"].register()
+(plugin := runpy.run_path({str(CMPL / "plugin.py")!r})["plugin"]).register()
 from tvm.s_tir.meta_schedule.database import JSONDatabase
 print(JSONDatabase(work_dir="cmpl").get_all_tuning_records()[0].workload.mod["main"].params[0].dtype.bits)
+plugin.register()
 """
     assert site.python("-c", stock).split() == ["64"]
 
@@ -143,6 +144,14 @@ def test_the_search_uses_a_plugins_rule_and_intrinsic(cluster):
     assert {trial["outcome"] for trial in trials} == {"ok"}
     assert any("Tensorize" in each for each in kinds)
     assert any("SamplePerfectTile" in each and "Tensorize" not in each for each in kinds)
+
+
+def test_a_rule_that_raises_is_quoted(cluster):
+    with cluster.client() as client:
+        plugin = tunefleet.Plugin(rules=[lambda schedule, block: {}["no rule"]])
+        (warning,) = client.tune(matmul(6, 7, 8), plugins=[plugin]).status().warnings
+
+    assert re.search(r"last\):\n  File [^\n]*test_plugins.py[^$]*KeyError: 'no rule'$", warning)
 
 
 def test_two_jobs_that_register_one_name_never_see_each_others(cluster):

@@ -47,6 +47,33 @@ def test_an_argument_that_cannot_be_honoured_is_refused_by_name(
         tunefleet.tune_tir(module, client=client, cost_model="xgb", **given)
 
 
+def test_a_local_builders_and_runners_functions_run_on_the_workers(cluster, tmp_path):
+    module = kernels.module_of(kernels.parse_operator("matmul:m=12,n=20,k=28"))
+
+    def note(name):
+        (tmp_path / name).touch()
+
+    def build(scheduled, target, _):
+        note("built")
+        return tvm.tirx.build(scheduled, target=target)
+
+    builder = meta_schedule.builder.LocalBuilder(timeout_sec=45, f_build=build)
+    runner = meta_schedule.runner.LocalRunner(70, initializer=lambda: note("initialized"))
+    # Stock has tried it in a process of its own.
+    (tmp_path / "initialized").unlink()
+
+    with cluster.client() as client:
+        database = tunefleet.tune_tir(
+            module, TARGET, tmp_path, 2, builder=builder, runner=runner, client=client
+        )
+
+    spec = cluster.get("/v1/jobs", limit=1)["items"][0]["spec"]
+    assert (spec["build_timeout_s"], spec["run_timeout_s"]) == (45, 70)
+    assert {"built", "initialized", stock_files.RECORDS} <= {f.name for f in tmp_path.iterdir()}
+    assert isinstance(database, meta_schedule.database.JSONDatabase)
+    assert database.query_schedule(module, TARGET, "main") is not None
+
+
 def test_apply_database_compiles_from_the_clusters_records(cluster):
     printed = cluster.example("cluster_database.py")
 

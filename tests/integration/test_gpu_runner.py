@@ -8,6 +8,7 @@ from tests.support.kernels import elementwise, script
 from tunefleet import steps
 from tunefleet.compiler.models import assembly
 from tunefleet.kernel import EMPTY_TRACE
+from tunefleet.plugins.files import PluginFile
 from tunefleet_scheduler.search.gpu.space import GpuSpace
 from tunefleet_scheduler.search.messages import SearchRequest
 from tunefleet_scheduler.search.stock_space import StockSpace
@@ -110,6 +111,22 @@ def test_the_runner_outlives_a_task_but_not_the_scratch_memory_of_a_finalist(ben
 
     bench.device.forget_scratch(bench.build(staged))
     assert bench.runner.pid is None
+
+
+def test_a_plugin_gets_a_runner_with_all_of_tvm(bench):
+    source = b"""
+import tunefleet
+from tvm import te
+plugin = tunefleet.Plugin(references={"twice": lambda a: 2 * a, "thrice": lambda a: 3 * a})
+"""
+    (function,) = kernels.parse(tvmscript=elementwise("C[i] = A[i] + A[i]", 64))
+    bench.device.use_plugins((PluginFile("own.py", source),))
+    try:
+        found = [bench.establish(function, reference=n).default for n in ("twice", "thrice")]
+    finally:
+        bench.device.use_plugins(())
+
+    assert [default.outcome for default in found] == ["ok", "wrong_result"]
 
 
 def test_a_model_runs_with_one_kernel_tuned_and_the_rest_from_dlight(bench):

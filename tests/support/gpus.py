@@ -25,7 +25,7 @@ from tunefleet_scheduler.search.gpu.space import GpuSpace
 from tunefleet_workers.measure import baseline
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import Setup, TrialRequest
-from tunefleet_workers.measure.runners import runner_options, runtime_nursery
+from tunefleet_workers.measure.runners import plugins_nursery, runner_options, runtime_nursery
 
 H100 = gpus.describe_hardware(*emulated_gpu.H100)
 A100 = gpus.describe_hardware(*emulated_gpu.A100)
@@ -89,10 +89,12 @@ class GpuBench(ExitStack):
             environment = emulated.environment
             self.enter_context(emulated.compiling())
         with mock.patch.dict(os.environ, environment):
-            nursery = self.enter_context(runtime_nursery(gpu))
+            nursery, whole = (
+                self.enter_context(of(gpu)) for of in (runtime_nursery, plugins_nursery)
+            )
         self.hardware = gpu.hardware
         self.runner = self.enter_context(
-            Child(nursery.address, runner_options(4096, folder, (), is_gpu=True))
+            Child(nursery.address, runner_options(4096, folder, (), is_gpu=True), whole.address)
         )
         self.device = Device(self.runner, is_gpu=True)
 

@@ -32,7 +32,8 @@ class Nursery:
     ) -> None:
         self.address = f"tunefleet-{secrets.token_hex(12)}"
         self._preload = preload
-        self._environment = _FIXED | dict(environment or {})
+        inherited = {n: os.environ[n] for n in (*_INHERITED, *_TOOLKIT) if n in os.environ}
+        self._environment = inherited | _FIXED | dict(environment or {})
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(256)
@@ -62,16 +63,13 @@ class Nursery:
         command = processes.python_module(
             "tunefleet.child.zygote", str(os.getpid()), str(descriptor), *self._preload
         )
-        environment = {
-            name: os.environ[name] for name in (*_INHERITED, *_TOOLKIT) if name in os.environ
-        }
         while True:
             with self._guard:
                 if self._closed.is_set():
                     return
                 self._zygote = subprocess.Popen(
                     command,
-                    env=environment | self._environment,
+                    env=self._environment,
                     pass_fds=[descriptor],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,

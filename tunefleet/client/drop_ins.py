@@ -125,7 +125,8 @@ def _from_builder(builder: Any, fields: dict[str, Any]) -> list[Plugin]:
     if not isinstance(builder, LocalBuilder):
         raise _refusal("builder", "give a LocalBuilder, whose functions the build workers then run")
     fields["build_timeout_s"] = builder.timeout_sec
-    hooks = {name: getattr(builder, name) for name in ("initializer", "f_build", "f_export")}
+    # On the builder itself, `f_build` is TVM's wrapper of its `build` method.
+    hooks = {name: getattr(builder._inst, name) for name in ("initializer", "f_build", "f_export")}
     return [Plugin(**hooks)] if any(hooks.values()) else []
 
 
@@ -139,7 +140,8 @@ def _from_runner(runner: Any, fields: dict[str, Any]) -> list[Plugin]:
             raise _refusal(f"runner.{name}", "give input generators in a tunefleet.Plugin")
     fields["run_timeout_s"] = runner.timeout_sec
     fields["flush_cache"] = runner.evaluator_config.enable_cpu_cache_flush
-    return [Plugin(initializer=runner.initializer)] if runner.initializer else []
+    initializer = runner.pool._initializer
+    return [Plugin(initializer=initializer)] if initializer else []
 
 
 def _destination(database: Any, work_dir: str) -> Database:

@@ -1,6 +1,7 @@
 """Custom datatypes. TVM can name and schedule them, but neither save nor compile them."""
 
 import re
+from functools import cache
 from typing import Any
 
 import tvm
@@ -23,7 +24,12 @@ def register(datatype: Datatype) -> None:
     if supplied.key and supplied.datatypes.get(datatype.name, datatype) != datatype:
         raise ValueError(f"type {datatype.name} is declared twice, in different ways")
     supplied.datatypes[datatype.name] = datatype
-    # TVM keeps the first functions that it finds, so these look the types up at each call.
+    _answer_tvm()
+
+
+@cache
+def _answer_tvm() -> None:
+    """Only once: TVM keeps the first functions that it finds, and frees replaced ones too late."""
     for name, function in (("code", _code_of), ("name", _name_of)):
         tvm.register_global_func(f"dtype.get_custom_type_{name}", function, override=True)
 

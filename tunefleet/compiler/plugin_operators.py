@@ -29,7 +29,7 @@ def implementations_of(workload: WorkloadSpec) -> tuple[dict[str, tirx.PrimFunc]
         found[_OWN_IMPLEMENTATION] = build_operator(call)
         params = {**call.params, "dtype": call.dtype}
     elif operator is None:
-        known = [*catalog.OPERATORS, *supplied.operators]
+        known = {**catalog.OPERATORS, **supplied.operators}
         raise BadInput(f"unknown operator '{workload.op}' ({suggest(name, known)})")
     else:
         params = _read_parameters(name, next(iter(supplied_ones.values())), workload)

@@ -4,6 +4,7 @@ Each rule gets the first look at every block, and stock's rules schedule those t
 """
 
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -33,10 +34,12 @@ def plugin_space(module: tvm.IRModule, hardware: Hardware) -> StockSpace | None:
     tiled = [] if hardware.gpu else supplied.intrinsics
     sketches = []
     for rule in (*supplied.rules, *map(_tiling_for, tiled)):
-        applied: list[bool] = []
+        outcome = _Outcome()
         with blaming(f"the plugin's rule {callable_name(rule)}"):
-            made = sketches_of(tune_context(module, hardware, [_Final(rule, applied)]))
-        sketches += made if any(applied) else []
+            made = sketches_of(tune_context(module, hardware, [_Final(rule, outcome)]))
+            if outcome.error:
+                raise outcome.error
+        sketches += made if outcome.has_applied else []
     if any(_CUSTOM_RULE in b.annotations for b in find_all(module["main"].body, s_tir.SBlock)):
         with blaming("a registered schedule rule"):
             sketches += sketches_of(tune_context(module, hardware))
@@ -68,30 +71,40 @@ def _tiling_for(intrinsic: str) -> Any:
     )
 
 
+@dataclass
+class _Outcome:
+    has_applied: bool = False
+    error: Exception | None = None
+    """Kept aside, since it would lose its type and its traceback on the way through TVM."""
+
+
 @derived_object
 class _Final(PyScheduleRule):  # type: ignore[misc]
     """Keeps later rules off the blocks that a rule has scheduled, and notes whether it did any."""
 
-    def __init__(self, rule: Any, applied: list[bool]) -> None:
-        self._rule, self._applied = rule, applied
+    def __init__(self, rule: Any, outcome: _Outcome) -> None:
+        self._rule, self._outcome = rule, outcome
 
     def _initialize_with_tune_context(self, context: meta_schedule.TuneContext) -> None:
         if isinstance(self._rule, meta_schedule.ScheduleRule):
             self._rule._initialize_with_tune_context(context)
 
     def clone(self) -> Any:
-        return _Final(self._rule, self._applied)
+        return _Final(self._rule, self._outcome)
 
     def apply(self, schedule: s_tir.Schedule, block: Any) -> list[s_tir.Schedule]:
         is_stock = isinstance(self._rule, meta_schedule.ScheduleRule)
         if not is_stock and not schedule.get(block).iter_vars:
             return [schedule]
         before, given = len(schedule.trace.simplified(True).insts), schedule.copy()
-        made = self._rule.apply(given, block) if is_stock else self._rule(given, block)
+        try:
+            made = self._rule.apply(given, block) if is_stock else self._rule(given, block)
+        except Exception as error:
+            made, self._outcome.error = None, error
         changed = [each for each in made or () if len(each.trace.simplified(True).insts) > before]
         for each in changed:
             # Tensorizing removes the block.
             with suppress(Exception):
                 each.annotate(block, _CUSTOM_RULE, _NO_FURTHER_RULE)
-        self._applied.append(bool(changed))
+        self._outcome.has_applied |= bool(changed)
         return changed or [schedule]
