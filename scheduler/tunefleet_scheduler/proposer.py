@@ -59,7 +59,8 @@ def find(database: Database, child: Child, order: Order) -> Found:
             return Found(_own_proposals(child, request, untried[: order.count]))
         return Found(_search(child, request), child.last_step_s)
     except (Fault, PluginFailed) as fault:
-        log.warning("the search failed: %s", fault)
+        # The job's warning has all of it.
+        log.warning("the search failed: %s", str(fault).partition("\n")[0])
         return Found([], fault=fault)
 
 
@@ -162,7 +163,7 @@ def _search(child: Child, request: SearchRequest) -> list[Proposal]:
         try:
             return child.run(PROPOSE, request, _SEARCH_LIMIT_S)
         except Fault as fault:
-            log.info("searching again after a fault: %s", fault)
+            log.info("searching again after a fault: %s", str(fault).partition("\n")[0])
             request = replace(request, seed=request.seed + attempt)
     return child.run(PROPOSE, request, _SEARCH_LIMIT_S)
 

@@ -77,7 +77,7 @@ def _note_on(session: Session, link: Link) -> str | None:
         if any(warning.startswith(f"{link.name}: its search") for warning in link.job.warnings):
             return None
         if link.stop_reason == "exhausted" and not link.job.spec.search:
-            return f"{link.name}: it has no right trace and 'search' is off, so it is kept as submitted"
+            return f"{link.name}: with no right trace and no search, it is kept as submitted"
         if link.stop_reason == "exhausted":
             return (
                 f"{link.name}: it offers nothing to schedule, so it is kept as submitted; "

@@ -151,7 +151,7 @@ def test_a_rule_that_raises_is_quoted(cluster):
         plugin = tunefleet.Plugin(rules=[lambda schedule, block: {}["no rule"]])
         (warning,) = client.tune(matmul(6, 7, 8), plugins=[plugin]).status().warnings
 
-    assert re.search(r"last\):\n  File [^\n]*test_plugins.py[^$]*KeyError: 'no rule'$", warning)
+    assert re.search(r"last\):\n  File [^\n]*<lambda>\n[^F]*KeyError: 'no rule'$", warning)
 
 
 def test_two_jobs_that_register_one_name_never_see_each_others(cluster):
