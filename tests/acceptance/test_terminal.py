@@ -6,7 +6,7 @@ import shlex
 import pexpect
 import pytest
 
-from tests.support.program import TUNEFLEET, matmul
+from tests.support.program import TUNEFLEET, Cluster, matmul
 from tunefleet.cli.help import EXAMPLES, with_help
 from tunefleet.cli.main import app
 
@@ -62,6 +62,15 @@ def test_the_shell_completes_commands_flags_operators_and_jobs(cluster):
     assert completed("tune --sec") == ["--seconds"]
     assert completed("tune conv") == ["conv2d:"]
     assert completed(f"status {job_id[:6]}") == [job_id]
+
+
+def test_a_sign_in_link_is_made_only_for_the_homes_own_cluster(cluster):
+    address, _, ticket = cluster.site.run("dashboard").stdout.strip().partition("/#sign-in=")
+    refused = cluster.site.run("dashboard", "--server", "http://127.0.0.1:1", status=2)
+
+    assert (address, refused.stdout) == (cluster.url, "")
+    assert ticket != cluster.token
+    assert Cluster(cluster.url, ticket, cluster.site).get("/v1/cluster")["version"]
 
 
 def commands_under(group, prefix=""):

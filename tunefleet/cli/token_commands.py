@@ -7,7 +7,7 @@ import typer
 from tunefleet import display
 from tunefleet.access import SCOPES, TokenSpec, sign_in_link
 from tunefleet.cli.options import AsJson, Server, client_settings
-from tunefleet.errors import Unreachable
+from tunefleet.errors import BadInput, Unreachable
 from tunefleet.local.home import Home
 from tunefleet.servers import require_server
 from tunefleet.settings import load_settings
@@ -27,15 +27,19 @@ def show() -> None:
 def dashboard(context: typer.Context, server: Server = None) -> None:
     """Print a link that signs in to the dashboard of the cluster on this host, for an hour."""
     settings = client_settings(context, server)
-    home = Home(settings)
-    if running := home.running():
-        print(sign_in_link(settings.server or running.url, running.token))
-    elif settings.server and settings.admin_token:
+    if settings.server and settings.admin_token:
         print(sign_in_link(settings.server, settings.admin_token.get_secret_value()))
+    elif settings.server:
+        # The home's token goes only to the home's own cluster.
+        raise BadInput(
+            f"a link needs that server's TUNEFLEET_ADMIN_TOKEN; open {settings.server} in a "
+            "browser, and sign in with your token"
+        )
+    elif running := Home(settings).running():
+        print(sign_in_link(running.url, running.token))
     else:
         raise Unreachable(
-            f"no cluster is running in {settings.home}; start one with `tunefleet up`, or open "
-            "another's address in a browser and sign in with your token"
+            f"no cluster is running in {settings.home}; start one with `tunefleet up`"
         )
 
 

@@ -90,6 +90,8 @@ def _tune_or_submit(
         display.print_json(job)
     else:
         print(job.id)
+    if job.error is not None:
+        _say(f"The job has already failed: {job.error.message}")
     if out is not None:
         _say(f"`submit` writes no files; fetch them with `tunefleet export {job.id} --out {out}`.")
 

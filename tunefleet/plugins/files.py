@@ -16,7 +16,7 @@ from tunefleet.kernel import content_key
 PICKLE_MARK = b"tunefleet-pickle "
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
-_ON_EVERY_WORKER = ("tunefleet", "tvm")
+_ON_EVERY_WORKER = ("tunefleet", "tvm", "tvm_ffi")
 
 
 class PluginFile(NamedTuple):
@@ -70,7 +70,7 @@ def _own_modules() -> Iterator[ModuleType]:
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if file and module.__name__ == name and not name.startswith(_ON_EVERY_WORKER):
+        if file and module.__name__ == name and name.partition(".")[0] not in _ON_EVERY_WORKER:
             path = Path(file)
             if path.suffix == ".py" and not any(map(path.is_relative_to, installed)):
                 yield module

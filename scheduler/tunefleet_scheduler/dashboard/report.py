@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from html import escape
 from string import Template
 from typing import Any
@@ -29,7 +30,8 @@ def write_report(
     """`result` is what `result.json` holds."""
     data = {
         # The job's scripts may be long, and the page does not show them.
-        "job": job.model_dump(mode="json", exclude={"spec"}),
+        "job": job.model_dump(mode="json", exclude={"spec"})
+        | {"reported_at": datetime.now(UTC).isoformat()},
         "summary": summary.model_dump(mode="json"),
         "progress": {each.task: each.model_dump(mode="json") for each in progress},
     }

@@ -19,7 +19,7 @@ const spent = (task) => (task.chosen === false ? 0 : (task.calls ?? task.weight)
 const byShare = (job) => job.tasks.toSorted((left, right) => spent(right) - spent(left));
 
 function elapsed(job) {
-  return job.started_at && Math.max(0, new Date(job.finished_at ?? Date.now()) - new Date(job.started_at)) / 1000;
+  return job.started_at && Math.max(0, new Date(job.finished_at ?? job.reported_at ?? Date.now()) - new Date(job.started_at)) / 1000;
 }
 
 export function shareDone(job) {
