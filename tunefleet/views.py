@@ -125,11 +125,11 @@ class TaskProgress(BaseModel):
 
     task: str
     trials: int
-    timed: list[tuple[float, float]]
+    timed: list[list[float]]
     """Since the job started, and the latency without the machine's drift."""
-    best: list[tuple[float, float]]
+    best: list[list[float]]
     failed_at_s: list[float]
-    predictions: list[tuple[float, float]]
+    predictions: list[list[float]]
     """The cost model's, and the measured latency."""
     rank_correlation: float | None
 

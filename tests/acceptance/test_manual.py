@@ -78,7 +78,8 @@ def test_every_command_works(page, jobs, site, postgres, redis_url):
 
 def test_links_lead_to_files_and_headings_that_exist():
     for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")]:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"
             if anchor:

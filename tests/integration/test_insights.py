@@ -36,7 +36,7 @@ def test_a_long_job_keeps_its_records_and_outliers_in_far_fewer_dots(database):
 
     assert (progress.trials, len(progress.timed) < 1000) == (20_001, True)
     assert [latency for _, latency in progress.best] == [1, 0.5, 0.25]
-    assert {(5060, 0.5), (9060, 40), (15060, 0.25)} <= set(progress.timed)
+    assert {(5060, 0.5), (9060, 40), (15060, 0.25)} <= set(map(tuple, progress.timed))
     assert progress.rank_correlation > 0.999
 
 
