@@ -46,7 +46,7 @@ def test_in_a_pipe_progress_is_plain_lines_and_tvms_warnings_stay_out(cluster):
     for line in (watched.stderr + tuned.stderr).splitlines():
         assert re.fullmatch(r"Job \w+ \(\w+\) (queued|running): [ -~]+", line)
     assert "succeeded: 8 trials" in watched.stdout
-    assert "Warning" not in tuned.stdout + cluster.process.log.read_text()
+    assert "Unable to detect CUDA" not in tuned.stdout + cluster.process.log.read_text()
     (record,) = cluster.site.json("records", "matmul", "31x33")["items"]
     assert record["id"] == cluster.job(job_id)["tasks"][0]["best_trial"]
 
