@@ -110,16 +110,21 @@ def record_no_reference(
 def record_race(
     session: Session, batch: Batch, device_id: int, placings: Sequence[Placing]
 ) -> None:
-    if batch.among_rivals:
-        playoffs.record(session, batch, device_id, placings)
-    for placing in () if batch.among_rivals else placings:
+    record = playoffs.record if batch.among_rivals else _place_finalists
+    record(session, batch, device_id, placings)
+    _add_measurements(session, batch, device_id, [placing.measured for placing in placings])
+    batches.finish(session, batch)
+
+
+def _place_finalists(
+    session: Session, batch: Batch, device_id: int, placings: Sequence[Placing]
+) -> None:
+    for placing in placings:
         finalist = session.get_one(Finalist, (batch.link_id, placing.measured.trial_id))
         finalist.latency_s, finalist.spread = placing.latency_s, placing.spread
         finalist.device_id = device_id
         if placing.measured.outcome != "run_timeout":
             finalist.error = placing.measured.error
-    _add_measurements(session, batch, device_id, [placing.measured for placing in placings])
-    batches.finish(session, batch)
 
 
 def _lock_task(session: Session, task_id: int) -> Task:

@@ -79,21 +79,8 @@ class Database(PyDatabase):  # type: ignore[misc]
     def query_tuning_record(
         self, mod: tvm.IRModule, target: Any, workload_name: str | None = None
     ) -> TuningRecord | None:
+        """Stock's queries for a schedule and for a module go through this one."""
         return next(iter(self._best(mod, target, 1)), None)
-
-    def query_schedule(
-        self, mod: tvm.IRModule, target: Any, workload_name: str | None = None
-    ) -> Any:
-        if (record := self.query_tuning_record(mod, target)) is None:
-            return None
-        schedule = tvm.s_tir.Schedule(record.workload.mod)
-        record.trace.apply_to_schedule(schedule, remove_postproc=False)
-        return schedule
-
-    def query_ir_module(
-        self, mod: tvm.IRModule, target: Any, workload_name: str | None = None
-    ) -> Any:
-        return None if (schedule := self.query_schedule(mod, target)) is None else schedule.mod
 
     def get_all_tuning_records(self) -> list[TuningRecord]:
         return [self._as_record(view) for view in self._everything()]

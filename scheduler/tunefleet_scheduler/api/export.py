@@ -62,10 +62,8 @@ def build_archive(context: Services, job_id: str) -> bytes:
                 "inputs": [each.model_dump(include={"name", "shape", "dtype"}) for each in inputs],
             }
         plots = [insights.progress_of(session, link) for link in job.links]
-        hardware, summary = (
-            job.links[0].task.device_class.hardware,
-            insights.summary_of(session, job),
-        )
+        hardware = job.links[0].task.device_class.hardware
+        summary = insights.summary_of(session, job)
     files[_REPORT_FILE] = write_report(view, result, hardware, summary, plots)
     with context.child(plugins) as child:
         try:

@@ -1,6 +1,7 @@
 """Routes under /v1/jobs."""
 
 import logging
+from collections.abc import Callable
 from typing import IO, Annotated
 
 from fastapi import APIRouter, Header, Request, Response
@@ -12,8 +13,8 @@ from tunefleet.spec import parse_job
 from tunefleet.views import JobView, Page, TrialView
 from tunefleet_db import jobs, trials
 from tunefleet_scheduler.api import bodies, export, presentation, submission
-from tunefleet_scheduler.api.callers import Submitter
-from tunefleet_scheduler.api.context import Context, Paged
+from tunefleet_scheduler.api.callers import Caller, Submitter
+from tunefleet_scheduler.api.context import Context, Paged, Services
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -30,15 +31,25 @@ async def submit_job(
 ) -> JobView:
     """The body is read as JSON whatever its Content-Type."""
 
-    def submit(body: IO[bytes]) -> JobView:
+    def submit(body: IO[bytes]) -> str:
         spec = parse_job(bodies.as_json(body, "the job"))
         if spec.is_code:
             caller.require("code", "sending TVMScript, IR JSON, traces or plugins")
-        accepted = submission.Request(spec, caller.name, idempotency_key)
-        return get_job(context, submission.submit(context, accepted))
+        return submission.submit(context, submission.Request(spec, caller.name, idempotency_key))
 
+    return await accept(context, caller, request, response, submit)
+
+
+async def accept(
+    context: Services,
+    caller: Caller,
+    request: Request,
+    response: Response,
+    submit: Callable[[IO[bytes]], str],
+) -> JobView:
+    """For each route that starts a job. `submit` turns the request's body into the job's id."""
     async with bodies.received(request, MAX_JOB_BYTES) as body:
-        job = await run_in_threadpool(submit, body)
+        job = await run_in_threadpool(lambda: get_job(context, submit(body)))
     with logs.about(job=job.id, token=caller.name):
         log.info("the job was accepted")
     response.headers["Location"] = f"/v1/jobs/{job.id}"

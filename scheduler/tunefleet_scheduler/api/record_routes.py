@@ -1,15 +1,12 @@
 """Routes for what the cluster knows, whichever job found it: records, and imports of more."""
 
-import logging
 from typing import IO, Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
 
-from tunefleet import logs, steps
+from tunefleet import steps
 from tunefleet.child.protocol import Fault
 from tunefleet.errors import BadInput, NotFound, PluginFailed
-from tunefleet.limits import MAX_JOB_BYTES
 from tunefleet.spec import ImportSpec, parse, parse_job
 from tunefleet.views import JobView, Page, RecordView, WorkloadView
 from tunefleet_db import fleet, records
@@ -17,14 +14,12 @@ from tunefleet_db.models import Workload
 from tunefleet_scheduler.api import bodies, contents, presentation, submission
 from tunefleet_scheduler.api.callers import Submitter
 from tunefleet_scheduler.api.context import Context, Paged, Services
-from tunefleet_scheduler.api.job_routes import get_job
+from tunefleet_scheduler.api.job_routes import accept
 
 _IMPORT_LIMIT_S = 500
 _Text = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]
 
 router = APIRouter(tags=["records"])
-
-log = logging.getLogger(__name__)
 
 
 @router.get("/records")
@@ -67,16 +62,10 @@ async def import_database(
     """Starts a job that verifies and times a stock database's traces, and searches no further."""
     caller.require("code", "importing a database")
 
-    def accept(body: IO[bytes]) -> JobView:
-        spec = parse(ImportSpec, bodies.as_json(body, "the import"))
-        return get_job(context, _submit(context, spec, caller.name))
+    def submit(body: IO[bytes]) -> str:
+        return _submit(context, parse(ImportSpec, bodies.as_json(body, "the import")), caller.name)
 
-    async with bodies.received(request, MAX_JOB_BYTES) as body:
-        job = await run_in_threadpool(accept, body)
-    with logs.about(job=job.id, token=caller.name):
-        log.info("the import was accepted")
-    response.headers["Location"] = f"/v1/jobs/{job.id}"
-    return job
+    return await accept(context, caller, request, response, submit)
 
 
 def _submit(context: Services, spec: ImportSpec, token_name: str) -> str:

@@ -148,11 +148,12 @@ def _links(
     session: Session, child: Child, spec: JobSpec, class_name: str, contents: Contents
 ) -> list[Link]:
     entries, links = contents.entries, list[Link]()
+    plugin_set = key_of(contents.plugins)
     names = task_names([(entry.workload, entry.function) for entry in entries])
     groups = [(id(e.workload), e.function.rivals or n) for n, e in enumerate(entries)]
     for entry, name, group in zip(entries, names, map(groups.index, groups), strict=True):
         function, workload = entry.function, entry.workload
-        workload_id, traces = _match(session, child, entry, name, key_of(contents.plugins))
+        workload_id, traces = _match(session, child, entry, name, plugin_set)
         is_rival = group < len(links) and not workload.onnx and function.reference is None
         conditions = Conditions(
             inputs_blob=workload.inputs if function.sample_names else None,
