@@ -4,8 +4,10 @@ import re
 from typing import Literal
 
 from celery import Celery
+from kombu import serialization
 from pydantic import BaseModel
 
+from tunefleet import fast_json
 from tunefleet.errors import BadInput, Unreachable
 from tunefleet.kernel import TraceJson
 
@@ -15,6 +17,7 @@ MEASURE_TASK = "tunefleet.measure"
 BatchKind = Literal["trials", "reference", "race", "export", "check"]
 
 _SOCKET_TIMEOUT_S = 5
+_SERIALIZER = "plain-json"
 
 
 class BatchMessage(BaseModel):
@@ -42,10 +45,12 @@ def measure_queue(device_class: str) -> str:
 
 
 def create_app(broker_url: str) -> Celery:
+    # Kombu's own decoder is slow, and turns objects with certain keys into other types.
+    serialization.register(_SERIALIZER, fast_json.dumps, fast_json.loads, "application/json")
     app = Celery("tunefleet", set_as_current=False, fixups=[])
     app.conf.update(
         accept_content=["json"],
-        task_serializer="json",
+        task_serializer=_SERIALIZER,
         task_ignore_result=True,
         # Together these make a worker hold exactly the message that it is working on.
         task_acks_late=True,
@@ -64,8 +69,10 @@ def create_app(broker_url: str) -> Celery:
         app.conf.broker_transport_options = {"folder": location}
     elif scheme in ("redis", "rediss"):
         app.conf.broker_url = broker_url
-        # Without a timeout, publishing to a frozen Redis blocks for ever.
         app.conf.broker_transport_options = {
+            # Redis need keep no copy of a message that a worker holds: the batch's row is one.
+            "ack_emulation": False,
+            # Without a timeout, publishing to a frozen Redis blocks for ever.
             "socket_timeout": _SOCKET_TIMEOUT_S,
             "socket_connect_timeout": _SOCKET_TIMEOUT_S,
         }

@@ -5,14 +5,15 @@ Rows are locked in the order job, batch, link or task, trial.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
+from typing import NamedTuple
 
-from sqlalchemy import and_, bindparam, delete, insert, select, update
+from sqlalchemy import and_, bindparam, delete, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from tunefleet.kernel import EMPTY_TRACE, Outcome, TraceJson, content_key
-from tunefleet_db import blobs, tallies
-from tunefleet_db.columns import Now, now
+from tunefleet_db import blobs, bulk, tallies
+from tunefleet_db.columns import FromNow, IsAmong, Now, note_time, now
 from tunefleet_db.models import (
     Batch,
     BatchState,
@@ -34,6 +35,14 @@ _UNFINISHED = select(Trial).filter_by(batch_id=bindparam("batch"), outcome=None)
 _FINALISTS = (
     select(Trial).join(Finalist).where(Finalist.link_id == bindparam("link")).order_by(Trial.id)
 )
+_PROGRESS = Trial.id, Trial.binary_blob, Trial.build_s
+_PROGRESS_OF_UNFINISHED = _UNFINISHED.with_only_columns(*_PROGRESS)
+_PROGRESS_OF_FINALISTS = _FINALISTS.with_only_columns(*_PROGRESS)
+_UNBUILT = select(Trial.batch_id, Trial.id, Trial.trace).where(Trial.binary_blob.is_(None))
+_UNBUILT_IN_BATCHES = _UNBUILT.where(IsAmong(Trial.batch_id, "batches"), Trial.outcome.is_(None))
+_UNBUILT_FINALISTS = _UNBUILT.join(Finalist).where(Finalist.link_id == bindparam("link"))
+_OPEN = select(Batch).where(Batch.finished_at.is_(None)).order_by(Batch.id)
+_OPEN_OF_JOB = _OPEN.join(Link).where(Link.job_id == bindparam("job"))
 _SEND = (
     update(Batch)
     .filter_by(id=bindparam("batch"), stage=bindparam("in_stage"), state=bindparam("was"))
@@ -45,7 +54,8 @@ _CLAIM = (
     .filter_by(id=bindparam("batch"), stage=bindparam("in_stage"), state="sent")
     .where(Batch.link_id.in_(select(Link.id).filter_by(job_id=bindparam("of_job"))))
     .values(state="claimed", attempt=Batch.attempt + 1)
-    .returning(Batch.attempt)
+    .values(claimed_at=Now(), lease_expires_at=FromNow("lease_s"))
+    .returning(Batch.attempt, Batch.claimed_at)
 )
 _IS_HELD = and_(
     Batch.id == bindparam("batch"),
@@ -54,13 +64,14 @@ _IS_HELD = and_(
     Batch.claimed_at == bindparam("held_since"),
 )
 _HOLD = (
-    select(Batch)
+    select(Batch, Now())
     .where(_IS_HELD)
     .options(joinedload(Batch.link, innerjoin=True))
     .with_for_update(key_share=True, of=Batch)
     .execution_options(populate_existing=True)
 )
-_RENEW = update(Batch).where(_IS_HELD)
+_RENEW = update(Batch).where(_IS_HELD).values(lease_expires_at=FromNow("lease_s"))
+_DEVICE = select(Worker.device_id).filter_by(id=bindparam("worker"))
 
 
 class LeaseLost(Exception):
@@ -73,6 +84,11 @@ class Claim:
     attempt: int
     claimed_at: datetime
     """SQLite gives a deleted batch's id to the next one, so the attempt alone may repeat."""
+
+
+class Progress(NamedTuple):
+    binary_blob: str | None
+    build_s: float | None
 
 
 @dataclass(frozen=True)
@@ -109,8 +125,7 @@ def add_trials(session: Session, link: Link, trials: Sequence[NewTrial], size: i
         for batch, group in zip(added, groups, strict=True)
         for trial in group
     ]
-    if rows:
-        session.connection().execute(insert(Trial), rows)
+    bulk.insert_rows(session, Trial, rows)
     return added
 
 
@@ -121,10 +136,7 @@ def add_race(session: Session, link: Link, finalists: Sequence[Trial]) -> None:
 
 
 def open_batches(session: Session, job_id: str | None = None) -> Sequence[Batch]:
-    query = select(Batch).where(Batch.finished_at.is_(None)).order_by(Batch.id)
-    if job_id is not None:
-        query = query.join(Link).where(Link.job_id == job_id)
-    return session.scalars(query).all()
+    return session.scalars(_OPEN if job_id is None else _OPEN_OF_JOB, {"job": job_id}).all()
 
 
 def members(session: Session, batch: Batch) -> Sequence[Trial]:
@@ -134,12 +146,26 @@ def members(session: Session, batch: Batch) -> Sequence[Trial]:
     return session.scalars(_UNFINISHED, {"batch": batch.id}).all()
 
 
-def unbuilt_traces(session: Session, batch: Batch) -> dict[int, TraceJson]:
-    """By trial."""
-    every = _FINALISTS if batch.kind == "race" else _UNFINISHED
-    query = every.with_only_columns(Trial.id, Trial.trace).where(Trial.binary_blob.is_(None))
-    rows = session.connection().execute(query, {"link": batch.link_id, "batch": batch.id})
-    return {row.id: row.trace for row in rows}
+def progress_of(session: Session, batch: Batch) -> dict[int, Progress]:
+    """By trial, for its `members`, which take much longer to load."""
+    session.flush()
+    query = _PROGRESS_OF_FINALISTS if batch.kind == "race" else _PROGRESS_OF_UNFINISHED
+    rows = session.connection().execute(query, {"link": batch.link_id, "batch": batch.id}).all()
+    return {trial_id: Progress(binary, build_s) for trial_id, binary, build_s in rows}
+
+
+def unbuilt_traces(session: Session, wanted: Sequence[Batch]) -> dict[int, dict[int, TraceJson]]:
+    """By batch, and then by trial, in order."""
+    connection, found = session.connection(), []
+    if ids := [batch.id for batch in wanted if batch.kind != "race"]:
+        found += connection.execute(_UNBUILT_IN_BATCHES, {"batches": ids}).tuples().all()
+    for race in (batch for batch in wanted if batch.kind == "race"):
+        finalists = connection.execute(_UNBUILT_FINALISTS, {"link": race.link_id})
+        found += [(race.id, trial_id, trace) for _, trial_id, trace in finalists]
+    traces: dict[int, dict[int, TraceJson]] = {batch.id: {} for batch in wanted}
+    for batch_id, trial_id, trace in sorted(found):
+        traces[batch_id][trial_id] = trace
+    return traces
 
 
 def mark_sent(session: Session, seen: Batch) -> bool:
@@ -152,39 +178,36 @@ def claim(
     session: Session, job_id: str, batch_id: int, stage: Stage, worker_id: str, lease_s: float
 ) -> Claim | None:
     """None for a message that is late or a duplicate."""
-    claimed_at = now(session)
-    values = {
-        "of_job": job_id,
-        "batch": batch_id,
-        "in_stage": stage,
-        "worker_id": worker_id,
-        "claimed_at": claimed_at,
-        "lease_expires_at": claimed_at + timedelta(seconds=lease_s),
-    }
-    attempt = session.connection().scalar(_CLAIM, values)
-    return None if attempt is None else Claim(batch_id, attempt, claimed_at)
+    named = {"of_job": job_id, "batch": batch_id, "in_stage": stage}
+    terms = {"worker_id": worker_id, "lease_s": lease_s}
+    claimed = session.connection().execute(_CLAIM, named | terms).first()
+    return None if claimed is None else Claim(batch_id, *claimed)
 
 
 def hold(session: Session, held: Claim) -> Batch:
     """Lock the batch for a write by the worker that claimed it."""
-    batch = session.scalar(_HOLD, _naming(held))
-    if batch is None:
+    if (found := session.execute(_HOLD, _naming(held)).first()) is None:
         raise LeaseLost
+    batch, moment = found
+    note_time(session, moment)
     return batch
 
 
 def renew(session: Session, held: Claim, lease_s: float) -> None:
-    until = {"lease_expires_at": now(session) + timedelta(seconds=lease_s)}
-    if not session.connection().execute(_RENEW, _naming(held) | until).rowcount:
+    if not session.connection().execute(_RENEW, _naming(held) | {"lease_s": lease_s}).rowcount:
         raise LeaseLost
 
 
 def end_trial(
-    session: Session, batch: Batch, trial: Trial, outcome: Outcome, error: str | None, at: datetime
+    session: Session, batch: Batch, trial: Trial, outcome: Outcome, error: str | None
 ) -> None:
     if trial.origin != "default":
-        tallies.add(session, "trials", outcome, batch.link.task.class_name)
-    trial.outcome, trial.error, trial.finished_at = outcome, error, at
+        count_outcome(session, batch, outcome)
+    trial.finished_at, trial.outcome, trial.error = now(session), outcome, error
+
+
+def count_outcome(session: Session, batch: Batch, outcome: Outcome) -> None:
+    tallies.add(session, "trials", outcome, batch.link.task.class_name)
 
 
 def pass_to_measure(session: Session, batch: Batch) -> None:
@@ -251,11 +274,10 @@ def _split(session: Session, batch: Batch, trials: Sequence[Trial]) -> None:
 def _fail(session: Session, batch: Batch, trials: Sequence[Trial], cause: str | None) -> None:
     message = f"its batch was lost {batch.losses} times while in the {batch.stage} stage: {cause}"
     outcome: Outcome = "build_error" if batch.stage == "build" else "run_error"
-    finished_at = now(session)
     if batch.kind != "race":
         binaries = [trial.binary_blob for trial in trials]
         for trial in trials:
-            end_trial(session, batch, trial, outcome, message, finished_at)
+            end_trial(session, batch, trial, outcome, message)
             trial.binary_blob = None
         blobs.release(session, binaries)
     if batch.kind == "export":
@@ -289,8 +311,8 @@ def _count_times(session: Session, batch: Batch, claimed_at: datetime) -> None:
     tallies.add_to_job(
         session, job_id, batch.stage if batch.kind == "trials" else batch.kind, held_s
     )
-    device = select(Worker.device_id).filter_by(id=batch.worker_id)
-    if batch.stage == "measure" and (device_id := session.connection().scalar(device)):
+    holder = {"worker": batch.worker_id}
+    if batch.stage == "measure" and (device_id := session.connection().scalar(_DEVICE, holder)):
         tallies.add(session, "device_s", str(device_id), amount=held_s)
 
 

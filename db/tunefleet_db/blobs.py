@@ -3,15 +3,16 @@
 import hashlib
 import io
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from datetime import datetime
 from typing import IO
 
-from sqlalchemy import ColumnElement, delete, exists, func, insert, or_, select
+from sqlalchemy import delete, exists, func, insert, or_, select, text
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
+from sqlalchemy.sql.dml import ReturningDelete
 
-from tunefleet_db.columns import Now, upsert
+from tunefleet_db import bulk
+from tunefleet_db.columns import IsAmong, Now, upsert
 from tunefleet_db.models import Batch, Blob, BlobPart, JobPlugin, Model, Task, Trial
 
 PART_BYTES = 4 << 20
@@ -22,6 +23,11 @@ _REFERENCES = (
     JobPlugin.blob,
 )
 _IS_UNUSED = ~or_(*(exists().where(column == Blob.key) for column in _REFERENCES))
+_FIRST_PARTS = select(Blob.key, Blob.content, Blob.size).where(IsAmong(Blob.key, "keys"))
+_DELETE_UNUSED = delete(Blob).where(_IS_UNUSED).returning(Blob.size)
+_RELEASE = _DELETE_UNUSED.where(IsAmong(Blob.key, "keys"), ~Blob.uploaded)
+_BEFORE_DELETING = text("SAVEPOINT deleting")
+_UNDO_DELETING = text("ROLLBACK TO SAVEPOINT deleting")
 
 
 def put(session: Session, content: bytes, uploaded: bool = False) -> str:
@@ -38,11 +44,7 @@ def put_all(session: Session, contents: Sequence[bytes]) -> list[str]:
             put(session, content)
         else:
             rows.append({"key": key, "content": content, "size": len(content), "uploaded": False})
-    if rows:
-        stored = upsert(session, Blob).on_conflict_do_update(
-            index_elements=[Blob.key], set_={"uploaded": Blob.uploaded}
-        )
-        session.connection().execute(stored, rows)
+    bulk.insert_rows(session, Blob, rows, _lock_if_stored)
     return keys
 
 
@@ -71,8 +73,7 @@ def get(session: Session, key: str) -> bytes:
 
 def get_all(session: Session, keys: Collection[str]) -> dict[str, bytes]:
     found = {}
-    firsts = select(Blob.key, Blob.content, Blob.size).where(Blob.key.in_(keys))
-    for key, first, size in session.execute(firsts).all():
+    for key, first, size in session.connection().execute(_FIRST_PARTS, {"keys": keys}).all():
         found[key] = first
         if len(first) < size:
             rest = select(BlobPart.content).filter_by(key=key).order_by(BlobPart.number)
@@ -89,7 +90,7 @@ def release(session: Session, keys: Iterable[str | None]) -> int:
     """Delete those of these blobs that nothing refers to any more. Returns their size."""
     if not (named := {key for key in keys if key}):
         return 0
-    return sum(_delete_unused(session, Blob.key.in_(named) & ~Blob.uploaded))
+    return sum(_delete_unused(session, _RELEASE, keys=named))
 
 
 def count_uploads(session: Session, until: datetime) -> int:
@@ -102,8 +103,8 @@ def delete_uploads(
     session: Session, until: datetime, among: Collection[str] | None = None
 ) -> tuple[int, int]:
     """The unused ones that were sent by then. Returns their number and their size."""
-    old = Blob.uploaded & (Blob.created_at <= until)
-    sizes = _delete_unused(session, old if among is None else old & Blob.key.in_(among))
+    old = _DELETE_UNUSED.where(Blob.uploaded, Blob.created_at <= until)
+    sizes = _delete_unused(session, old if among is None else old.where(Blob.key.in_(among)))
     return len(sizes), sum(sizes)
 
 
@@ -112,9 +113,20 @@ def _parts_of(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(PART_BYTES), b"")
 
 
-def _delete_unused(session: Session, which: ColumnElement[bool]) -> Sequence[int]:
+def _lock_if_stored(insert: bulk.Insert) -> bulk.Insert:
+    return insert.on_conflict_do_update(index_elements=[Blob.key], set_={"uploaded": Blob.uploaded})
+
+
+def _delete_unused(
+    session: Session, statement: ReturningDelete[int], **values: object
+) -> Sequence[int]:
+    """Deletes none if another transaction has begun to use one meanwhile."""
     session.flush()
-    unused = delete(Blob).where(which, _IS_UNUSED).returning(Blob.size)
-    with suppress(IntegrityError), session.begin_nested():
-        return session.scalars(unused, execution_options={"synchronize_session": False}).all()
-    return []
+    connection = session.connection()
+    # The commit ends the savepoint, which saves the round trip that `begin_nested` would make.
+    connection.execute(_BEFORE_DELETING)
+    try:
+        return connection.scalars(statement, values).all()
+    except IntegrityError:
+        connection.execute(_UNDO_DELETING)
+        return []

@@ -1,14 +1,26 @@
 """Column types and the clock, alike on PostgreSQL and SQLite."""
 
+import json
 from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import JSON, BigInteger, DateTime, Dialect, Integer, TypeDecorator, select
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    Double,
+    Integer,
+    TypeDecorator,
+    bindparam,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import Session
 from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import UserDefinedType
 
 # SQLite numbers rows by itself only for a column declared as plain INTEGER.
 RowId = BigInteger().with_variant(Integer(), "sqlite")
@@ -61,6 +73,28 @@ def _sqlite_now(*_: Any, **__: Any) -> str:
     return "strftime('%Y-%m-%d %H:%M:%f000', 'now')"
 
 
+class FromNow(FunctionElement[datetime]):
+    """The seconds in the named parameter, after `Now`."""
+
+    type = Timestamp()
+    inherit_cache = True
+
+    def __init__(self, parameter: str) -> None:
+        super().__init__(bindparam(parameter, type_=Double))
+
+
+@compiles(FromNow)
+def _postgresql_from_now(element: FromNow, compiler: Any, **options: Any) -> str:
+    seconds = compiler.process(element.clauses, **options)
+    return f"clock_timestamp() + make_interval(secs => {seconds})"
+
+
+@compiles(FromNow, "sqlite")
+def _sqlite_from_now(element: FromNow, compiler: Any, **options: Any) -> str:
+    seconds = compiler.process(element.clauses, **options)
+    return f"strftime('%Y-%m-%d %H:%M:%f000', 'now', printf('%f seconds', {seconds}))"
+
+
 _ASK_THE_TIME = select(Now())
 
 
@@ -70,6 +104,39 @@ def now(session: Session) -> datetime:
         session.info["now"] = session.connection().scalar(_ASK_THE_TIME)
     moment: datetime = session.info["now"]
     return moment
+
+
+def note_time(session: Session, moment: datetime) -> None:
+    """A query that has read `Now` anyway saves `now` from asking."""
+    session.info.setdefault("now", moment)
+
+
+class _List(UserDefinedType[Any]):
+    cache_ok = True
+
+    def bind_processor(self, dialect: Dialect) -> Any:
+        return (lambda values: json.dumps(list(values))) if dialect.name == "sqlite" else list
+
+
+class IsAmong(FunctionElement[bool]):
+    """Like `in_` with a named parameter, but one statement serves lists of any length."""
+
+    inherit_cache = True
+
+    def __init__(self, column: Any, parameter: str) -> None:
+        super().__init__(column, bindparam(parameter, type_=_List()))
+
+
+@compiles(IsAmong)
+def _postgresql_among(element: IsAmong, compiler: Any, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} = ANY({values})"
+
+
+@compiles(IsAmong, "sqlite")
+def _sqlite_among(element: IsAmong, compiler: Any, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    return f"{column} IN (SELECT value FROM json_each({values}))"
 
 
 def upsert(session: Session, table: type[Any]) -> sqlite.Insert | postgresql.Insert:

@@ -10,14 +10,16 @@ from sqlalchemy import URL, Connection, NullPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 
+from tunefleet import fast_json
 from tunefleet.errors import BadInput, Unreachable
-from tunefleet_db import tallies
+from tunefleet_db import bulk, tallies
 
 CHANGES_CHANNEL = "tunefleet"
 
 _BUSY_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 5
 _STALL_S = 15
+_NOTIFY = text(f"NOTIFY {CHANGES_CHANNEL}")
 
 
 class DatabaseDown(Unreachable):
@@ -38,11 +40,18 @@ class Database:
         else:
             options["connect_args"] = {"connect_timeout": _CONNECT_TIMEOUT_S}
             options["pool_pre_ping"] = pooled and not unattended
-        self.engine = create_engine(self.url, hide_parameters=True, **options)
+        self.engine = create_engine(
+            self.url,
+            hide_parameters=True,
+            json_serializer=fast_json.dumps,
+            json_deserializer=fast_json.loads,
+            **options,
+        )
         if self.is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", _begin_sqlite)
         else:
+            event.listen(self.engine, "connect", _send_arrays_in_binary)
             if pooled:
                 event.listen(self.engine, "connect", _compress_quickly)
             if unattended:
@@ -84,7 +93,7 @@ class Database:
             yield session
             tallies.store(session)
             if notify and not self.is_sqlite:
-                session.execute(text(f"NOTIFY {CHANGES_CHANNEL}"))
+                session.connection().execute(_NOTIFY)
 
     def close(self) -> None:
         self.engine.dispose()
@@ -116,6 +125,13 @@ def parse_url(url: str) -> URL:
     raise BadInput(
         "the database's URL must look like postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
     )
+
+
+def _send_arrays_in_binary(connection: Any, _: object) -> None:
+    # Imported here so that a cluster on SQLite does not wait for it.
+    from psycopg.types.array import ListBinaryDumper
+
+    connection.adapters.register_dumper(bulk.BinaryArray, ListBinaryDumper)
 
 
 def _compress_quickly(connection: Any, _: object) -> None:

@@ -5,18 +5,31 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
-from sqlalchemy import case, delete, exists, select, update
+from sqlalchemy import bindparam, case, delete, exists, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.errors import BadInput, suggest
 from tunefleet.kernel import DEVICE_KINDS, Hardware
 from tunefleet.spec import NO_TARGETS
 from tunefleet_db import cluster
-from tunefleet_db.columns import Now, now, upsert
-from tunefleet_db.models import Batch, Device, DeviceClass, Task, Worker
+from tunefleet_db.columns import FromNow, Now, now, upsert
+from tunefleet_db.models import Batch, Cluster, Device, DeviceClass, Task, Worker
 
 _BEAT_WEIGHT = 0.1
 """Of each heartbeat, in the moving average of whether a device is busy."""
+_HEALTHY = select(
+    Worker.queues, Worker.slots, Worker.tvm_version, select(Cluster.tvm_version).scalar_subquery()
+).where(Worker.expires_at > Now(), Worker.fault.is_(None))
+_STAY_ALIVE = update(Worker).filter_by(id=bindparam("worker")).values(expires_at=FromNow("lease_s"))
+_HOLDS = exists().where(Batch.finished_at.is_(None), Batch.worker_id == bindparam("worker"))
+_NOTE_USE = (
+    update(Device)
+    .filter_by(id=bindparam("device"))
+    .values(last_seen_at=Now())
+    .values(
+        utilisation=Device.utilisation * (1 - _BEAT_WEIGHT) + case((_HOLDS, _BEAT_WEIGHT), else_=0)
+    )
+)
 
 
 def register_device(
@@ -106,13 +119,12 @@ def list_devices(session: Session, after: int, limit: int | None) -> Sequence[De
 
 def beat(session: Session, worker: Worker, lease_s: float) -> None:
     """Register the worker, or show that it is still alive."""
-    worker.expires_at = now(session) + timedelta(seconds=lease_s)
-    session.merge(worker)
+    connection = session.connection()
+    if not connection.execute(_STAY_ALIVE, {"worker": worker.id, "lease_s": lease_s}).rowcount:
+        worker.expires_at = now(session) + timedelta(seconds=lease_s)
+        session.merge(worker)
     if worker.device_id is not None:
-        holds = exists().where(Batch.finished_at.is_(None), Batch.worker_id == worker.id)
-        utilisation = Device.utilisation * (1 - _BEAT_WEIGHT) + case((holds, _BEAT_WEIGHT), else_=0)
-        device = update(Device).filter_by(id=worker.device_id)
-        session.execute(device.values(last_seen_at=Now(), utilisation=utilisation))
+        connection.execute(_NOTE_USE, {"worker": worker.id, "device": worker.device_id})
 
 
 def live_workers(session: Session) -> Sequence[Worker]:
@@ -122,9 +134,9 @@ def live_workers(session: Session) -> Sequence[Worker]:
 def live_slots(session: Session) -> Counter[str]:
     """How many batches each queue's consumers can work on at once."""
     slots: Counter[str] = Counter()
-    for worker, fault in live_faults(session).items():
-        if fault is None:
-            slots.update(dict.fromkeys(worker.queues, worker.slots))
+    for queues, count, own, wanted in session.connection().execute(_HEALTHY).all():
+        if version_fault(own, wanted) is None:
+            slots.update(dict.fromkeys(queues, count))
     return slots
 
 

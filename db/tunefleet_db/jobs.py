@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import func, select, update
+from sqlalchemy import bindparam, func, select, update
 from sqlalchemy.orm import Session, joinedload, selectinload
+from sqlalchemy.orm.attributes import set_committed_value
 
 from tunefleet.errors import NotFound
 from tunefleet.spec import DEFAULT_TRIALS_PER_TASK
@@ -14,13 +15,26 @@ from tunefleet_db import batches
 from tunefleet_db.columns import Now, now
 from tunefleet_db.models import Batch, Job, Link, Task
 
+_NAMED = select(Job).filter_by(id=bindparam("job"))
+_LOCKED = _NAMED.with_for_update(key_share=True)
+_ACTIVE = (
+    select(Job)
+    .where(Job.finished_at.is_(None))
+    .options(selectinload(Job.links), joinedload(Job.model))
+    .order_by(Job.priority.desc(), Job.number)
+)
+_ACTIVE_SINCE = _ACTIVE.where(Job.created_at >= bindparam("since"))
+_SERVE = (
+    update(Job)
+    .filter_by(id=bindparam("job"), finished_at=None)
+    .values(state="running", started_at=func.coalesce(Job.started_at, Now()), served_at=Now())
+)
+
 
 def find(session: Session, job_id: str, lock: bool = False) -> Job:
     """Every change to a job, its links' states or its budget happens under this lock."""
-    query = select(Job).filter_by(id=job_id)
-    if lock:
-        query = query.with_for_update(key_share=True)
-    job = session.scalar(query) if job_id.isprintable() else None
+    query = _LOCKED if lock else _NAMED
+    job = session.scalar(query, {"job": job_id}) if job_id.isprintable() else None
     if job is None:
         raise NotFound(f"there is no job {job_id!r}; `tunefleet jobs` lists them")
     return job
@@ -36,14 +50,13 @@ def newest(session: Session, before: int | None, limit: int) -> Sequence[Job]:
 
 
 def active(session: Session, since: datetime | None) -> Sequence[Job]:
-    query = (
-        select(Job)
-        .where(Job.finished_at.is_(None))
-        .options(selectinload(Job.links), joinedload(Job.model))
-    )
-    if since is not None:
-        query = query.where(Job.created_at >= since)
-    return session.scalars(query.order_by(Job.priority.desc(), Job.number)).all()
+    query = _ACTIVE if since is None else _ACTIVE_SINCE
+    found = session.scalars(query, {"since": since}).all()
+    for job in found:
+        for link in job.links:
+            # A link does not name its job by the primary key, so each would ask for it again.
+            set_committed_value(link, "job", job)
+    return found
 
 
 def count_active(session: Session) -> int:
@@ -89,9 +102,7 @@ def answered_by(session: Session, job: Job) -> Job | None:
 
 
 def mark_served(session: Session, job_id: str) -> None:
-    active = update(Job).filter_by(id=job_id, finished_at=None)
-    started_at = func.coalesce(Job.started_at, Now())
-    session.execute(active.values(state="running", started_at=started_at, served_at=Now()))
+    session.connection().execute(_SERVE, {"job": job_id})
 
 
 def ahead_of(session: Session, job: Job) -> str | None:

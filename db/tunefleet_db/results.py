@@ -2,29 +2,45 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from operator import attrgetter
 
-from sqlalchemy import bindparam, insert, select, update
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Library, Outcome
 from tunefleet.measurements import Measured, Placing
-from tunefleet_db import batches, blobs, playoffs, trials
-from tunefleet_db.columns import now
+from tunefleet_db import batches, blobs, bulk, playoffs, trials
+from tunefleet_db.columns import IsAmong, now
 from tunefleet_db.models import Batch, Finalist, Measurement, Task, Trial
 
 _BINARIES_KEPT = 16
-_SLOW = (
-    select(Trial.id, Trial.binary_blob)
-    .where(Trial.task_id == bindparam("task"), Trial.anchor_ratio.is_not(None))
-    .where(trials.HAS_SPARE_BINARY)
-    .order_by(Trial.anchor_ratio)
-    .offset(_BINARIES_KEPT)
+_LOCK_TASK = select(Task.id).filter_by(id=bindparam("task")).with_for_update(key_share=True)
+_WITH_SPARE_BINARIES = select(Trial.id, Trial.anchor_ratio, Trial.binary_blob).where(
+    Trial.task_id == bindparam("task"), Trial.anchor_ratio.is_not(None), trials.HAS_SPARE_BINARY
 )
 _DROP_BINARIES = (
     update(Trial)
-    .where(Trial.id.in_(bindparam("trials", expanding=True)), trials.HAS_SPARE_BINARY)
+    .where(IsAmong(Trial.id, "trials"), trials.HAS_SPARE_BINARY)
     .values(binary_blob=None)
 )
+
+
+@dataclass
+class _Ending:
+    """The columns that a measured trial's row is given, all in one write."""
+
+    id: int
+    outcome: Outcome
+    error: str | None
+    relative_error: float | None
+    absolute_error: float | None
+    latency_s: float | None
+    anchor_ratio: float | None
+    binary_blob: str | None
+    device_id: int
+    finished_at: datetime
+    is_anchor: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,26 +55,33 @@ class Built:
 def record_builds(
     session: Session, batch: Batch, builds: Sequence[Built], reference: bytes | None = None
 ) -> None:
-    finished_at = now(session)
-    waiting = {trial.id: trial for trial in batches.members(session, batch)}
+    waiting = batches.progress_of(session, batch)
     keys = iter(blobs.put_all(session, [built.binary.content for built in builds if built.binary]))
+    rows = []
     for built in builds:
-        trial = waiting[built.trial_id]
         if built.binary is not None:
-            trial.binary_blob = next(keys)
-            trial.packed = [tensor.model_dump(mode="json") for tensor in built.binary.packed]
-            trial.build_s = trial.build_s or built.build_s
+            packed = [tensor.model_dump(mode="json") for tensor in built.binary.packed]
+            build_s = waiting[built.trial_id].build_s or built.build_s
+            rows.append(
+                {
+                    "id": built.trial_id,
+                    "binary_blob": next(keys),
+                    "packed": packed,
+                    "build_s": build_s,
+                }
+            )
         elif batch.kind == "race":
             # Not the trace's fault, as it has been built before: it only sits this race out.
-            session.delete(session.get_one(Finalist, (batch.link_id, trial.id)))
+            session.delete(session.get_one(Finalist, (batch.link_id, built.trial_id)))
         else:
-            outcome = built.outcome or "build_error"
-            batches.end_trial(session, batch, trial, outcome, built.error, finished_at)
+            trial, outcome = session.get_one(Trial, built.trial_id), built.outcome or "build_error"
+            batches.end_trial(session, batch, trial, outcome, built.error)
+    bulk.update_rows(session, Trial, rows)
     if reference is not None:
         batch.binary_blob = blobs.put(session, reference)
     if batch.kind == "reference" and builds[0].binary is None:
         batch.link.error = f"the function as submitted does not build: {builds[0].error}"
-    if any(trial.binary_blob for trial in waiting.values()):
+    if rows or any(trial.binary_blob for trial in waiting.values()):
         batches.pass_to_measure(session, batch)
     else:
         batches.finish(session, batch)
@@ -68,19 +91,7 @@ def record_trials(
     session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
 ) -> None:
     """Store some of a batch's results. The first verified ones of a task choose its anchor."""
-    task_id = batch.link.task_id
-    _lock_task(session, task_id)
-    finished, left = _finish_trials(session, batch, device_id, results)
-    unpaired = [trial for trial in finished if trial.latency_s and trial.anchor_ratio is None]
-    anchor = trials.anchor_of(session, task_id) if unpaired else None
-    if anchor is None and (verified := [trial for trial in unpaired if trial.outcome == "ok"]):
-        anchor = min(verified, key=lambda trial: trial.latency_s or 0)
-        anchor.is_anchor = True
-    for trial in unpaired:
-        if anchor is not None and anchor.latency_s and trial.latency_s:
-            trial.anchor_ratio = trial.latency_s / anchor.latency_s
-    _drop_slow_binaries(session, task_id)
-    if not left:
+    if not _finish_trials(session, batch, device_id, results):
         batches.finish(session, batch)
 
 
@@ -92,7 +103,8 @@ def record_reference(
     reference: bytes,
     default_rtol: float,
 ) -> None:
-    task = _lock_task(session, batch.link.task_id)
+    task = batch.link.task
+    session.refresh(task, with_for_update={"key_share": True})
     if task.reference_blob is None:
         task.reference_blob, task.default_rtol = blobs.put(session, reference), default_rtol
     _finish_trials(session, batch, device_id, [default])
@@ -127,34 +139,55 @@ def _place_finalists(
             finalist.error = placing.measured.error
 
 
-def _lock_task(session: Session, task_id: int) -> Task:
-    session.flush()
-    return session.get_one(
-        Task, task_id, with_for_update={"key_share": True}, populate_existing=True
-    )
-
-
 def _finish_trials(
     session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
-) -> tuple[list[Trial], int]:
-    """Returns them, and how many of the batch's trials are left."""
-    finished_at, finished, dropped = now(session), [], []
-    waiting = {trial.id: trial for trial in batches.members(session, batch)}
-    for result in results:
-        # Missing if this write is being repeated after a commit whose answer was lost.
-        if (trial := waiting.get(result.trial_id)) is None:
-            continue
-        batches.end_trial(session, batch, trial, result.outcome, result.error, finished_at)
-        trial.device_id = device_id
-        trial.relative_error, trial.absolute_error = result.relative_error, result.absolute_error
-        trial.latency_s, trial.anchor_ratio = result.latency_s, result.anchor_ratio
-        if result.outcome != "ok":
-            dropped.append(trial.binary_blob)
-            trial.binary_blob = None
-        finished.append(trial)
-    _add_measurements(session, batch, device_id, [r for r in results if r.trial_id in waiting])
+) -> int:
+    """Returns how many of the batch's trials are left."""
+    waiting = batches.progress_of(session, batch)
+    # Missing if this write is being repeated after a commit whose answer was lost.
+    results = [result for result in results if result.trial_id in waiting]
+    endings = [
+        _Ending(
+            id=result.trial_id,
+            outcome=result.outcome,
+            error=result.error,
+            relative_error=result.relative_error,
+            absolute_error=result.absolute_error,
+            latency_s=result.latency_s,
+            anchor_ratio=result.anchor_ratio,
+            binary_blob=waiting[result.trial_id].binary_blob if result.outcome == "ok" else None,
+            device_id=device_id,
+            finished_at=now(session),
+        )
+        for result in results
+    ]
+    _add_measurements(session, batch, device_id, results)
+    dropped: list[str | None] = []
+    if batch.kind == "trials":
+        task_id = batch.link.task_id
+        # One batch of a task at a time, or two could choose an anchor, or leave a shared binary.
+        session.connection().execute(_LOCK_TASK, {"task": task_id})
+        _relate_to_anchor(session, task_id, endings)
+        dropped += _drop_slow_binaries(session, task_id, endings)
+        for ending in endings:
+            batches.count_outcome(session, batch, ending.outcome)
+    bulk.update_rows(session, Trial, [vars(ending) for ending in endings])
+    dropped += [waiting[ending.id].binary_blob for ending in endings if not ending.binary_blob]
     blobs.release(session, dropped)
-    return finished, len(waiting) - len(finished)
+    return len(waiting) - len(endings)
+
+
+def _relate_to_anchor(session: Session, task_id: int, endings: Sequence[_Ending]) -> None:
+    """For those that were not timed beside one."""
+    if not (unpaired := [each for each in endings if each.latency_s and each.anchor_ratio is None]):
+        return
+    anchor: Trial | _Ending | None = trials.anchor_of(session, task_id)
+    if anchor is None and (verified := [each for each in unpaired if each.outcome == "ok"]):
+        anchor = min(verified, key=lambda ending: ending.latency_s or 0)
+        anchor.is_anchor = True
+    for ending in unpaired:
+        if anchor is not None and anchor.latency_s and ending.latency_s:
+            ending.anchor_ratio = ending.latency_s / anchor.latency_s
 
 
 def _add_measurements(
@@ -171,13 +204,21 @@ def _add_measurements(
         for result in results
         if result.samples_s
     ]
-    if rows:
-        session.connection().execute(insert(Measurement), rows)
+    bulk.insert_rows(session, Measurement, rows)
 
 
-def _drop_slow_binaries(session: Session, task_id: int) -> None:
-    """Keep the leaders', so that the best so far can be exported at any time."""
-    session.flush()
-    if slow := session.connection().execute(_SLOW, {"task": task_id}).all():
-        session.connection().execute(_DROP_BINARIES, {"trials": [row.id for row in slow]})
-        blobs.release(session, [row.binary_blob for row in slow])
+def _drop_slow_binaries(session: Session, task_id: int, endings: Sequence[_Ending]) -> list[str]:
+    """Keep the leaders', so that the best so far can be exported at any time.
+
+    Returns the blobs that earlier trials have let go.
+    """
+    earlier = session.connection().execute(_WITH_SPARE_BINARIES, {"task": task_id}).all()
+    fresh = [e for e in endings if e.binary_blob and e.anchor_ratio is not None and not e.is_anchor]
+    ranked = sorted([*earlier, *fresh], key=attrgetter("anchor_ratio"))
+    slow = {trial.id for trial in ranked[_BINARIES_KEPT:]}
+    for ending in fresh:
+        if ending.id in slow:
+            ending.binary_blob = None
+    if overtaken := {trial.id: trial.binary_blob for trial in earlier if trial.id in slow}:
+        session.connection().execute(_DROP_BINARIES, {"trials": overtaken})
+    return list(overtaken.values())

@@ -2,11 +2,13 @@
 
 import json
 from collections import defaultdict
+from operator import itemgetter
 from typing import Literal, get_args
 
-from sqlalchemy import ColumnElement, delete, select, text
+from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
+from tunefleet_db import bulk
 from tunefleet_db.models import Tally
 
 Name = Literal[
@@ -22,15 +24,10 @@ Name = Literal[
 JobStage = Literal["search", "queue", "build", "measure", "reference", "race", "export", "check"]
 Labels = tuple[str, ...]
 
-_ADD = text(
-    "INSERT INTO tallies (name, labels, value) VALUES (:name, :labels, :value)"
-    " ON CONFLICT (name, labels) DO UPDATE SET value = tallies.value + excluded.value"
-)
-
 
 def add(session: Session, name: Name, *labels: str, amount: float = 1) -> None:
     """It counts if, and when, the transaction commits."""
-    session.info.setdefault("tallies", defaultdict(float))[name, json.dumps(labels)] += amount
+    session.info.setdefault("tallies", defaultdict(float))[name, labels] += amount
 
 
 def add_stage(session: Session, stage: str, class_name: str, seconds: float) -> None:
@@ -64,9 +61,15 @@ def store(session: Session) -> None:
         return
     session.flush()
     rows = [
-        {"name": n, "labels": labels, "value": pending[n, labels]} for n, labels in sorted(pending)
+        {"name": name, "labels": json.dumps(labels), "value": amount}
+        for (name, labels), amount in pending.items()
     ]
-    session.connection().execute(_ADD, rows)
+    bulk.insert_rows(session, Tally, sorted(rows, key=itemgetter("name", "labels")), _add_up)
+
+
+def _add_up(insert: bulk.Insert) -> bulk.Insert:
+    total = {"value": Tally.value + insert.excluded.value}
+    return insert.on_conflict_do_update(index_elements=[Tally.name, Tally.labels], set_=total)
 
 
 def totals(session: Session, name: Name) -> dict[Labels, float]:

@@ -3,15 +3,23 @@
 from collections.abc import Collection
 from datetime import timedelta
 
-from sqlalchemy import or_, select, update
+from sqlalchemy import Update, bindparam, or_, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Conditions, content_key
 from tunefleet.steps import ParsedFunction
-from tunefleet_db.columns import Now, now
+from tunefleet_db.columns import FromNow, Now
 from tunefleet_db.models import Task, Workload
 
 LEASE = timedelta(seconds=4)
+
+_IS_OURS = Task.leased_by == bindparam("scheduler")
+_ONE = update(Task).where(Task.id == bindparam("task"))
+_TAKE = _ONE.where(or_(Task.leased_by.is_(None), _IS_OURS, Task.lease_expires_at < Now())).values(
+    leased_by=bindparam("scheduler"), lease_expires_at=FromNow("lease_s")
+)
+_RENEW = _ONE.where(_IS_OURS).values(lease_expires_at=FromNow("lease_s"))
+_RELEASE = _ONE.where(_IS_OURS).values(leased_by=None, lease_expires_at=None)
 
 
 def workloads_like(
@@ -64,18 +72,20 @@ def find_or_add(
 
 
 def lease(session: Session, task_id: int, scheduler: str) -> bool:
-    free = or_(Task.leased_by.is_(None), Task.leased_by == scheduler, Task.lease_expires_at < Now())
-    taken = update(Task).where(Task.id == task_id, free).returning(Task.id)
-    values = {"leased_by": scheduler, "lease_expires_at": now(session) + LEASE}
-    return session.scalar(taken.values(values)) is not None
+    return _change_lease(session, _TAKE, task_id, scheduler)
 
 
 def renew_leases(session: Session, task_ids: Collection[int], scheduler: str) -> None:
-    ours = update(Task).where(Task.id.in_(task_ids), Task.leased_by == scheduler)
-    session.execute(ours.values(lease_expires_at=now(session) + LEASE))
+    for task_id in sorted(task_ids):
+        _change_lease(session, _RENEW, task_id, scheduler)
 
 
 def release(session: Session, task_id: int, scheduler: str) -> bool:
     """False if the lease had passed to another scheduler."""
-    ours = update(Task).filter_by(id=task_id, leased_by=scheduler).returning(Task.id)
-    return session.scalar(ours.values(leased_by=None, lease_expires_at=None)) is not None
+    return _change_lease(session, _RELEASE, task_id, scheduler)
+
+
+def _change_lease(session: Session, change: Update, task_id: int, scheduler: str) -> bool:
+    session.flush()
+    terms = {"task": task_id, "scheduler": scheduler, "lease_s": LEASE.total_seconds()}
+    return session.connection().execute(change, terms).rowcount == 1

@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import ColumnElement, and_, bindparam, exists, func, or_, select, update
+from sqlalchemy import ColumnElement, Row, and_, bindparam, exists, func, or_, select, update
 from sqlalchemy.orm import Session, aliased, undefer
 
 from tunefleet.kernel import Argument, Library, Outcome, Tolerance
 from tunefleet_db import blobs
+from tunefleet_db.columns import IsAmong
 from tunefleet_db.models import TIMEOUTS, Finalist, Link, Trial
 
 _STANDINGS_SO_FAR = 4
@@ -20,14 +22,31 @@ HAS_SPARE_BINARY = and_(
 )
 """Timings need the anchor's binary, and exports the finalists'."""
 
+
+def is_accepted(task_id: Any, rtol: Any, atol: Any) -> ColumnElement[bool]:
+    """Whether a trial of this task is ranked, within this tolerance, and has failed in no race."""
+    return and_(
+        Trial.task_id == task_id,
+        Trial.anchor_ratio.is_not(None),
+        or_(Trial.relative_error <= rtol, Trial.absolute_error <= atol),
+        ~exists().where(Finalist.trial_id == Trial.id, Finalist.error.is_not(None)),
+    )
+
+
 _ANCHOR = select(Trial).where(Trial.task_id == bindparam("task"), Trial.is_anchor)
-_ACCEPTED = select(Trial).where(
-    Trial.task_id == bindparam("task"),
-    Trial.anchor_ratio.is_not(None),
-    or_(Trial.relative_error <= bindparam("rtol"), Trial.absolute_error <= bindparam("atol")),
-    ~exists().where(Finalist.trial_id == Trial.id, Finalist.error.is_not(None)),
-)
+_ANCHORED = select(Trial.task_id).where(IsAmong(Trial.task_id, "tasks"), Trial.is_anchor)
+_ACCEPTED = select(Trial).where(is_accepted(*map(bindparam, ("task", "rtol", "atol"))))
 _LEADERS = _ACCEPTED.order_by(Trial.anchor_ratio).limit(bindparam("count"))
+_Other = aliased(Trial)
+_BEST_RATIO = (
+    select(_Other.anchor_ratio)
+    .where(
+        _Other.task_id == Trial.task_id, _Other.outcome == "ok", _Other.anchor_ratio.is_not(None)
+    )
+    .order_by(_Other.anchor_ratio)
+    .limit(1)
+)
+_BEST_TIMES = _ANCHORED.add_columns(Trial.latency_s * _BEST_RATIO.scalar_subquery())
 
 
 @dataclass(frozen=True)
@@ -43,7 +62,9 @@ def library_of(session: Session, trial: Trial | None) -> Library | None:
     return None if trial is None else libraries_of(session, [trial]).get(trial.id)
 
 
-def libraries_of(session: Session, trials: Sequence[Trial]) -> dict[int, Library]:
+def libraries_of(
+    session: Session, trials: Sequence[Trial | Row[*tuple[Any, ...]]]
+) -> dict[int, Library]:
     """By trial, for those that have one."""
     contents = blobs.get_all(session, [t.binary_blob for t in trials if t.binary_blob])
     return {
@@ -65,8 +86,7 @@ def anchor_of(session: Session, task_id: int) -> Trial | None:
 
 
 def with_anchors(session: Session, task_ids: Sequence[int]) -> set[int]:
-    query = select(Trial.task_id).where(Trial.task_id.in_(task_ids), Trial.is_anchor)
-    return set(session.scalars(query))
+    return set(session.connection().scalars(_ANCHORED, {"tasks": task_ids}))
 
 
 def default_of(session: Session, task_id: int) -> Trial | None:
@@ -90,12 +110,7 @@ def fastest_within(
 
 def best_times(session: Session, links: Collection[Link]) -> dict[Link, float]:
     """For those whose task has a verified trial. The anchor sets the scale."""
-    task_ids = [link.task_id for link in links]
-    other = aliased(Trial)
-    ratios = select(other.anchor_ratio).where(other.task_id == Trial.task_id, other.outcome == "ok")
-    best = ratios.where(other.anchor_ratio.is_not(None)).order_by(other.anchor_ratio).limit(1)
-    query = select(Trial.task_id, Trial.latency_s * best.scalar_subquery())
-    found = session.execute(query.where(Trial.task_id.in_(task_ids), Trial.is_anchor))
+    found = session.connection().execute(_BEST_TIMES, {"tasks": [k.task_id for k in links]}).all()
     best_s = {task_id: seconds for task_id, seconds in found if seconds}
     return {link: best_s[link.task_id] for link in links if link.task_id in best_s}
 

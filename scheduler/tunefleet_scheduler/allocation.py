@@ -120,7 +120,8 @@ def _with_most_to_gain(snapshot: Snapshot, job: Job, links: list[Link]) -> Link:
         return links[0]
     timed = trials.best_times(snapshot.session, job.links)
     rivals_s = fastest_rivals(timed)
-    best_rate = max((_flops(link) / seconds for link, seconds in timed.items()), default=0) or 1
+    rates = [_flops(link) / seconds for link, seconds in timed.items()] if job.model else []
+    best_rate = max(rates, default=0) or 1
 
     def gain(link: Link) -> float:
         if link not in timed:

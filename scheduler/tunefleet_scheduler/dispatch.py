@@ -3,13 +3,14 @@
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from celery import Celery
 from sqlalchemy.orm import Session
 
 from tunefleet import logs, queues
+from tunefleet.kernel import TraceJson
 from tunefleet_db import batches, jobs
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch
@@ -26,8 +27,7 @@ def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
         with database.write(notify=False) as session:
             jobs.mark_served(session, job_id)
             marked = [batch for batch in due if batches.mark_sent(session, batch)]
-        for batch in marked:
-            message = message_for(snapshot.session, batch)
+        for batch, message in zip(marked, messages_for(snapshot.session, marked), strict=True):
             try:
                 _send(app, batch, message)
             except Exception as error:
@@ -39,7 +39,7 @@ def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
 def _send(app: Celery, batch: Batch, message: queues.BatchMessage) -> None:
     app.send_task(
         queues.BUILD_TASK if batch.stage == "build" else queues.MEASURE_TASK,
-        [message.model_dump(mode="json")],
+        [dict(message)],
         queue=queue_of(batch.link, batch.stage),
         argsrepr=f"job {message.job}, task {batch.link.name}, {batch.kind} × {batch.size}",
     )
@@ -91,15 +91,16 @@ def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
     return alone or task.id in snapshot.anchored
 
 
-def message_for(session: Session, seen: Batch) -> queues.BatchMessage:
+def messages_for(session: Session, seen: Sequence[Batch]) -> list[queues.BatchMessage]:
+    traces = batches.unbuilt_traces(session, [batch for batch in seen if batch.stage == "build"])
+    return [_message(batch, traces.get(batch.id)) for batch in seen]
+
+
+def _message(seen: Batch, traces: dict[int, TraceJson] | None) -> queues.BatchMessage:
     link = seen.link
     message = queues.BatchMessage(
         batch=seen.id, kind=seen.kind, job=link.job_id, task=link.task_id, size=seen.size
     )
-    if seen.stage == "measure":
+    if traces is None:
         return message
-    return queues.BuildMessage(
-        **message.model_dump(),
-        workload=link.task.workload_id,
-        traces=batches.unbuilt_traces(session, seen),
-    )
+    return queues.BuildMessage(**dict(message), workload=link.task.workload_id, traces=traces)

@@ -18,9 +18,11 @@ from tunefleet_db import batches, cluster, fleet, jobs, schema, tasks
 from tunefleet_db.changes import ChangeWatcher
 from tunefleet_db.columns import now
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Job, Link
+from tunefleet_db.models import Link
 from tunefleet_scheduler import allocation, lifecycle, proposer
 from tunefleet_scheduler.dispatch import dispatch
+from tunefleet_scheduler.job_changes import JobChanges
+from tunefleet_scheduler.pacing import Pacer
 from tunefleet_scheduler.snapshot import Snapshot
 
 _PASS_AT_LEAST_EVERY_S = 1.0
@@ -53,8 +55,8 @@ class Scheduler:
         count = min(1 + len(host.usable_cores()) // _CORES_PER_SEARCH_CHILD, _MAX_SEARCH_CHILDREN)
         self._children = [Child(nursery, options) for _ in range(settings.search_children or count)]
         self._searches: dict[Child, allocation.Order] = {}
-        self._advanced: dict[str, object] = {}
-        self._finished: dict[int, int] = {}
+        self._changes = JobChanges()
+        self._pacer = Pacer()
         self._next_upkeep = 0.0
         self._blameless_before: datetime | None = None
 
@@ -66,7 +68,9 @@ class Scheduler:
             try:
                 # A job may be cancelled and deleted in the middle of a pass.
                 with suppress(NotFound):
-                    self._watcher.wait(self.one_pass())
+                    with self._pacer.paced():
+                        patience_s = self.one_pass()
+                    self._watcher.wait(patience_s)
             except Unreachable as error:
                 log.warning("%s", error)
                 self._blameless_before = None
@@ -103,15 +107,9 @@ class Scheduler:
         self._next_upkeep = time.monotonic() + _PASS_AT_LEAST_EVERY_S
 
     def _advance_jobs(self, snapshot: Snapshot) -> None:
-        """Only those in which something has happened, since advancing takes the job's lock."""
-        seen = {job.id: _fingerprint(snapshot, job) for job in snapshot.jobs}
-        finished = _finished_trials(snapshot)
-        quiet = {link_id for link_id, _ in finished.items() & self._finished.items()}
-        for job_id, fingerprint in seen.items():
-            if self._advanced.get(job_id) != fingerprint:
-                with logs.about(job=job_id):
-                    self._advance(job_id, quiet)
-        self._advanced, self._finished = dict(seen), finished
+        for job_id, quiet in self._changes.due(snapshot):
+            with logs.about(job=job_id):
+                self._advance(job_id, quiet)
 
     def _advance(self, job_id: str, quiet: set[int]) -> None:
         try:
@@ -191,24 +189,3 @@ def _needs_reference(link: Link) -> bool:
     # A short budget reaches few of a model's kernels, and must not go on the others' references.
     is_open = is_open and (link.kernel is None or link.trials_reserved > 0)
     return is_open and link.task.reference_blob is None and has_target
-
-
-def _finished_trials(snapshot: Snapshot) -> dict[int, int]:
-    """By link."""
-    counts = {link.id: link.trials_reserved for job in snapshot.jobs for link in job.links}
-    for batch in snapshot.batches:
-        counts[batch.link_id] -= batch.size if batch.kind == "trials" else 0
-    return counts
-
-
-def _fingerprint(snapshot: Snapshot, job: Job) -> object:
-    deadline = lifecycle.deadline_of(job)
-    return (
-        job.stop_reason,
-        job.checking,
-        job.trials_reserved,
-        job.model and (job.model.state, job.links[0].task.device_class.described is None),
-        deadline is not None and snapshot.now >= deadline,
-        [batch.id for batch in snapshot.by_job[job.id]],
-        [(link.state, link.error, link.task.reference_blob) for link in job.links],
-    )

@@ -11,7 +11,7 @@ from tunefleet import queues
 from tunefleet.service import Service
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch
-from tunefleet_scheduler.dispatch import message_for
+from tunefleet_scheduler.dispatch import messages_for
 from tunefleet_scheduler.snapshot import queue_of
 
 FAULTS = {}
@@ -140,7 +140,7 @@ def deliver_messages_twice_and_late(rig):
                 ("build", queues.BUILD_TASK),
                 ("measure", queues.MEASURE_TASK),
             ):
-                message = message_for(session, batch).model_dump(mode="json")
+                message = messages_for(session, [batch])[0].model_dump(mode="json")
                 app.send_task(task, [message], queue=queue_of(batch.link, batch.stage))
 
 

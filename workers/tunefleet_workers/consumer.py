@@ -99,13 +99,17 @@ class _Heartbeat(threading.Thread):
         """A new pool process must find a fault for itself, or nobody would ever clear it."""
         self._worker = worker
         self._settings = settings
-        # Celery forks from this process, and a connection must never cross a fork.
-        self._database = Database(settings.database, pooled=False, unattended=True)
+        self._database = Database(settings.database, unattended=True)
         self._connected = threading.Lock()
         release = self._connected.release
         os.register_at_fork(
-            before=self._connected.acquire, after_in_parent=release, after_in_child=release
+            before=self._disconnect, after_in_parent=release, after_in_child=release
         )
+
+    def _disconnect(self) -> None:
+        """Celery forks from this process, and a connection must never cross a fork."""
+        self._connected.acquire()
+        self._database.close()
 
     def run(self) -> None:
         with suppress(Unreachable), self._connected, self._database.write() as session:

@@ -1,24 +1,26 @@
 """Measures one batch at a time on one device."""
 
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from sqlalchemy.orm import Session, joinedload
+from sqlalchemy.orm import Session
 
 from tunefleet import logs
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Fault
 from tunefleet.errors import TunefleetError
+from tunefleet.kernel import Conditions, Signature
 from tunefleet.measurements import Measured
 from tunefleet.queues import BatchMessage
 from tunefleet.settings import Settings
-from tunefleet_db import batches, blobs, job_models, job_plugins, playoffs, results, trials
+from tunefleet_db import assignments, batches, blobs, job_models, job_plugins, results
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch, Link, Model, Task, Trial
+from tunefleet_db.models import Batch, Model, Task
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.measure import baseline, final_race
@@ -30,7 +32,7 @@ from tunefleet_workers.standby import Standby
 
 _WRITE_INTERVAL_S = 1.0
 """The most measuring that a crash can cost."""
-_WITH_ITS_JOB = joinedload(Batch.link, innerjoin=True).joinedload(Link.job, innerjoin=True)
+_REMEMBERED_TASKS = 64
 
 
 @dataclass
@@ -40,6 +42,7 @@ class _Work:
     widened: bytes | None
     setup: Setup | None
     """Only for a reference batch. For the others, the device has been loaded."""
+    has_anchor: bool
 
 
 class Measurer:
@@ -59,6 +62,7 @@ class Measurer:
         self._device_id = device_id
         self._database = Database(settings.database, unattended=True)
         self._plugins = job_plugins.reader(self._database)
+        self._outline = lru_cache(_REMEMBERED_TASKS)(self._read_outline)
         self._health = Health(new_child(options), self._device, self._database, worker_id, standby)
         self._leaser = Leaser(
             self._database, worker_id, "measure", settings.lease_s, [child], standby
@@ -75,7 +79,7 @@ class Measurer:
         work |= {"export": self._model, "check": self._check}
         self._device.use_plugins(self._plugins(message.job))
         try:
-            return work[message.kind](lease)
+            return work[message.kind](lease, message)
         except TunefleetError:
             self._health.require()
             raise
@@ -84,40 +88,45 @@ class Measurer:
         if any(result.outcome != "ok" for result in measured):
             self._health.require()
 
-    def _check(self, lease: Lease) -> str:
+    def _check(self, lease: Lease, _: BatchMessage) -> str:
         if error := faults.of_plugins(self._device.check_plugins, "measure"):
             self._health.require()
         lease.write(partial(job_plugins.record_check, error=error))
         return "the plugins failed their check" if error else "the plugins run"
 
-    def _trials(self, lease: Lease) -> str:
+    def _trials(self, lease: Lease, message: BatchMessage) -> str:
         finished: list[Measured] = []
-        while requests := self._fetch(lease).requests:
-            measured = self._measure_for_a_while(requests)
+        work = self._fetch(message)
+        while work.requests:
+            measured = self._measure_for_a_while(work.requests, finished)
             self._before_storing(measured)
             lease.write(partial(results.record_trials, device_id=self._device_id, results=measured))
             for result in measured:
                 faults.log_outcome(result.trial_id, result.outcome, result.error)
+                del work.requests[result.trial_id]
             finished += measured
-            if len(measured) == len(requests):
-                break
+            if work.requests and not work.has_anchor:
+                # That write may have chosen one.
+                work = self._fetch(message)
         logs.add(trials=[result.trial_id for result in finished])
         return _summarise(finished)
 
-    def _measure_for_a_while(self, requests: dict[int, TrialRequest]) -> list[Measured]:
+    def _measure_for_a_while(
+        self, requests: dict[int, TrialRequest], earlier: list[Measured]
+    ) -> list[Measured]:
         measured, deadline = [], time.monotonic() + _WRITE_INTERVAL_S
-        best_ratio = min(request.best_ratio for request in requests.values())
+        best_ratio = min(map(_ratio_if_right, earlier), default=math.inf)
         for trial_id, request in requests.items():
+            best_ratio = min(best_ratio, request.best_ratio)
             result = self._device.measure(trial_id, replace(request, best_ratio=best_ratio))
-            if result.outcome == "ok":
-                best_ratio = min(best_ratio, result.anchor_ratio or best_ratio)
+            best_ratio = min(best_ratio, _ratio_if_right(result))
             measured.append(result)
             if time.monotonic() > deadline:
                 break
         return measured
 
-    def _reference(self, lease: Lease) -> str:
-        work = self._fetch(lease)
+    def _reference(self, lease: Lease, message: BatchMessage) -> str:
+        work = self._fetch(message)
         if work.setup is None or not work.requests:
             raise batches.LeaseLost
         ((trial_id, request),) = work.requests.items()
@@ -148,16 +157,16 @@ class Measurer:
         )
         return f"reference stored; default {found.default.outcome}"
 
-    def _race(self, lease: Lease) -> str:
+    def _race(self, lease: Lease, message: BatchMessage) -> str:
         with self._database.read() as session:
             spent = session.get_one(Batch, lease.batch_id).link.trials_reserved
-        finalists, duration_s = self._fetch(lease).requests, final_race.duration_after(spent)
+        finalists, duration_s = self._fetch(message).requests, final_race.duration_after(spent)
         placings = final_race.run_race(self._device, finalists, lease.batch_id, duration_s)
         self._before_storing(placing.measured for placing in placings)
         lease.write(partial(results.record_race, device_id=self._device_id, placings=placings))
         return f"raced {len(placings)} finalists"
 
-    def _model(self, lease: Lease) -> str:
+    def _model(self, lease: Lease, _: BatchMessage) -> str:
         with self._database.read() as session:
             model = job_models.of_batch(session, session.get_one(Batch, lease.batch_id))
             request = _model_check(session, model)
@@ -173,32 +182,38 @@ class Measurer:
         lease.write(partial(job_models.record_check, checked=job_models.Checked(*found)))
         return f"the model is right, and takes {reply.latency_s * 1e3:,.2f} ms"
 
-    def _fetch(self, lease: Lease) -> _Work:
+    def _fetch(self, message: BatchMessage) -> _Work:
         with self._database.read() as session:
-            batch = session.get_one(Batch, lease.batch_id, options=[_WITH_ITS_JOB])
-            link, task = batch.link, batch.link.task
-            leader = next(iter(trials.leaders(session, link, 1)), None)
-            best_ratio = (leader and leader.anchor_ratio) or 1.0
-            if batch.among_rivals:
-                members: Sequence[Trial] = list(playoffs.entrants(session, batch).values())
-            else:
-                members = batches.members(session, batch)
-            libraries = trials.libraries_of(session, members)
+            terms = assignments.terms_of(session, message.batch)
+            libraries = assignments.libraries_in(session, message.batch, message.kind)
+            asked = terms.limit_s, terms.tolerance, terms.best_ratio
             requests = {
-                trial_id: TrialRequest(library, link.job.run_timeout_s, link.tolerance, best_ratio)
-                for trial_id, library in libraries.items()
+                trial_id: TrialRequest(each, *asked) for trial_id, each in libraries.items()
             }
-            if batch.kind == "reference":
-                return _Work(requests, _blob(session, batch.binary_blob), _setup(session, task))
-            anchor = trials.anchor_of(session, task.id)
-            key = task.id, task.reference_blob, anchor.binary_blob if anchor else None
+            if message.kind == "reference":
+                widened = _blob(session, terms.widened_blob)
+                return _Work(requests, widened, self._setup(session, message), False)
+            key = message.task, terms.reference_blob, terms.anchor_blob
             if not self._device.has_loaded(key):
-                reference = _blob(session, task.reference_blob)
-                anchored = trials.library_of(session, anchor)
-                self._device.load(
-                    replace(_setup(session, task), reference=reference, anchor=anchored), key
-                )
-            return _Work(requests, None, None)
+                reference = _blob(session, terms.reference_blob)
+                anchor = assignments.anchors_library(session, message.task)
+                setup = replace(self._setup(session, message), reference=reference, anchor=anchor)
+                self._device.load(setup, key)
+            return _Work(requests, None, None, terms.anchor_blob is not None)
+
+    def _setup(self, session: Session, message: BatchMessage) -> Setup:
+        signature, conditions = self._outline(message.job, message.task)
+        return Setup(signature, conditions, _blob(session, conditions.inputs_blob), None)
+
+    def _read_outline(self, _job_id: str, task_id: int) -> tuple[Signature, Conditions]:
+        """Remembered by job as well, since SQLite gives a deleted task's id to the next one."""
+        with self._database.read() as session:
+            task = session.get_one(Task, task_id)
+            return task.workload.signature, task.conditions
+
+
+def _ratio_if_right(result: Measured) -> float:
+    return (result.outcome == "ok" and result.anchor_ratio) or math.inf
 
 
 def _summarise(finished: list[Measured]) -> str:
@@ -221,10 +236,6 @@ def _model_check(session: Session, model: Model) -> ModelCheck:
         atol=job.atol,
         limit_s=job.run_timeout_s * len(model.links),
     )
-
-
-def _setup(session: Session, task: Task) -> Setup:
-    return Setup(task.workload.signature, task.conditions, _blob(session, task.inputs_blob), None)
 
 
 def _blob(session: Session, key: str | None) -> bytes | None:

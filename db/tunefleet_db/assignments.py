@@ -1,0 +1,74 @@
+"""What a measure worker reads before it can start on a batch."""
+
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, func, select
+from sqlalchemy.orm import Session, aliased
+
+from tunefleet.kernel import Library, Tolerance
+from tunefleet.queues import BatchKind
+from tunefleet_db import batches, playoffs, trials
+from tunefleet_db.models import Batch, Job, Link, Task, Trial
+
+_Anchor = aliased(Trial)
+_RTOL = func.coalesce(Job.rtol, Task.default_rtol, 0.0)
+_BEST_RATIO = (
+    select(Trial.anchor_ratio)
+    .where(trials.is_accepted(Task.id, _RTOL, Job.atol))
+    .order_by(Trial.anchor_ratio)
+    .limit(1)
+)
+_TERMS = (
+    select(Job.run_timeout_s, _RTOL, Job.atol, func.coalesce(_BEST_RATIO.scalar_subquery(), 1.0))
+    .add_columns(Batch.binary_blob, Task.reference_blob, _Anchor.binary_blob)
+    .select_from(Batch)
+    .join(Link)
+    .join(Job)
+    .join(Task, Task.id == Link.task_id)
+    .outerjoin(_Anchor, (_Anchor.task_id == Task.id) & _Anchor.is_anchor)
+    .where(Batch.id == bindparam("batch"))
+)
+_BINARIES = (
+    select(Trial.id, Trial.binary_blob, Trial.packed)
+    .filter_by(batch_id=bindparam("batch"), outcome=None)
+    .order_by(Trial.id)
+)
+_ANCHORS_BINARY = select(Trial.id, Trial.binary_blob, Trial.packed).where(
+    Trial.task_id == bindparam("task"), Trial.is_anchor
+)
+
+
+class Terms(NamedTuple):
+    limit_s: float
+    rtol: float
+    atol: float
+    best_ratio: float
+    widened_blob: str | None
+    reference_blob: str | None
+    anchor_blob: str | None
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(rtol=self.rtol, atol=self.atol)
+
+
+def terms_of(session: Session, batch_id: int) -> Terms:
+    if (row := session.connection().execute(_TERMS, {"batch": batch_id}).first()) is None:
+        raise batches.LeaseLost
+    return Terms(*row)
+
+
+def libraries_in(session: Session, batch_id: int, kind: BatchKind) -> dict[int, Library]:
+    """By trial, for those that the batch has yet to finish."""
+    if kind != "race":
+        rows = session.connection().execute(_BINARIES, {"batch": batch_id}).all()
+        return trials.libraries_of(session, rows)
+    race = session.get_one(Batch, batch_id)
+    if race.among_rivals:
+        return trials.libraries_of(session, list(playoffs.entrants(session, race).values()))
+    return trials.libraries_of(session, batches.members(session, race))
+
+
+def anchors_library(session: Session, task_id: int) -> Library | None:
+    rows = session.connection().execute(_ANCHORS_BINARY, {"task": task_id}).all()
+    return next(iter(trials.libraries_of(session, rows).values()), None)
