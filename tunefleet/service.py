@@ -24,6 +24,9 @@ BUILDING = ("tunefleet.compiler.build",)
 MEASURING = ("tunefleet.compiler.targets", "tunefleet_workers.measure.runner")
 """The modules that each service's children need, imported once, ahead of any fork."""
 
+_ALLOCATIONS_PER_COLLECTION = 10_000
+"""A batch's traces are thousands of short-lived lists. Python's 700 would age and rescan them."""
+
 
 class Service(Enum):
     API = "tunefleet_scheduler.api"
@@ -76,6 +79,7 @@ def run_service(
     service: Service, main: Callable[[Settings, Launch], None], preload: Sequence[str] = ()
 ) -> None:
     gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     gc.enable()
     # A container's first process ignores any signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from tunefleet import queues, service
+from tunefleet import fast_json, queues, service
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Request, Result, Step
 from tunefleet.kernel import Hardware, Library
@@ -71,7 +71,9 @@ class Sleeper(Child):
     def _made_up(self, request: object) -> object:
         match request:
             case BuildRequest():
-                code = hashlib.shake_128(json.dumps(request.trace).encode()).digest(_CODE_BYTES)
+                code = hashlib.shake_128(fast_json.dumps(request.trace).encode()).digest(
+                    _CODE_BYTES
+                )
                 return Library(code.ljust(_BINARY_BYTES, b"\0"))
             case messages.ReferenceRequest():
                 return b"simulated"

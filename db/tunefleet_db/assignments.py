@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session, aliased
 from tunefleet.kernel import Library, Tolerance
 from tunefleet.queues import BatchKind
 from tunefleet_db import batches, playoffs, trials
+from tunefleet_db.columns import ONE
 from tunefleet_db.models import Batch, Job, Link, Task, Trial
 
 _Anchor = aliased(Trial)
@@ -16,7 +17,7 @@ _BEST_RATIO = (
     select(Trial.anchor_ratio)
     .where(trials.is_accepted(Task.id, _RTOL, Job.atol))
     .order_by(Trial.anchor_ratio)
-    .limit(1)
+    .limit(ONE)
 )
 _TERMS = (
     select(Job.run_timeout_s, _RTOL, Job.atol, func.coalesce(_BEST_RATIO.scalar_subquery(), 1.0))
@@ -28,11 +29,7 @@ _TERMS = (
     .outerjoin(_Anchor, (_Anchor.task_id == Task.id) & _Anchor.is_anchor)
     .where(Batch.id == bindparam("batch"))
 )
-_BINARIES = (
-    select(Trial.id, Trial.binary_blob, Trial.packed)
-    .filter_by(batch_id=bindparam("batch"), outcome=None)
-    .order_by(Trial.id)
-)
+_BINARIES = batches.UNFINISHED.with_only_columns(Trial.id, Trial.binary_blob, Trial.packed)
 _ANCHORS_BINARY = select(Trial.id, Trial.binary_blob, Trial.packed).where(
     Trial.task_id == bindparam("task"), Trial.is_anchor
 )

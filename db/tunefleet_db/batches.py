@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from sqlalchemy import and_, bindparam, delete, select, update
+from sqlalchemy import Text, and_, bindparam, delete, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from tunefleet.kernel import EMPTY_TRACE, Outcome, TraceJson, content_key
-from tunefleet_db import blobs, bulk, tallies
-from tunefleet_db.columns import FromNow, IsAmong, Now, note_time, now
+from tunefleet_db import blobs, bulk, cluster, tallies
+from tunefleet_db.columns import FromNow, IsAmong, Now, note_time, now, unindexed
 from tunefleet_db.models import (
     Batch,
     BatchState,
@@ -31,15 +31,21 @@ LOSSES_TO_SPLIT = 2
 MAX_LOSSES = 4
 
 # Every batch needs these, and building a statement takes as long as running it.
-_UNFINISHED = select(Trial).filter_by(batch_id=bindparam("batch"), outcome=None).order_by(Trial.id)
+UNFINISHED = (
+    select(Trial).filter_by(batch_id=bindparam("batch"), finished_at=None).order_by(Trial.id)
+)
 _FINALISTS = (
     select(Trial).join(Finalist).where(Finalist.link_id == bindparam("link")).order_by(Trial.id)
 )
 _PROGRESS = Trial.id, Trial.binary_blob, Trial.build_s
-_PROGRESS_OF_UNFINISHED = _UNFINISHED.with_only_columns(*_PROGRESS)
+_PROGRESS_OF_UNFINISHED = UNFINISHED.with_only_columns(*_PROGRESS)
 _PROGRESS_OF_FINALISTS = _FINALISTS.with_only_columns(*_PROGRESS)
-_UNBUILT = select(Trial.batch_id, Trial.id, Trial.trace).where(Trial.binary_blob.is_(None))
-_UNBUILT_IN_BATCHES = _UNBUILT.where(IsAmong(Trial.batch_id, "batches"), Trial.outcome.is_(None))
+_UNBUILT = select(Trial.batch_id, Trial.id, Trial.trace).where(
+    unindexed(Trial.binary_blob).is_(None)
+)
+_UNBUILT_IN_BATCHES = _UNBUILT.where(
+    IsAmong(Trial.batch_id, "batches"), Trial.finished_at.is_(None)
+)
 _UNBUILT_FINALISTS = _UNBUILT.join(Finalist).where(Finalist.link_id == bindparam("link"))
 _OPEN = select(Batch).where(Batch.finished_at.is_(None)).order_by(Batch.id)
 _OPEN_OF_JOB = _OPEN.join(Link).where(Link.job_id == bindparam("job"))
@@ -53,6 +59,7 @@ _CLAIM = (
     update(Batch)
     .filter_by(id=bindparam("batch"), stage=bindparam("in_stage"), state="sent")
     .where(Batch.link_id.in_(select(Link.id).filter_by(job_id=bindparam("of_job"))))
+    .where(cluster.accepts_tvm(bindparam("own_tvm", type_=Text)))
     .values(state="claimed", attempt=Batch.attempt + 1)
     .values(claimed_at=Now(), lease_expires_at=FromNow("lease_s"))
     .returning(Batch.attempt, Batch.claimed_at)
@@ -143,7 +150,7 @@ def members(session: Session, batch: Batch) -> Sequence[Trial]:
     """The trials that the batch has yet to finish."""
     if batch.kind == "race":
         return session.scalars(_FINALISTS, {"link": batch.link_id}).all()
-    return session.scalars(_UNFINISHED, {"batch": batch.id}).all()
+    return session.scalars(UNFINISHED, {"batch": batch.id}).all()
 
 
 def progress_of(session: Session, batch: Batch) -> dict[int, Progress]:
@@ -175,11 +182,17 @@ def mark_sent(session: Session, seen: Batch) -> bool:
 
 
 def claim(
-    session: Session, job_id: str, batch_id: int, stage: Stage, worker_id: str, lease_s: float
+    session: Session,
+    job_id: str,
+    batch_id: int,
+    stage: Stage,
+    worker_id: str,
+    lease_s: float,
+    tvm_version: str | None = None,
 ) -> Claim | None:
-    """None for a message that is late or a duplicate."""
+    """None for a message that is late or a duplicate, and for a worker with another TVM."""
     named = {"of_job": job_id, "batch": batch_id, "in_stage": stage}
-    terms = {"worker_id": worker_id, "lease_s": lease_s}
+    terms = {"worker_id": worker_id, "lease_s": lease_s, "own_tvm": tvm_version}
     claimed = session.connection().execute(_CLAIM, named | terms).first()
     return None if claimed is None else Claim(batch_id, *claimed)
 
@@ -227,7 +240,7 @@ def cancel(session: Session, batch_id: int) -> None:
     batch = _lock(session, batch_id)
     if batch is None or batch.finished_at is not None:
         return
-    unfinished = delete(Trial).filter_by(batch_id=batch.id, outcome=None)
+    unfinished = delete(Trial).filter_by(batch_id=batch.id, finished_at=None)
     binaries = session.scalars(unfinished.returning(Trial.binary_blob)).all()
     if batch.kind == "trials":
         _reserve(batch.link, -len(binaries))

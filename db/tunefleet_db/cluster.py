@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from sqlalchemy import or_, select, update
+from sqlalchemy import ColumnElement, exists, or_, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet_db.columns import Now, now
@@ -15,6 +15,11 @@ _TVM_VERSION = select(Cluster.tvm_version)
 
 def tvm_version(session: Session) -> str | None:
     return session.connection().scalar(_TVM_VERSION)
+
+
+def accepts_tvm(version: ColumnElement[str]) -> ColumnElement[bool]:
+    """True as well where either version is unknown."""
+    return ~exists().where(Cluster.tvm_version != version)
 
 
 def set_tvm_version(session: Session, version: str) -> None:

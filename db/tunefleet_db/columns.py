@@ -8,12 +8,15 @@ from pydantic import BaseModel
 from sqlalchemy import (
     JSON,
     BigInteger,
+    ColumnElement,
     DateTime,
     Dialect,
     Double,
     Integer,
     TypeDecorator,
     bindparam,
+    func,
+    literal_column,
     select,
 )
 from sqlalchemy.dialects import postgresql, sqlite
@@ -24,6 +27,9 @@ from sqlalchemy.types import UserDefinedType
 
 # SQLite numbers rows by itself only for a column declared as plain INTEGER.
 RowId = BigInteger().with_variant(Integer(), "sqlite")
+
+ONE: ColumnElement[int] = literal_column("1")
+"""As a limit. With a parameter there, PostgreSQL would plan the query again each time."""
 
 
 class Timestamp(TypeDecorator[datetime]):
@@ -137,6 +143,11 @@ def _postgresql_among(element: IsAmong, compiler: Any, **options: Any) -> str:
 def _sqlite_among(element: IsAmong, compiler: Any, **options: Any) -> str:
     column, values = (compiler.process(clause, **options) for clause in element.clauses)
     return f"{column} IN (SELECT value FROM json_each({values}))"
+
+
+def unindexed(column: Any) -> ColumnElement[Any]:
+    """For a condition that PostgreSQL takes for a rare one, and would read a whole index for."""
+    return func.coalesce(column, column)
 
 
 def upsert(session: Session, table: type[Any]) -> sqlite.Insert | postgresql.Insert:

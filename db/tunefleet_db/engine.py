@@ -19,6 +19,7 @@ CHANGES_CHANNEL = "tunefleet"
 _BUSY_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 5
 _STALL_S = 15
+_BINARY_FORMAT = 1
 _NOTIFY = text(f"NOTIFY {CHANGES_CHANNEL}")
 
 
@@ -56,6 +57,8 @@ class Database:
                 event.listen(self.engine, "connect", _compress_quickly)
             if unattended:
                 event.listen(self.engine, "connect", _limit_stalls)
+                event.listen(self.engine, "connect", _walk_indexes)
+                event.listen(self.engine, "connect", _receive_in_binary)
         self._writer = self.engine.execution_options(writes=True)
         self._reader = self.engine
         if not self.is_sqlite:
@@ -134,6 +137,18 @@ def _send_arrays_in_binary(connection: Any, _: object) -> None:
     connection.adapters.register_dumper(bulk.BinaryArray, ListBinaryDumper)
 
 
+def _receive_in_binary(connection: Any, _: object) -> None:
+    """As text, a binary is twice as long, and both ends must convert it."""
+    plain_cursor = connection.cursor_factory
+
+    def binary_cursor(*arguments: Any, **options: Any) -> Any:
+        cursor = plain_cursor(*arguments, **options)
+        cursor.format = _BINARY_FORMAT
+        return cursor
+
+    connection.cursor_factory = binary_cursor
+
+
 def _compress_quickly(connection: Any, _: object) -> None:
     """If the server has LZ4. Its default method costs more than the rest of storing a binary."""
     with suppress(connection.Error), connection.transaction():
@@ -142,6 +157,15 @@ def _compress_quickly(connection: Any, _: object) -> None:
 
 def _limit_stalls(connection: Any, _: object) -> None:
     connection.execute(f"SET idle_in_transaction_session_timeout = {int(_STALL_S * 1000)}")
+    connection.commit()
+
+
+def _walk_indexes(connection: Any, _: object) -> None:
+    """A service wants a few rows of tables that change faster than their statistics.
+
+    A bitmap scan reads all of a task's trials to find the best, and never skips dead entries.
+    """
+    connection.execute("SET enable_bitmapscan = off")
     connection.commit()
 
 

@@ -1,7 +1,7 @@
 """Finding, locking and ending jobs."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from sqlalchemy import bindparam, func, select, update
@@ -53,10 +53,19 @@ def active(session: Session, since: datetime | None) -> Sequence[Job]:
     query = _ACTIVE if since is None else _ACTIVE_SINCE
     found = session.scalars(query, {"since": since}).all()
     for job in found:
-        for link in job.links:
-            # A link does not name its job by the primary key, so each would ask for it again.
-            set_committed_value(link, "job", job)
+        attach_links(job, job.links)
     return found
+
+
+def attach_links(job: Job, links: Iterable[Link]) -> None:
+    """A link does not name its job by the primary key, so each would ask for it again."""
+    for link in links:
+        set_committed_value(link, "job", job)
+
+
+def link_of(session: Session, job: Job, link_id: int) -> Link:
+    attach_links(job, [link := session.get_one(Link, link_id)])
+    return link
 
 
 def count_active(session: Session) -> int:

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, aliased, undefer
 
 from tunefleet.kernel import Argument, Library, Outcome, Tolerance
 from tunefleet_db import blobs
-from tunefleet_db.columns import IsAmong
+from tunefleet_db.columns import ONE, IsAmong, unindexed
 from tunefleet_db.models import TIMEOUTS, Finalist, Link, Trial
 
 _STANDINGS_SO_FAR = 4
@@ -41,10 +41,12 @@ _Other = aliased(Trial)
 _BEST_RATIO = (
     select(_Other.anchor_ratio)
     .where(
-        _Other.task_id == Trial.task_id, _Other.outcome == "ok", _Other.anchor_ratio.is_not(None)
+        _Other.task_id == Trial.task_id,
+        unindexed(_Other.outcome) == "ok",
+        _Other.anchor_ratio.is_not(None),
     )
     .order_by(_Other.anchor_ratio)
-    .limit(1)
+    .limit(ONE)
 )
 _BEST_TIMES = _ANCHORED.add_columns(Trial.latency_s * _BEST_RATIO.scalar_subquery())
 

@@ -54,7 +54,7 @@ def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Or
                 by_job[batch.link.job_id] += 1
                 by_class[batch.link.task.class_name] += 1
         rooms = {
-            job: _depth(snapshot, job.links[0]) - by_class[job.links[0].task.class_name]
+            job: _room(snapshot, job.links[0], by_class[job.links[0].task.class_name])
             for job in snapshot.jobs
             if job.id not in hopeless and job.stop_reason is None and not job.checking
         }
@@ -69,11 +69,18 @@ def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Or
             yield order
 
 
-def _depth(snapshot: Snapshot, link: Link) -> int:
-    """A batch for each builder and device. More would only be chosen on staler knowledge."""
+def _room(snapshot: Snapshot, link: Link, in_flight: int) -> int:
+    """For more batches of the class. Any beyond would only be chosen on staler knowledge.
+
+    Each builder and device should have one. Many devices get a stock besides, which is refilled
+    only when it has run out, so that one search makes several batches.
+    """
     if not snapshot.can_run(link):
         return 0
-    return snapshot.slots[queue_of(link, "build")] + snapshot.slots[queue_of(link, "measure")]
+    builders, devices = (snapshot.slots[queue_of(link, stage)] for stage in ("build", "measure"))
+    if in_flight >= builders + devices:
+        return 0
+    return builders + devices + min(devices - 1, _MOST_BATCHES - 1) - in_flight
 
 
 def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> Order | None:
@@ -98,7 +105,7 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> 
         size = min(max(_SMALLEST_LATER_BATCH, link.trials_reserved // 4), _LARGEST_BATCH)
         # No search more than doubles a task's trials, or takes others' share of a small budget.
         affordable = min(link.trials_reserved, remaining // len(links)) // size
-        count = min(size * max(1, min(room // 2, affordable, _MOST_BATCHES)), remaining)
+        count = min(size * max(1, min(room, affordable, _MOST_BATCHES)), remaining)
     count, size = link.affordable(count), min(size, job.batch_size or size)
     return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
 

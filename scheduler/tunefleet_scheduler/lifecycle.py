@@ -44,6 +44,7 @@ def advance(session: Session, job_id: str, quiet: Collection[int] = ()) -> None:
         if not in_flight:
             _end_check(session, job)
         return
+    jobs.attach_links(job, job.links)
     for link in job.links:
         if link.id not in quiet or link.error is not None:
             _check_health(session, link, [b for b in in_flight if b.link_id == link.id])

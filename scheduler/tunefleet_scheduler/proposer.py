@@ -78,7 +78,7 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
     proposed = [_trial(proposal) for proposal in found.proposals[: order.count]]
     with database.write() as session:
         job = jobs.find(session, order.job_id, lock=True)
-        link = session.get_one(Link, order.link_id)
+        link = jobs.link_of(session, job, order.link_id)
         if found.search_s is not None:
             tallies.add_stage(session, "search", order.class_name, found.search_s)
             tallies.add_to_job(session, job.id, "search", found.search_s)

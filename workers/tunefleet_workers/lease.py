@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from sqlalchemy.orm import Session
@@ -75,13 +76,13 @@ class Leaser:
         self._stage: Stage = stage
         self._lease_s = lease_s
         self._children = children
+        self._renewer = ThreadPoolExecutor(1)
 
     def run(self, message: BatchMessage, work: Callable[[Lease], str]) -> str:
         if (claim := self._claim(message)) is None:
             return "nothing to do: the message was late or a duplicate"
         lease, finished = Lease(self._database, claim, self._lease_s), threading.Event()
-        renewer = threading.Thread(target=lease.renew_until, args=(finished, self._children))
-        renewer.start()
+        renewals = self._renewer.submit(lease.renew_until, finished, self._children)
         try:
             return work(lease)
         except (Aborted, batches.LeaseLost):
@@ -95,7 +96,8 @@ class Leaser:
             return f"given back: {cause}"
         finally:
             finished.set()
-            renewer.join()
+            if failure := renewals.exception():
+                log.error("the lease was not renewed: %s", describe_error(failure))
             for child in self._children:
                 child.resume()
 
@@ -103,13 +105,17 @@ class Leaser:
         """Waits while the database is down, or the cluster has another TVM."""
         for _ in self._standby.every(_RENEWAL_S):
             with suppress(DatabaseDown), self._database.write(notify=False) as session:
-                if not fleet.version_fault(self._tvm_version, cluster.tvm_version(session)):
-                    return batches.claim(
-                        session,
-                        message.job,
-                        message.batch,
-                        self._stage,
-                        self._worker_id,
-                        self._lease_s,
-                    )
+                claim = batches.claim(
+                    session,
+                    message.job,
+                    message.batch,
+                    self._stage,
+                    self._worker_id,
+                    self._lease_s,
+                    self._tvm_version,
+                )
+                if claim or not fleet.version_fault(
+                    self._tvm_version, cluster.tvm_version(session)
+                ):
+                    return claim
         return None

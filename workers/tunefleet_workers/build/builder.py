@@ -1,7 +1,7 @@
 """Builds one batch at a time, spreading its traces over supervised children."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -41,7 +41,7 @@ class Builder:
         self._idle: SimpleQueue[Child] = SimpleQueue()
         for child in children:
             self._idle.put(child)
-        self._child_count = child_count
+        self._threads = ThreadPoolExecutor(child_count)
         self._terms = lru_cache(_REMEMBERED_TASKS)(self._read_terms)
         self._database = Database(settings.database, unattended=True)
         self._plugins = job_plugins.reader(self._database)
@@ -82,18 +82,22 @@ class Builder:
 
     def _build_batch(self, lease: Lease, message: BuildMessage) -> str:
         request, limit_s = self._prepare(message)
-        with ThreadPoolExecutor(self._child_count) as threads:
-            pending = [
-                threads.submit(self._build_trial, trial_id, replace(request, trace=trace), limit_s)
-                for trial_id, trace in message.traces.items()
-            ]
-            reference = None
+        pending = [
+            self._threads.submit(
+                self._build_trial, trial_id, replace(request, trace=trace), limit_s
+            )
+            for trial_id, trace in message.traces.items()
+        ]
+        reference = None
+        try:
             if message.kind == "reference":
                 # Some functions cannot be widened. The function as submitted then stands in.
                 with suppress(Fault):
                     source = self._reference_request(message.task, request)
                     reference = self._run(steps.BUILD_REFERENCE, source, limit_s)[0].content
-            builds = [future.result() for future in pending]
+        finally:
+            wait(pending)
+        builds = [future.result() for future in pending]
         lease.write(lambda session, batch: results.record_builds(session, batch, builds, reference))
         for built in builds:
             if built.outcome is not None:
