@@ -65,7 +65,8 @@ class Sleeper(Child):
         self._has_anchor = isinstance(request, messages.Setup) and request.anchor is not None
 
     def run(self, step: Step[Request, Result], request: Request, limit_s: float) -> Result:
-        time.sleep(self.last_step_s)
+        if self.last_step_s:
+            time.sleep(self.last_step_s)
         return cast(Result, self._made_up(request))
 
     def _made_up(self, request: object) -> object:

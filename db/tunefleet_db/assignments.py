@@ -1,15 +1,15 @@
 """What a measure worker reads before it can start on a batch."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session, aliased
 
 from tunefleet.kernel import Library, Tolerance
 from tunefleet.queues import BatchKind
-from tunefleet_db import batches, playoffs, trials
+from tunefleet_db import batches, blobs, playoffs, trials
 from tunefleet_db.columns import ONE
-from tunefleet_db.models import Batch, Job, Link, Task, Trial
+from tunefleet_db.models import Batch, Blob, Job, Link, Task, Trial
 
 _Anchor = aliased(Trial)
 _RTOL = func.coalesce(Job.rtol, Task.default_rtol, 0.0)
@@ -21,7 +21,7 @@ _BEST_RATIO = (
 )
 _TERMS = (
     select(Job.run_timeout_s, _RTOL, Job.atol, func.coalesce(_BEST_RATIO.scalar_subquery(), 1.0))
-    .add_columns(Batch.binary_blob, Task.reference_blob, _Anchor.binary_blob)
+    .add_columns(Batch.binary_blob, Task.reference_blob, _Anchor.binary_blob, _Anchor.packed)
     .select_from(Batch)
     .join(Link)
     .join(Job)
@@ -29,10 +29,9 @@ _TERMS = (
     .outerjoin(_Anchor, (_Anchor.task_id == Task.id) & _Anchor.is_anchor)
     .where(Batch.id == bindparam("batch"))
 )
-_BINARIES = batches.UNFINISHED.with_only_columns(Trial.id, Trial.binary_blob, Trial.packed)
-_ANCHORS_BINARY = select(Trial.id, Trial.binary_blob, Trial.packed).where(
-    Trial.task_id == bindparam("task"), Trial.is_anchor
-)
+_BINARIES = batches.UNFINISHED.with_only_columns(
+    Trial.id, Trial.packed, Blob.key, Blob.content, Blob.size
+).join(Blob, Blob.key == Trial.binary_blob)
 
 
 class Terms(NamedTuple):
@@ -43,6 +42,7 @@ class Terms(NamedTuple):
     widened_blob: str | None
     reference_blob: str | None
     anchor_blob: str | None
+    anchor_packed: list[dict[str, Any]] | None
 
     @property
     def tolerance(self) -> Tolerance:
@@ -59,13 +59,11 @@ def libraries_in(session: Session, batch_id: int, kind: BatchKind) -> dict[int, 
     """By trial, for those that the batch has yet to finish."""
     if kind != "race":
         rows = session.connection().execute(_BINARIES, {"batch": batch_id}).all()
-        return trials.libraries_of(session, rows)
+        return {
+            trial_id: trials.as_library(blobs.completed(session, key, first, size), packed)
+            for trial_id, packed, key, first, size in rows
+        }
     race = session.get_one(Batch, batch_id)
     if race.among_rivals:
         return trials.libraries_of(session, list(playoffs.entrants(session, race).values()))
     return trials.libraries_of(session, batches.members(session, race))
-
-
-def anchors_library(session: Session, task_id: int) -> Library | None:
-    rows = session.connection().execute(_ANCHORS_BINARY, {"task": task_id}).all()
-    return next(iter(trials.libraries_of(session, rows).values()), None)

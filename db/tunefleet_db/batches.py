@@ -6,7 +6,7 @@ Rows are locked in the order job, batch, link or task, trial.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Text, and_, bindparam, delete, select, update
 from sqlalchemy.orm import Session, joinedload
@@ -163,14 +163,15 @@ def progress_of(session: Session, batch: Batch) -> dict[int, Progress]:
 
 def unbuilt_traces(session: Session, wanted: Sequence[Batch]) -> dict[int, dict[int, TraceJson]]:
     """By batch, and then by trial, in order."""
-    connection, found = session.connection(), []
+    connection = session.connection()
+    found: list[Sequence[Any]] = []
     if ids := [batch.id for batch in wanted if batch.kind != "race"]:
-        found += connection.execute(_UNBUILT_IN_BATCHES, {"batches": ids}).tuples().all()
+        found += connection.execute(_UNBUILT_IN_BATCHES, {"batches": ids}).all()
     for race in (batch for batch in wanted if batch.kind == "race"):
         finalists = connection.execute(_UNBUILT_FINALISTS, {"link": race.link_id})
         found += [(race.id, trial_id, trace) for _, trial_id, trace in finalists]
     traces: dict[int, dict[int, TraceJson]] = {batch.id: {} for batch in wanted}
-    for batch_id, trial_id, trace in sorted(found):
+    for batch_id, trial_id, trace in sorted(found, key=lambda row: row[1]):
         traces[batch_id][trial_id] = trace
     return traces
 
@@ -194,7 +195,7 @@ def claim(
     named = {"of_job": job_id, "batch": batch_id, "in_stage": stage}
     terms = {"worker_id": worker_id, "lease_s": lease_s, "own_tvm": tvm_version}
     claimed = session.connection().execute(_CLAIM, named | terms).first()
-    return None if claimed is None else Claim(batch_id, *claimed)
+    return None if claimed is None else Claim(batch_id, claimed.attempt, claimed.claimed_at)
 
 
 def hold(session: Session, held: Claim) -> Batch:

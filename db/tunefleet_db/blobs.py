@@ -72,13 +72,16 @@ def get(session: Session, key: str) -> bytes:
 
 
 def get_all(session: Session, keys: Collection[str]) -> dict[str, bytes]:
-    found = {}
-    for key, first, size in session.connection().execute(_FIRST_PARTS, {"keys": keys}).all():
-        found[key] = first
-        if len(first) < size:
-            rest = select(BlobPart.content).filter_by(key=key).order_by(BlobPart.number)
-            found[key] = b"".join([first, *session.scalars(rest)])
-    return found
+    rows = session.connection().execute(_FIRST_PARTS, {"keys": keys}).all()
+    return {key: completed(session, key, first, size) for key, first, size in rows}
+
+
+def completed(session: Session, key: str, first: bytes, size: int) -> bytes:
+    """A blob's content, given what its own row holds."""
+    if len(first) >= size:
+        return first
+    rest = select(BlobPart.content).filter_by(key=key).order_by(BlobPart.number)
+    return b"".join([first, *session.scalars(rest)])
 
 
 def get_upload(session: Session, key: str) -> bytes | None:

@@ -93,10 +93,11 @@ class Database:
             Session(self._writer, expire_on_commit=False) as session,
             session.begin(),
         ):
+            if notify and not self.is_sqlite:
+                # It is sent at the commit. Asked for first, it keeps no lock waiting.
+                session.connection().execute(_NOTIFY)
             yield session
             tallies.store(session)
-            if notify and not self.is_sqlite:
-                session.connection().execute(_NOTIFY)
 
     def close(self) -> None:
         self.engine.dispose()

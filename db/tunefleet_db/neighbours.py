@@ -2,15 +2,31 @@
 
 import math
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session, contains_eager, undefer
+from sqlalchemy import bindparam, func, select
+from sqlalchemy.orm import Session, contains_eager
 
 from tunefleet.kernel import Signature
+from tunefleet_db.columns import unindexed
 from tunefleet_db.models import Finalist, Task, Trial, Workload
+from tunefleet_db.trials import LESSONS, Lesson, as_lessons
 
 _NEIGHBOURS = 3
 _LESSONS_EACH = 128
 _CANDIDATES = 200
+
+_RANKED = LESSONS.where(Trial.anchor_ratio.is_not(None))
+_RACED = select(func.max(Finalist.link_id)).join(Trial).where(Trial.task_id == bindparam("task"))
+_FINALISTS = (
+    _RANKED.join(Finalist)
+    .where(
+        Finalist.link_id == _RACED.correlate(None).scalar_subquery(),
+        Finalist.latency_s.is_not(None),
+    )
+    .order_by(Finalist.latency_s)
+)
+_FASTEST = _RANKED.order_by(Trial.anchor_ratio).limit(_LESSONS_EACH // 2)
+_EARLIEST = _RANKED.order_by(unindexed(Trial.id)).limit(_LESSONS_EACH // 2)
+"""They are the most varied, and show what is slow."""
 
 
 def nearest_tasks(session: Session, task: Task) -> list[Task]:
@@ -30,24 +46,13 @@ def nearest_tasks(session: Session, task: Task) -> list[Task]:
     return sorted(family, key=lambda other: _distance(ours, other.workload.signature))[:_NEIGHBOURS]
 
 
-def lessons(session: Session, task: Task) -> list[Trial]:
+def lessons(session: Session, task: Task) -> list[Lesson]:
     """Its latest race's finalists in their order, then its other searched trials, fastest first."""
-    searched = (
-        select(Trial)
-        .where(Trial.task_id == task.id, Trial.space.is_not(None), Trial.anchor_ratio.is_not(None))
-        .options(undefer(Trial.decisions), undefer(Trial.features))
-    )
-    raced = select(func.max(Finalist.link_id)).join(Trial).where(Trial.task_id == task.id)
-    finalists = searched.join(Finalist).where(
-        Finalist.link_id == session.scalar(raced), Finalist.latency_s.is_not(None)
-    )
-    found = [
-        *session.scalars(finalists.order_by(Finalist.latency_s)),
-        *session.scalars(searched.order_by(Trial.anchor_ratio).limit(_LESSONS_EACH // 2)),
-        # The earliest trials are the most varied, and show what is slow.
-        *session.scalars(searched.order_by(Trial.id).limit(_LESSONS_EACH // 2)),
-    ]
-    return list(dict.fromkeys(found))
+    found: dict[int, Lesson] = {}
+    for query in (_FINALISTS, _FASTEST, _EARLIEST):
+        for lesson in as_lessons(session.connection().execute(query, {"task": task.id})):
+            found.setdefault(lesson.id, lesson)
+    return list(found.values())
 
 
 def _distance(ours: Signature, theirs: Signature) -> float:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from operator import attrgetter
 
 from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
@@ -91,8 +90,20 @@ def record_trials(
     session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
 ) -> None:
     """Store some of a batch's results. The first verified ones of a task choose its anchor."""
-    if not _finish_trials(session, batch, device_id, results):
+    task_id = batch.link.task_id
+    endings, waiting = _endings(session, batch, device_id, results)
+    _relate_to_anchor(session, task_id, endings)
+    overtaken = _keep_leaders_binaries(session, task_id, endings)
+    unused = _store(session, endings, waiting)
+    for ending in endings:
+        batches.count_outcome(session, batch, ending.outcome)
+    if len(endings) == len(waiting):
         batches.finish(session, batch)
+    # Two batches with one binary would each leave it for the other, unless they take turns.
+    _lock_task(session, task_id)
+    if overtaken:
+        session.connection().execute(_DROP_BINARIES, {"trials": overtaken})
+    blobs.release(session, [*unused, *overtaken.values()])
 
 
 def record_reference(
@@ -107,14 +118,14 @@ def record_reference(
     session.refresh(task, with_for_update={"key_share": True})
     if task.reference_blob is None:
         task.reference_blob, task.default_rtol = blobs.put(session, reference), default_rtol
-    _finish_trials(session, batch, device_id, [default])
+    _finish_default(session, batch, device_id, default)
     batches.finish(session, batch)
 
 
 def record_no_reference(
     session: Session, batch: Batch, device_id: int, default: Measured, error: str
 ) -> None:
-    _finish_trials(session, batch, device_id, [default])
+    _finish_default(session, batch, device_id, default)
     batch.link.error = error
     batches.finish(session, batch)
 
@@ -139,10 +150,19 @@ def _place_finalists(
             finalist.error = placing.measured.error
 
 
-def _finish_trials(
+def _lock_task(session: Session, task_id: int) -> None:
+    session.flush()
+    session.connection().execute(_LOCK_TASK, {"task": task_id})
+
+
+def _finish_default(session: Session, batch: Batch, device_id: int, default: Measured) -> None:
+    blobs.release(session, _store(session, *_endings(session, batch, device_id, [default])))
+
+
+def _endings(
     session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
-) -> int:
-    """Returns how many of the batch's trials are left."""
+) -> tuple[list[_Ending], dict[int, batches.Progress]]:
+    """Stores the measurements. Also returns the trials that were unfinished before."""
     waiting = batches.progress_of(session, batch)
     # Missing if this write is being repeated after a commit whose answer was lost.
     results = [result for result in results if result.trial_id in waiting]
@@ -162,25 +182,22 @@ def _finish_trials(
         for result in results
     ]
     _add_measurements(session, batch, device_id, results)
-    dropped: list[str | None] = []
-    if batch.kind == "trials":
-        task_id = batch.link.task_id
-        # One batch of a task at a time, or two could choose an anchor, or leave a shared binary.
-        session.connection().execute(_LOCK_TASK, {"task": task_id})
-        _relate_to_anchor(session, task_id, endings)
-        dropped += _drop_slow_binaries(session, task_id, endings)
-        for ending in endings:
-            batches.count_outcome(session, batch, ending.outcome)
+    return endings, waiting
+
+
+def _store(
+    session: Session, endings: Sequence[_Ending], before: dict[int, batches.Progress]
+) -> list[str | None]:
+    """Returns the blobs that these trials have let go."""
     bulk.update_rows(session, Trial, [vars(ending) for ending in endings])
-    dropped += [waiting[ending.id].binary_blob for ending in endings if not ending.binary_blob]
-    blobs.release(session, dropped)
-    return len(waiting) - len(endings)
+    return [before[ending.id].binary_blob for ending in endings if not ending.binary_blob]
 
 
 def _relate_to_anchor(session: Session, task_id: int, endings: Sequence[_Ending]) -> None:
     """For those that were not timed beside one."""
     if not (unpaired := [each for each in endings if each.latency_s and each.anchor_ratio is None]):
         return
+    _lock_task(session, task_id)
     anchor: Trial | _Ending | None = trials.anchor_of(session, task_id)
     if anchor is None and (verified := [each for each in unpaired if each.outcome == "ok"]):
         anchor = min(verified, key=lambda ending: ending.latency_s or 0)
@@ -207,18 +224,20 @@ def _add_measurements(
     bulk.insert_rows(session, Measurement, rows)
 
 
-def _drop_slow_binaries(session: Session, task_id: int, endings: Sequence[_Ending]) -> list[str]:
-    """Keep the leaders', so that the best so far can be exported at any time.
+def _keep_leaders_binaries(
+    session: Session, task_id: int, endings: Sequence[_Ending]
+) -> dict[int, str]:
+    """So that the best so far can be exported at any time. The slow among these lose theirs.
 
-    Returns the blobs that earlier trials have let go.
+    Returns the earlier trials that have been overtaken, with their blobs.
     """
     earlier = session.connection().execute(_WITH_SPARE_BINARIES, {"task": task_id}).all()
     fresh = [e for e in endings if e.binary_blob and e.anchor_ratio is not None and not e.is_anchor]
-    ranked = sorted([*earlier, *fresh], key=attrgetter("anchor_ratio"))
-    slow = {trial.id for trial in ranked[_BINARIES_KEPT:]}
+    ranked = sorted(
+        [*((ratio, n) for n, ratio, _ in earlier), *((e.anchor_ratio, e.id) for e in fresh)]
+    )
+    slow = {trial_id for _, trial_id in ranked[_BINARIES_KEPT:]}
     for ending in fresh:
         if ending.id in slow:
             ending.binary_blob = None
-    if overtaken := {trial.id: trial.binary_blob for trial in earlier if trial.id in slow}:
-        session.connection().execute(_DROP_BINARIES, {"trials": overtaken})
-    return list(overtaken.values())
+    return {trial.id: trial.binary_blob for trial in earlier if trial.id in slow}

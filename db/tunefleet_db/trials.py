@@ -3,9 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Row, and_, bindparam, exists, func, or_, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Result,
+    and_,
+    bindparam,
+    exists,
+    func,
+    or_,
+    select,
+    update,
+)
 from sqlalchemy.orm import Session, aliased, undefer
 
 from tunefleet.kernel import Argument, Library, Outcome, Tolerance
@@ -51,6 +61,39 @@ _BEST_RATIO = (
 _BEST_TIMES = _ANCHORED.add_columns(Trial.latency_s * _BEST_RATIO.scalar_subquery())
 
 
+class Lesson(NamedTuple):
+    """What a search reads of a trial. A whole row takes several times as long to load."""
+
+    id: int
+    space: str
+    decisions: dict[str, int]
+    features: dict[str, float]
+    outcome: Outcome | None
+    relative_error: float | None
+    absolute_error: float | None
+    anchor_ratio: float | None
+
+
+LESSONS = select(*(getattr(Trial, name) for name in Lesson._fields)).where(
+    Trial.task_id == bindparam("task"), Trial.space.is_not(None)
+)
+_COUNTS_FOR_THE_JOB = and_(
+    # Another job's timeout does not, since this job's limits may be longer.
+    or_(Trial.outcome.is_(None), Trial.outcome.not_in(TIMEOUTS), Trial.job_id == bindparam("job")),
+    ~Trial.withdrawn,
+)
+_KNOWN_TRACES = select(Trial.trace_hash).where(
+    Trial.task_id == bindparam("task"), _COUNTS_FOR_THE_JOB
+)
+_HISTORY = LESSONS.where(_COUNTS_FOR_THE_JOB)
+_LATEST = _HISTORY.order_by(unindexed(Trial.id).desc()).limit(_HISTORY_LATEST)
+_FASTEST_EARLIER = (
+    _HISTORY.where(unindexed(Trial.id) < bindparam("cut"), Trial.anchor_ratio.is_not(None))
+    .order_by(Trial.anchor_ratio)
+    .limit(_HISTORY_FASTEST)
+)
+
+
 @dataclass(frozen=True)
 class Standing:
     """A verified trial with a binary, and the time to report for it."""
@@ -64,16 +107,14 @@ def library_of(session: Session, trial: Trial | None) -> Library | None:
     return None if trial is None else libraries_of(session, [trial]).get(trial.id)
 
 
-def libraries_of(
-    session: Session, trials: Sequence[Trial | Row[*tuple[Any, ...]]]
-) -> dict[int, Library]:
+def libraries_of(session: Session, trials: Sequence[Trial]) -> dict[int, Library]:
     """By trial, for those that have one."""
     contents = blobs.get_all(session, [t.binary_blob for t in trials if t.binary_blob])
-    return {
-        t.id: Library(contents[t.binary_blob], tuple(map(Argument.model_validate, t.packed)))
-        for t in trials
-        if t.binary_blob
-    }
+    return {t.id: as_library(contents[t.binary_blob], t.packed) for t in trials if t.binary_blob}
+
+
+def as_library(content: bytes, packed: list[dict[str, Any]] | None) -> Library:
+    return Library(content, tuple(map(Argument.model_validate, packed or ())))
 
 
 def drop_binaries(session: Session, which: ColumnElement[bool]) -> list[str | None]:
@@ -201,28 +242,21 @@ def finished_by_job(session: Session, job_id: str, after: int, limit: int) -> Se
 
 def known_traces(session: Session, link: Link) -> frozenset[str]:
     """Hashes of the traces that this job must not propose."""
-    query = select(Trial.trace_hash).where(Trial.task_id == link.task_id, _counts_for(link))
-    return frozenset(session.scalars(query))
+    own = {"task": link.task_id, "job": link.job_id}
+    return frozenset(session.connection().scalars(_KNOWN_TRACES, own).all())
 
 
-def history(session: Session, link: Link) -> list[Trial]:
+def history(session: Session, link: Link) -> list[Lesson]:
     """The searched trials to learn from: all of a short run, the latest and best of a long one."""
-    query = (
-        select(Trial)
-        .where(Trial.task_id == link.task_id, Trial.space.is_not(None), _counts_for(link))
-        .options(undefer(Trial.decisions), undefer(Trial.features))
-    )
-    found = list(session.scalars(query.order_by(Trial.id.desc()).limit(_HISTORY_LATEST)))
+    connection, own = session.connection(), {"task": link.task_id, "job": link.job_id}
+    found = as_lessons(connection.execute(_LATEST, own))
     if len(found) == _HISTORY_LATEST:
-        earlier = query.where(Trial.id < found[-1].id, Trial.anchor_ratio.is_not(None))
-        found += session.scalars(earlier.order_by(Trial.anchor_ratio).limit(_HISTORY_FASTEST))
+        found += as_lessons(connection.execute(_FASTEST_EARLIER, own | {"cut": found[-1].id}))
     return found[::-1]
 
 
-def _counts_for(link: Link) -> ColumnElement[bool]:
-    """Another job's timeout does not, since this job's limits may be longer."""
-    settled = or_(Trial.outcome.not_in(TIMEOUTS), Trial.job_id == link.job_id)
-    return and_(or_(Trial.outcome.is_(None), settled), ~Trial.withdrawn)
+def as_lessons(rows: Result[*tuple[Any, ...]]) -> list[Lesson]:
+    return list(map(Lesson._make, rows.all()))
 
 
 def _terms_of(link: Link) -> dict[str, float]:

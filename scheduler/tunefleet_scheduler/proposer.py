@@ -13,7 +13,8 @@ from tunefleet.errors import PluginFailed
 from tunefleet.kernel import Tolerance, TraceJson, content_key
 from tunefleet_db import batches, job_plugins, jobs, neighbours, tallies, tasks, trials
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Link, Origin, Task, Trial
+from tunefleet_db.models import Link, Origin, Task
+from tunefleet_db.trials import Lesson
 from tunefleet_scheduler import model_phases
 from tunefleet_scheduler.allocation import Order
 from tunefleet_scheduler.search.messages import (
@@ -138,23 +139,24 @@ def search_request(session: Session, link: Link, count: int) -> SearchRequest:
 
 
 def _observe(
-    session: Session, task: Task, finished: Sequence[Trial], tolerance: Tolerance
+    session: Session, task: Task, finished: Sequence[Lesson], tolerance: Tolerance
 ) -> list[Observation]:
     anchor = trials.anchor_of(session, task.id)
     scale = (anchor and anchor.latency_s) or 0
 
-    def latency_of(trial: Trial) -> float | None:
-        # The task's tolerance goes with its reference, which may have been freed.
-        is_right = (
-            tolerance.accepts(*trial.errors) if task.reference_blob else trial.outcome == "ok"
-        )
+    # The task's tolerance goes with its reference, which may have been freed.
+    has_tolerance = task.reference_blob is not None
+
+    def latency_of(trial: Lesson) -> float | None:
+        errors = trial.relative_error, trial.absolute_error
+        is_right = tolerance.accepts(*errors) if has_tolerance else trial.outcome == "ok"
         return trial.anchor_ratio * scale if is_right and trial.anchor_ratio is not None else None
 
     return [Observation(_point(trial), latency_of(trial)) for trial in finished]
 
 
-def _point(trial: Trial) -> Point:
-    return Point(trial.space or "", trial.decisions, trial.features)
+def _point(trial: Lesson) -> Point:
+    return Point(trial.space, trial.decisions, trial.features)
 
 
 def _search(child: Child, request: SearchRequest) -> list[Proposal]:

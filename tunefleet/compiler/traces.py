@@ -17,6 +17,7 @@ from tunefleet.kernel import TraceJson
 
 _INTRINSICS_PACKAGE = "tvm.s_tir.tensor_intrin"
 _CPU_INTRINSICS = ("x86", "arm_cpu")
+_ARRAY_ITEM = tvm.get_global_func("ffi.ArrayGetItem")
 
 
 def encode(trace: s_tir.Trace) -> TraceJson:
@@ -96,7 +97,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, str):
         return str(value)
     if type(value) is tvm_ffi.Array:
-        return [_plain(item) for item in value]
+        # Iterating asks for the length and checks the index again at each item.
+        return [_plain(_ARRAY_ITEM(value, index)) for index in range(len(value))]
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, tirx.IntImm):

@@ -1,7 +1,9 @@
 """What a function's blocks read and write, in plain numbers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import tvm
@@ -33,29 +35,40 @@ class Access:
     """Axes that appear only as `axis // step`, as the channels of a grouped convolution do."""
     axes: frozenset[int]
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         """Whether every index is one axis, unlike a convolution's window."""
         return None not in self.plain
 
     def stride(self, axis: int) -> int | None:
         """Elements between neighbours along an axis; None if the distance varies."""
-        total = 0
+        return self._strides.get(axis, 0)
+
+    @cached_property
+    def _strides(self) -> dict[int, int | None]:
+        found: dict[int, int | None] = {}
         for dimension, terms in enumerate(self.terms):
-            if terms.get(axis) == 0:
-                return None
-            total += terms.get(axis, 0) * math.prod(self.shape[dimension + 1 :])
-        return total
+            pitch = math.prod(self.shape[dimension + 1 :])
+            for axis, coefficient in terms.items():
+                known = found.get(axis, 0)
+                found[axis] = (
+                    known + coefficient * pitch if coefficient and known is not None else None
+                )
+        return found
 
     def footprint(self, tile: list[int]) -> int:
         """Elements touched while each axis runs over `tile[axis]` values."""
-        total = 1
+        return math.prod(self.spans(tile))
+
+    def spans(self, tile: Sequence[int]) -> list[int]:
+        """The footprint along each dimension."""
+        spans = []
         for size, terms in zip(self.shape, self.terms, strict=True):
             span = 1
             for axis, coefficient in terms.items():
                 span += (abs(coefficient) or 1) * ((tile[axis] - 1) // self.steps.get(axis, 1))
-            total *= min(span, size) if len(terms) > 1 else span
-        return total
+            spans.append(min(span, size) if len(terms) > 1 else span)
+        return spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +89,7 @@ class Block:
     in_place: bool
     """Whether an elementwise block updates the element that it reads, as in `C += A`."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.extents)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Literal, get_args
 
-import tvm_ffi
+import numpy as np
 
 from tunefleet.compiler import traces
 from tunefleet.compiler.ir import load_module
@@ -28,6 +28,7 @@ from tunefleet_scheduler.search.gpu.space import GpuSpace
 from tunefleet_scheduler.search.messages import LocateRequest, Point, Proposal, SearchRequest
 from tunefleet_scheduler.search.plugin_space import plugin_space
 from tunefleet_scheduler.search.stock_space import StockSpace
+from tunefleet_scheduler.search.tracing import Tracer
 
 _SAMPLES = 300
 _GENERATIONS = 3
@@ -143,16 +144,12 @@ class _Search:
         self._evolve([*leaders, *refitted])
 
         proposals: list[Proposal] = []
+        tracer = Tracer(self._space, self._module, count)
         for candidate in itertools.islice(
             self._picks(refitted, nearby), count * _REFUSALS_PER_PROPOSAL
         ):
-            try:
-                schedule = self._space.schedule(candidate)
-            except Exception:
-                continue
-            trace = traces.encode(schedule.trace)
-            is_default = tvm_ffi.structural_equal(schedule.mod, self._module)
-            if not is_default and (key := content_key(trace)) not in known:
+            trace = tracer.trace_of(candidate)
+            if trace is not None and (key := content_key(trace)) not in known:
                 known.add(key)
                 point = _point(self._space, candidate)
                 predicted_s = math.exp(self._scores[candidate.key]) if self._model.trained else None
@@ -213,15 +210,21 @@ class _Search:
     def _varied(self, shortlist: list[Candidate]) -> Iterator[Candidate]:
         """The best first, but each pick counts against those like it: they would teach little."""
         penalty = 0.1 if self._model.trained else 0.4
-        scores = [self._scores[candidate.key] for candidate in shortlist]
-        likeness = [0.0] * len(shortlist)
+        scores = np.array([self._scores[candidate.key] for candidate in shortlist])
+        names = list({name for candidate in shortlist for name in candidate.decisions})
+        table = np.array([_in_order(candidate.decisions, names) for candidate in shortlist])
+        likeness = np.zeros(len(shortlist))
         picked = [point.decisions for point in self._pending]
-        remaining = set(range(len(shortlist)))
-        while remaining:
-            for decisions, index in itertools.product(picked, remaining):
-                shared = len(shortlist[index].decisions.items() & decisions.items())
-                likeness[index] = max(likeness[index], shared / max(1, len(decisions)))
-            best = min(remaining, key=lambda index: scores[index] + penalty * likeness[index])
-            remaining.remove(best)
+        for _ in shortlist:
+            for decisions in picked:
+                shared = (table == _in_order(decisions, names)).sum(axis=1)
+                likeness = np.maximum(likeness, shared / max(1, len(decisions)))
+            best = int(np.argmin(scores + penalty * likeness))
+            scores[best] = math.inf
             picked = [shortlist[best].decisions]
             yield shortlist[best]
+
+
+def _in_order(decisions: Decisions, names: list[str]) -> list[float]:
+    """One that was not made equals no other."""
+    return [decisions.get(name, math.nan) for name in names]

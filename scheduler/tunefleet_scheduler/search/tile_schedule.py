@@ -6,6 +6,7 @@ when it is small; `local` always costs a call to the allocator.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from tvm import s_tir
@@ -228,12 +229,9 @@ class _Scheduler:
     def _shape_store(self, store: Any) -> None:
         schedule, output, vector_axis = self.schedule, self.work.output, self.tiling.vector_axis
         if output.plain[-1] != vector_axis:
-            moved = output.plain.index(vector_axis)
+            layout = _with_last(output.plain.index(vector_axis))
             schedule.transform_layout(
-                self.handle,
-                ("write", 0),
-                lambda *index: [*index[:moved], *index[moved + 1 :], index[moved]],
-                assume_injective_transform=True,
+                self.handle, ("write", 0), layout, assume_injective_transform=True
             )
         rank = len(schedule.get(store).iter_vars)
         *rows, last = schedule.get_loops(store)[-rank:]
@@ -260,9 +258,8 @@ class _Scheduler:
             sizes = {read.plain.index(vector_axis): self.width}
             if self.tiling.dot > 1:
                 sizes[read.plain.index(self.block.reduced[-1])] = self.tiling.dot
-            schedule.transform_layout(
-                handle, ("write", 0), _in_strips(sizes), assume_injective_transform=True
-            )
+            layout = _in_strips(*sizes.items())
+            schedule.transform_layout(handle, ("write", 0), layout, assume_injective_transform=True)
             for dimension, size in sizes.items():
                 loops[dimension], inner = schedule.split(loops[dimension], [None, size])
                 loops.append(inner)
@@ -280,9 +277,16 @@ class _Scheduler:
             rewrite.vectorize(schedule, last, 4 * self.work.lanes)
 
 
-def _in_strips(sizes: dict[int, int]) -> Callable[..., list[Any]]:
+# Equal layouts are one function, by which a draft remembers their index maps.
+@cache
+def _with_last(moved: int) -> Callable[..., list[Any]]:
+    return lambda *index: [*index[:moved], *index[moved + 1 :], index[moved]]
+
+
+@cache
+def _in_strips(*cuts: tuple[int, int]) -> Callable[..., list[Any]]:
     """Cut these dimensions into pieces of these sizes, which go last. The first counts strips."""
-    strips = next(iter(sizes))
+    sizes, strips = dict(cuts), cuts[0][0]
 
     def layout(*index: Any) -> list[Any]:
         outer = [i // sizes[n] if n in sizes else i for n, i in enumerate(index)]

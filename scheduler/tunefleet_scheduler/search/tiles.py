@@ -10,6 +10,7 @@ The register tile is a few rows by a few vectors, and stays in registers for the
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache, partial
 from typing import Any
 
 from tunefleet.kernel import Hardware
@@ -56,6 +57,9 @@ class Contraction:
             axis: has_byte_dot(block, self.hardware, axis) and self.can_pack(block.reads[1], axis)
             for axis in self.vector_axes
         }
+        # A search asks for these a thousand times.
+        self.widths = cache(partial(_widths, self))
+        self.row_counts = cache(partial(_row_counts, self))
 
     def can_pad(self, axis: int, vector_axis: int) -> bool:
         """A window is not copied but read under a condition, which must hold for whole vectors."""
@@ -211,20 +215,27 @@ def _can_inline(work: Contraction, tiling: Tiling, producer: Block) -> bool:
 def _register_tile(work: Contraction, chooser: Chooser, vector_axis: int) -> list[int]:
     block, registers = work.block, work.hardware.vector_registers
     tile = [1] * len(block.extents)
-    tile[vector_axis] = chooser.choose("width", _widths(work, vector_axis))
+    tile[vector_axis] = chooser.choose("width", work.widths(vector_axis))
     vectors = ceil_div(tile[vector_axis], work.lanes)
     room = max(1, (registers - vectors - 1) // vectors)
     streamed = [read for read in block.reads if work.streams(read, vector_axis)]
     others = [axis for axis in work.long_axes if axis != vector_axis]
     reusing = [axis for axis in others if any(axis not in read.axes for read in streamed)]
     for order, axis in enumerate((reusing or others)[::-1][:2]):
-        extent = block.extents[axis]
-        sizes = set(divisors(extent, room))
-        if order == 0 and work.can_pad(axis, vector_axis):
-            sizes |= {size for size in range(2, room + 1) if _padding_is_small(extent, size)}
-        tile[axis] = chooser.choose(f"rows{axis}", sorted(sizes))
+        counts = work.row_counts(axis, vector_axis, room, order == 0)
+        tile[axis] = chooser.choose(f"rows{axis}", counts)
         room //= tile[axis]
     return tile
+
+
+def _row_counts(
+    work: Contraction, axis: int, vector_axis: int, room: int, may_pad: bool
+) -> list[int]:
+    extent = work.block.extents[axis]
+    sizes = set(divisors(extent, room))
+    if may_pad and work.can_pad(axis, vector_axis):
+        sizes |= {size for size in range(2, room + 1) if _padding_is_small(extent, size)}
+    return sorted(sizes)
 
 
 def _widths(work: Contraction, axis: int) -> list[int]:

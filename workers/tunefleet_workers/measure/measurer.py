@@ -18,7 +18,7 @@ from tunefleet.kernel import Conditions, Signature
 from tunefleet.measurements import Measured
 from tunefleet.queues import BatchMessage
 from tunefleet.settings import Settings
-from tunefleet_db import assignments, batches, blobs, job_models, job_plugins, results
+from tunefleet_db import assignments, batches, blobs, job_models, job_plugins, results, trials
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch, Model, Task
 from tunefleet_workers import faults
@@ -75,8 +75,13 @@ class Measurer:
         return summary
 
     def _work(self, message: BatchMessage, lease: Lease) -> str:
-        work = {"trials": self._trials, "reference": self._reference, "race": self._race}
-        work |= {"export": self._model, "check": self._check}
+        work: dict[str, Callable[[Lease, BatchMessage], str]] = {
+            "trials": self._trials,
+            "reference": self._reference,
+            "race": self._race,
+            "export": self._model,
+            "check": self._check,
+        }
         self._device.use_plugins(self._plugins(message.job))
         try:
             return work[message.kind](lease, message)
@@ -192,18 +197,22 @@ class Measurer:
             }
             if message.kind == "reference":
                 widened = _blob(session, terms.widened_blob)
-                return _Work(requests, widened, self._setup(session, message), False)
+                return _Work(requests, widened, self._setup(session, message, None), False)
             key = message.task, terms.reference_blob, terms.anchor_blob
             if not self._device.has_loaded(key):
-                reference = _blob(session, terms.reference_blob)
-                anchor = assignments.anchors_library(session, message.task)
-                setup = replace(self._setup(session, message), reference=reference, anchor=anchor)
-                self._device.load(setup, key)
+                self._device.load(self._setup(session, message, terms), key)
             return _Work(requests, None, None, terms.anchor_blob is not None)
 
-    def _setup(self, session: Session, message: BatchMessage) -> Setup:
+    def _setup(
+        self, session: Session, message: BatchMessage, terms: assignments.Terms | None
+    ) -> Setup:
+        """With terms, it has the task's reference and anchor too."""
         signature, conditions = self._outline(message.job, message.task)
-        return Setup(signature, conditions, _blob(session, conditions.inputs_blob), None)
+        keys = [conditions.inputs_blob, terms and terms.reference_blob, terms and terms.anchor_blob]
+        contents = blobs.get_all(session, [key for key in keys if key])
+        inputs, reference, binary = (contents[key] if key else None for key in keys)
+        anchor = trials.as_library(binary, terms.anchor_packed) if terms and binary else None
+        return Setup(signature, conditions, inputs, reference, anchor)
 
     def _read_outline(self, _job_id: str, task_id: int) -> tuple[Signature, Conditions]:
         """Remembered by job as well, since SQLite gives a deleted task's id to the next one."""
