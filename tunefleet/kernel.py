@@ -28,7 +28,7 @@ Outcome = Literal["ok", "build_error", "build_timeout", "run_error", "run_timeou
 
 def content_key(value: object) -> str:
     """A stable key for a JSON value, such as a trace."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), check_circular=False)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

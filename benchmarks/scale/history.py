@@ -20,7 +20,7 @@ from tunefleet.child.nursery import Nursery
 from tunefleet.child.protocol import ChildOptions
 from tunefleet.kernel import Library
 from tunefleet.measurements import Measured
-from tunefleet_db import batches, blobs, fleet, jobs, results, tasks
+from tunefleet_db import batches, blobs, fleet, jobs, leases, results, tasks
 from tunefleet_db.models import Worker
 from tunefleet_scheduler import allocation, proposer
 from tunefleet_scheduler.snapshot import Snapshot
@@ -134,7 +134,7 @@ class _Store:
         order = allocation.Order(job_id, link.id, link.task_id, "", _TRIALS_PER_TASK, 16)
         self._store(order, proposer.Found(proposals_for(_TUNED, _TRIALS_PER_TASK)))
         with self._database.write() as session:
-            for batch in batches.open_batches(session):
+            for batch in [leases.lock(session, b.id) for b in batches.open_batches(session)]:
                 members = batches.members(session, batch)
                 built = [results.Built(t.id, 0, Library(t.trace_hash.encode())) for t in members]
                 results.record_builds(session, batch, built)

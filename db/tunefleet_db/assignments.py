@@ -9,7 +9,9 @@ from tunefleet.kernel import Library, Tolerance
 from tunefleet.queues import BatchKind
 from tunefleet_db import batches, blobs, playoffs, trials
 from tunefleet_db.columns import ONE
+from tunefleet_db.leases import LeaseLost
 from tunefleet_db.models import Batch, Blob, Job, Link, Task, Trial
+from tunefleet_db.prepared import Prepared
 
 _Anchor = aliased(Trial)
 _RTOL = func.coalesce(Job.rtol, Task.default_rtol, 0.0)
@@ -19,7 +21,7 @@ _BEST_RATIO = (
     .order_by(Trial.anchor_ratio)
     .limit(ONE)
 )
-_TERMS = (
+_TERMS = Prepared(
     select(Job.run_timeout_s, _RTOL, Job.atol, func.coalesce(_BEST_RATIO.scalar_subquery(), 1.0))
     .add_columns(Batch.binary_blob, Task.reference_blob, _Anchor.binary_blob, _Anchor.packed)
     .select_from(Batch)
@@ -29,9 +31,11 @@ _TERMS = (
     .outerjoin(_Anchor, (_Anchor.task_id == Task.id) & _Anchor.is_anchor)
     .where(Batch.id == bindparam("batch"))
 )
-_BINARIES = batches.UNFINISHED.with_only_columns(
-    Trial.id, Trial.packed, Blob.key, Blob.content, Blob.size
-).join(Blob, Blob.key == Trial.binary_blob)
+_BINARIES = Prepared(
+    batches.UNFINISHED.with_only_columns(
+        Trial.id, Trial.packed, Blob.key, Blob.content, Blob.size
+    ).join(Blob, Blob.key == Trial.binary_blob)
+)
 
 
 class Terms(NamedTuple):
@@ -50,20 +54,20 @@ class Terms(NamedTuple):
 
 
 def terms_of(session: Session, batch_id: int) -> Terms:
-    if (row := session.connection().execute(_TERMS, {"batch": batch_id}).first()) is None:
-        raise batches.LeaseLost
-    return Terms(*row)
+    if not (rows := _TERMS.rows(session, batch=batch_id)):
+        raise LeaseLost
+    return Terms(*rows[0])
 
 
 def libraries_in(session: Session, batch_id: int, kind: BatchKind) -> dict[int, Library]:
     """By trial, for those that the batch has yet to finish."""
     if kind != "race":
-        rows = session.connection().execute(_BINARIES, {"batch": batch_id}).all()
+        rows = _BINARIES.rows(session, batch=batch_id)
         return {
             trial_id: trials.as_library(blobs.completed(session, key, first, size), packed)
             for trial_id, packed, key, first, size in rows
         }
     race = session.get_one(Batch, batch_id)
     if race.among_rivals:
-        return trials.libraries_of(session, list(playoffs.entrants(session, race).values()))
+        return trials.libraries_of(session, list(playoffs.entrants(session, race.link).values()))
     return trials.libraries_of(session, batches.members(session, race))

@@ -2,18 +2,18 @@
 
 import hashlib
 import io
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import IO
+from typing import IO, Any
 
 from sqlalchemy import delete, exists, func, insert, or_, select, text
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
-from sqlalchemy.sql.dml import ReturningDelete
 
 from tunefleet_db import bulk
 from tunefleet_db.columns import IsAmong, Now, upsert
 from tunefleet_db.models import Batch, Blob, BlobPart, JobPlugin, Model, Task, Trial
+from tunefleet_db.prepared import Prepared
 
 PART_BYTES = 4 << 20
 
@@ -23,11 +23,11 @@ _REFERENCES = (
     JobPlugin.blob,
 )
 _IS_UNUSED = ~or_(*(exists().where(column == Blob.key) for column in _REFERENCES))
-_FIRST_PARTS = select(Blob.key, Blob.content, Blob.size).where(IsAmong(Blob.key, "keys"))
+_FIRST_PARTS = Prepared(select(Blob.key, Blob.content, Blob.size).where(IsAmong(Blob.key, "keys")))
 _DELETE_UNUSED = delete(Blob).where(_IS_UNUSED).returning(Blob.size)
-_RELEASE = _DELETE_UNUSED.where(IsAmong(Blob.key, "keys"), ~Blob.uploaded)
-_BEFORE_DELETING = text("SAVEPOINT deleting")
-_UNDO_DELETING = text("ROLLBACK TO SAVEPOINT deleting")
+_RELEASE = Prepared(_DELETE_UNUSED.where(IsAmong(Blob.key, "keys"), ~Blob.uploaded))
+_BEFORE_DELETING = Prepared(text("SAVEPOINT deleting"))
+_UNDO_DELETING = Prepared(text("ROLLBACK TO SAVEPOINT deleting"))
 
 
 def put(session: Session, content: bytes, uploaded: bool = False) -> str:
@@ -72,7 +72,7 @@ def get(session: Session, key: str) -> bytes:
 
 
 def get_all(session: Session, keys: Collection[str]) -> dict[str, bytes]:
-    rows = session.connection().execute(_FIRST_PARTS, {"keys": keys}).all()
+    rows = _FIRST_PARTS.rows(session, keys=list(keys))
     return {key: completed(session, key, first, size) for key, first, size in rows}
 
 
@@ -93,7 +93,7 @@ def release(session: Session, keys: Iterable[str | None]) -> int:
     """Delete those of these blobs that nothing refers to any more. Returns their size."""
     if not (named := {key for key in keys if key}):
         return 0
-    return sum(_delete_unused(session, _RELEASE, keys=named))
+    return sum(_delete_unused(session, lambda: _RELEASE.rows(session, keys=list(named))))
 
 
 def count_uploads(session: Session, until: datetime) -> int:
@@ -107,7 +107,8 @@ def delete_uploads(
 ) -> tuple[int, int]:
     """The unused ones that were sent by then. Returns their number and their size."""
     old = _DELETE_UNUSED.where(Blob.uploaded, Blob.created_at <= until)
-    sizes = _delete_unused(session, old if among is None else old.where(Blob.key.in_(among)))
+    chosen = old if among is None else old.where(Blob.key.in_(among))
+    sizes = _delete_unused(session, lambda: session.connection().execute(chosen).all())
     return len(sizes), sum(sizes)
 
 
@@ -120,16 +121,13 @@ def _lock_if_stored(insert: bulk.Insert) -> bulk.Insert:
     return insert.on_conflict_do_update(index_elements=[Blob.key], set_={"uploaded": Blob.uploaded})
 
 
-def _delete_unused(
-    session: Session, statement: ReturningDelete[int], **values: object
-) -> Sequence[int]:
-    """Deletes none if another transaction has begun to use one meanwhile."""
+def _delete_unused(session: Session, deleting: Callable[[], Sequence[Any]]) -> list[int]:
+    """Their sizes. Deletes none if another transaction has begun to use one meanwhile."""
     session.flush()
-    connection = session.connection()
     # The commit ends the savepoint, which saves the round trip that `begin_nested` would make.
-    connection.execute(_BEFORE_DELETING)
+    _BEFORE_DELETING.run(session)
     try:
-        return connection.scalars(statement, values).all()
+        return [size for (size,) in deleting()]
     except IntegrityError:
-        connection.execute(_UNDO_DELETING)
+        _UNDO_DELETING.run(session)
         return []

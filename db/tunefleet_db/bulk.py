@@ -9,14 +9,24 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, cast
 
-from sqlalchemy import ARRAY, JSON, Executable, Table, bindparam, func, select, update
+from sqlalchemy import (
+    ARRAY,
+    JSON,
+    ColumnDefault,
+    Executable,
+    Table,
+    bindparam,
+    func,
+    select,
+    update,
+)
 from sqlalchemy import cast as sql_cast
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
-from sqlalchemy.types import UserDefinedType
 
 from tunefleet import fast_json
 from tunefleet_db.models import Row
+from tunefleet_db.prepared import Prepared
 
 Values = Mapping[str, Any]
 Insert = sqlite.Insert | postgresql.Insert
@@ -27,26 +37,19 @@ class BinaryArray(list[Any]):
     """Sent in binary form, where psycopg would escape each quote of a plain list in Python."""
 
 
-class _AsGiven(UserDefinedType[Any]):
-    """Keeps SQLAlchemy from copying an array into a plain list."""
-
-    cache_ok = True
-
-
 def insert_rows(
     session: Session,
     model: type[Row],
     rows: Sequence[Values],
     on_conflict: OnConflict | None = None,
 ) -> None:
-    """In their order. All name the same columns."""
+    """In their order. All name the same columns, and any whose default is a function."""
     if rows:
         table, connection = cast(Table, model.__table__), session.connection()
         if connection.dialect.name == "sqlite":
             connection.execute(_insert_each(table, on_conflict), rows)
         else:
-            statement = _insert_all(table, tuple(rows[0]), on_conflict)
-            connection.execute(statement, _arrays(table, rows))
+            _insert_all(table, tuple(rows[0]), on_conflict).run(session, **_arrays(table, rows))
 
 
 def update_rows(session: Session, model: type[Row], rows: Sequence[Values]) -> None:
@@ -57,7 +60,7 @@ def update_rows(session: Session, model: type[Row], rows: Sequence[Values]) -> N
             renamed = [{_parameter(name): value for name, value in row.items()} for row in rows]
             connection.execute(_update_each(table, tuple(rows[0])), renamed)
         else:
-            connection.execute(_update_all(table, tuple(rows[0])), _arrays(table, rows))
+            _update_all(table, tuple(rows[0])).run(session, **_arrays(table, rows))
 
 
 def _parameter(column: str) -> str:
@@ -78,10 +81,7 @@ def _arrays(table: Table, rows: Sequence[Values]) -> dict[str, BinaryArray | Non
 
 
 def _unnested(table: Table, names: tuple[str, ...]) -> Any:
-    arrays = (
-        sql_cast(bindparam(_parameter(name), type_=_AsGiven()), ARRAY(table.c[name].type))
-        for name in names
-    )
+    arrays = (sql_cast(bindparam(_parameter(name)), ARRAY(table.c[name].type)) for name in names)
     return func.unnest(*arrays).table_valued(*names).render_derived()
 
 
@@ -91,9 +91,17 @@ def _insert_each(table: Table, on_conflict: OnConflict | None) -> Executable:
 
 
 @cache
-def _insert_all(table: Table, names: tuple[str, ...], on_conflict: OnConflict | None) -> Executable:
-    statement = postgresql.insert(table).from_select(names, select(_unnested(table, names)))
-    return on_conflict(statement) if on_conflict else statement
+def _insert_all(table: Table, names: tuple[str, ...], on_conflict: OnConflict | None) -> Prepared:
+    defaults = {
+        column.name: column.default.arg
+        for column in table.c
+        if column.name not in names and isinstance(column.default, ColumnDefault)
+    }
+    rows = select(
+        _unnested(table, names), *(sql_cast(v, table.c[n].type) for n, v in defaults.items())
+    )
+    statement = postgresql.insert(table).from_select([*names, *defaults], rows)
+    return Prepared(on_conflict(statement) if on_conflict else statement)
 
 
 @cache
@@ -103,6 +111,6 @@ def _update_each(table: Table, names: tuple[str, ...]) -> Executable:
 
 
 @cache
-def _update_all(table: Table, names: tuple[str, ...]) -> Executable:
+def _update_all(table: Table, names: tuple[str, ...]) -> Prepared:
     values = dict(_unnested(table, names).c.items())
-    return update(table).where(table.c.id == values.pop("id")).values(values)
+    return Prepared(update(table).where(table.c.id == values.pop("id")).values(values))

@@ -121,7 +121,7 @@ class _List(UserDefinedType[Any]):
     cache_ok = True
 
     def bind_processor(self, dialect: Dialect) -> Any:
-        return (lambda values: json.dumps(list(values))) if dialect.name == "sqlite" else list
+        return json.dumps if dialect.name == "sqlite" else None
 
 
 class IsAmong(FunctionElement[bool]):

@@ -13,14 +13,14 @@ from sqlalchemy.orm import Session
 from tunefleet import fast_json
 from tunefleet.errors import BadInput, Unreachable
 from tunefleet_db import bulk, tallies
+from tunefleet_db.prepared import Prepared
 
 CHANGES_CHANNEL = "tunefleet"
 
 _BUSY_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 5
 _STALL_S = 15
-_BINARY_FORMAT = 1
-_NOTIFY = text(f"NOTIFY {CHANGES_CHANNEL}")
+_NOTIFY = Prepared(text(f"NOTIFY {CHANGES_CHANNEL}"))
 
 
 class DatabaseDown(Unreachable):
@@ -58,7 +58,6 @@ class Database:
             if unattended:
                 event.listen(self.engine, "connect", _limit_stalls)
                 event.listen(self.engine, "connect", _walk_indexes)
-                event.listen(self.engine, "connect", _receive_in_binary)
         self._writer = self.engine.execution_options(writes=True)
         self._reader = self.engine
         if not self.is_sqlite:
@@ -95,7 +94,7 @@ class Database:
         ):
             if notify and not self.is_sqlite:
                 # It is sent at the commit. Asked for first, it keeps no lock waiting.
-                session.connection().execute(_NOTIFY)
+                _NOTIFY.run(session)
             yield session
             tallies.store(session)
 
@@ -136,18 +135,6 @@ def _send_arrays_in_binary(connection: Any, _: object) -> None:
     from psycopg.types.array import ListBinaryDumper
 
     connection.adapters.register_dumper(bulk.BinaryArray, ListBinaryDumper)
-
-
-def _receive_in_binary(connection: Any, _: object) -> None:
-    """As text, a binary is twice as long, and both ends must convert it."""
-    plain_cursor = connection.cursor_factory
-
-    def binary_cursor(*arguments: Any, **options: Any) -> Any:
-        cursor = plain_cursor(*arguments, **options)
-        cursor.format = _BINARY_FORMAT
-        return cursor
-
-    connection.cursor_factory = binary_cursor
 
 
 def _compress_quickly(connection: Any, _: object) -> None:

@@ -6,7 +6,8 @@ from sqlalchemy.orm import Session
 
 from tunefleet import steps
 from tunefleet.kernel import Signature
-from tunefleet_db import batches, blobs
+from tunefleet_db import blobs, leases
+from tunefleet_db.leases import Held
 from tunefleet_db.models import Batch, Model, Trial
 
 
@@ -39,7 +40,7 @@ def build_request(
 ) -> steps.ModelBuild:
     recipe, links = model.recipe, model.links
     if recipe is None:
-        raise batches.LeaseLost
+        raise leases.LeaseLost
     traces = {name: session.get_one(Trial, key).trace for name, key in recipe.trials.items()}
     target = model.job.links[0].task.device_class.hardware.target
     kernels = {
@@ -54,28 +55,24 @@ def build_request(
     return steps.ModelBuild(choice, kernels, target, linker, cuda)
 
 
-def record_library(session: Session, batch: Batch, library: bytes) -> None:
-    of_batch(session, batch).library_blob = blobs.put(session, library)
-    batches.pass_to_measure(session, batch)
+def record_library(session: Session, batch: Held, library: bytes) -> None:
+    session.get_one(Model, batch.job_id).library_blob = blobs.put(session, library)
+    leases.pass_to_measure(session, batch)
 
 
-def record_check(session: Session, batch: Batch, checked: Checked) -> None:
-    model = of_batch(session, batch)
+def record_check(session: Session, batch: Held, checked: Checked) -> None:
+    model = session.get_one(Model, batch.job_id)
     model.state, model.relative_error = "checked", checked.relative_error
     model.latency_s, model.onnxruntime_latency_s = checked.latency_s, checked.onnxruntime_latency_s
-    batches.finish(session, batch)
+    leases.finish(session, batch)
 
 
-def record_failure(session: Session, batch: Batch, error: str) -> None:
-    model = of_batch(session, batch)
+def record_failure(session: Session, batch: Held, error: str) -> None:
+    model = session.get_one(Model, batch.job_id)
     model.state, model.error = "failed", error
-    batches.finish(session, batch)
+    leases.finish(session, batch)
 
 
 def drop_library(session: Session, model: Model) -> None:
     library, model.library_blob = model.library_blob, None
     blobs.release(session, [library])
-
-
-def of_batch(session: Session, batch: Batch) -> Model:
-    return session.get_one(Model, batch.link.job_id)

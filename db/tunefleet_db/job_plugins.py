@@ -7,8 +7,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tunefleet.plugins.files import PluginFile, PluginSet
-from tunefleet_db import batches, blobs
+from tunefleet_db import blobs, leases
 from tunefleet_db.engine import Database
+from tunefleet_db.leases import Held
 from tunefleet_db.models import Batch, Job, JobPlugin
 
 _REMEMBERED_JOBS = 16
@@ -40,10 +41,10 @@ def add_check(session: Session, job: Job) -> None:
     session.add(Batch(link=job.links[0], kind="check", size=1))
 
 
-def record_check(session: Session, batch: Batch, error: str | None) -> None:
+def record_check(session: Session, batch: Held, error: str | None) -> None:
     """The scheduler ends the job, since only it may lock the job's row now."""
-    batch.link.error = error
+    batch.link(session).error = error
     if error is None and batch.stage == "build":
-        batches.pass_to_measure(session, batch)
+        leases.pass_to_measure(session, batch)
     else:
-        batches.finish(session, batch)
+        leases.finish(session, batch)

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.measurements import Placing
 from tunefleet_db import trials
+from tunefleet_db.leases import Held
 from tunefleet_db.models import Batch, Finalist, Job, Link, Trial
 
 
@@ -42,15 +43,16 @@ def are_over(session: Session, job: Job) -> bool:
     return all(batch.finished_at for batch in ordered)
 
 
-def entrants(session: Session, batch: Batch) -> dict[Link, Trial]:
-    group = next(group for group in rival_groups(batch.link.job) if batch.link in group)
+def entrants(session: Session, link: Link) -> dict[Link, Trial]:
+    """Of the race between this link and its rivals."""
+    group = next(group for group in rival_groups(link.job) if link in group)
     return _winners(session, group)
 
 
-def record(session: Session, batch: Batch, device_id: int, placings: Sequence[Placing]) -> None:
+def record(session: Session, batch: Held, device_id: int, placings: Sequence[Placing]) -> None:
     """Each implementation's finalists keep their order, on the scale of this race."""
     by_trial = {placing.measured.trial_id: placing for placing in placings}
-    for link, trial in entrants(session, batch).items():
+    for link, trial in entrants(session, batch.link(session)).items():
         if (placing := by_trial.get(trial.id)) is None:
             continue
         winner = session.get(Finalist, (link.id, trial.id))

@@ -1,4 +1,4 @@
-"""What workers write. Each function takes a batch that `batches.hold` has locked."""
+"""What workers write. Each function takes a batch that `leases.hold` has locked."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,16 +9,23 @@ from sqlalchemy.orm import Session
 
 from tunefleet.kernel import Library, Outcome
 from tunefleet.measurements import Measured, Placing
-from tunefleet_db import batches, blobs, bulk, playoffs, trials
+from tunefleet_db import batches, blobs, bulk, leases, playoffs, trials
 from tunefleet_db.columns import IsAmong, now
-from tunefleet_db.models import Batch, Finalist, Measurement, Task, Trial
+from tunefleet_db.leases import Held
+from tunefleet_db.models import Finalist, Measurement, Task, Trial
+from tunefleet_db.prepared import Prepared
 
 _BINARIES_KEPT = 16
-_LOCK_TASK = select(Task.id).filter_by(id=bindparam("task")).with_for_update(key_share=True)
-_WITH_SPARE_BINARIES = select(Trial.id, Trial.anchor_ratio, Trial.binary_blob).where(
-    Trial.task_id == bindparam("task"), Trial.anchor_ratio.is_not(None), trials.HAS_SPARE_BINARY
+_LOCK_TASK = Prepared(
+    select(Task.id).filter_by(id=bindparam("task")).with_for_update(key_share=True)
 )
-_DROP_BINARIES = (
+_UNFINISHED_BINARIES = Prepared(batches.UNFINISHED.with_only_columns(Trial.id, Trial.binary_blob))
+_WITH_SPARE_BINARIES = Prepared(
+    select(Trial.anchor_ratio, Trial.id, Trial.binary_blob).where(
+        Trial.task_id == bindparam("task"), Trial.anchor_ratio.is_not(None), trials.HAS_SPARE_BINARY
+    )
+)
+_DROP_BINARIES = Prepared(
     update(Trial)
     .where(IsAmong(Trial.id, "trials"), trials.HAS_SPARE_BINARY)
     .values(binary_blob=None)
@@ -52,15 +59,17 @@ class Built:
 
 
 def record_builds(
-    session: Session, batch: Batch, builds: Sequence[Built], reference: bytes | None = None
+    session: Session, batch: Held, builds: Sequence[Built], reference: bytes | None = None
 ) -> None:
-    waiting = batches.progress_of(session, batch)
+    # Only finalists have been built before, and some of them may still have their binaries.
+    finalists = {t.id: t for t in batches.members(session, batch)} if batch.kind == "race" else {}
     keys = iter(blobs.put_all(session, [built.binary.content for built in builds if built.binary]))
     rows = []
     for built in builds:
         if built.binary is not None:
             packed = [tensor.model_dump(mode="json") for tensor in built.binary.packed]
-            build_s = waiting[built.trial_id].build_s or built.build_s
+            first = finalists.get(built.trial_id)
+            build_s = (first and first.build_s) or built.build_s
             rows.append(
                 {
                     "id": built.trial_id,
@@ -79,18 +88,18 @@ def record_builds(
     if reference is not None:
         batch.binary_blob = blobs.put(session, reference)
     if batch.kind == "reference" and builds[0].binary is None:
-        batch.link.error = f"the function as submitted does not build: {builds[0].error}"
-    if rows or any(trial.binary_blob for trial in waiting.values()):
-        batches.pass_to_measure(session, batch)
+        batch.link(session).error = f"the function as submitted does not build: {builds[0].error}"
+    if rows or any(trial.binary_blob for trial in finalists.values()):
+        leases.pass_to_measure(session, batch)
     else:
-        batches.finish(session, batch)
+        leases.finish(session, batch)
 
 
 def record_trials(
-    session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
+    session: Session, batch: Held, device_id: int, results: Sequence[Measured]
 ) -> None:
     """Store some of a batch's results. The first verified ones of a task choose its anchor."""
-    task_id = batch.link.task_id
+    task_id = batch.task_id
     endings, waiting = _endings(session, batch, device_id, results)
     _relate_to_anchor(session, task_id, endings)
     overtaken = _keep_leaders_binaries(session, task_id, endings)
@@ -98,49 +107,46 @@ def record_trials(
     for ending in endings:
         batches.count_outcome(session, batch, ending.outcome)
     if len(endings) == len(waiting):
-        batches.finish(session, batch)
+        leases.finish(session, batch)
     # Two batches with one binary would each leave it for the other, unless they take turns.
     _lock_task(session, task_id)
     if overtaken:
-        session.connection().execute(_DROP_BINARIES, {"trials": overtaken})
+        _DROP_BINARIES.run(session, trials=list(overtaken))
     blobs.release(session, [*unused, *overtaken.values()])
 
 
 def record_reference(
     session: Session,
-    batch: Batch,
+    batch: Held,
     device_id: int,
     default: Measured,
     reference: bytes,
     default_rtol: float,
 ) -> None:
-    task = batch.link.task
-    session.refresh(task, with_for_update={"key_share": True})
+    task = session.get_one(Task, batch.task_id, with_for_update={"key_share": True})
     if task.reference_blob is None:
         task.reference_blob, task.default_rtol = blobs.put(session, reference), default_rtol
     _finish_default(session, batch, device_id, default)
-    batches.finish(session, batch)
+    leases.finish(session, batch)
 
 
 def record_no_reference(
-    session: Session, batch: Batch, device_id: int, default: Measured, error: str
+    session: Session, batch: Held, device_id: int, default: Measured, error: str
 ) -> None:
     _finish_default(session, batch, device_id, default)
-    batch.link.error = error
-    batches.finish(session, batch)
+    batch.link(session).error = error
+    leases.finish(session, batch)
 
 
-def record_race(
-    session: Session, batch: Batch, device_id: int, placings: Sequence[Placing]
-) -> None:
+def record_race(session: Session, batch: Held, device_id: int, placings: Sequence[Placing]) -> None:
     record = playoffs.record if batch.among_rivals else _place_finalists
     record(session, batch, device_id, placings)
     _add_measurements(session, batch, device_id, [placing.measured for placing in placings])
-    batches.finish(session, batch)
+    leases.finish(session, batch)
 
 
 def _place_finalists(
-    session: Session, batch: Batch, device_id: int, placings: Sequence[Placing]
+    session: Session, batch: Held, device_id: int, placings: Sequence[Placing]
 ) -> None:
     for placing in placings:
         finalist = session.get_one(Finalist, (batch.link_id, placing.measured.trial_id))
@@ -151,19 +157,18 @@ def _place_finalists(
 
 
 def _lock_task(session: Session, task_id: int) -> None:
-    session.flush()
-    session.connection().execute(_LOCK_TASK, {"task": task_id})
+    _LOCK_TASK.rows(session, task=task_id)
 
 
-def _finish_default(session: Session, batch: Batch, device_id: int, default: Measured) -> None:
+def _finish_default(session: Session, batch: Held, device_id: int, default: Measured) -> None:
     blobs.release(session, _store(session, *_endings(session, batch, device_id, [default])))
 
 
 def _endings(
-    session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
-) -> tuple[list[_Ending], dict[int, batches.Progress]]:
-    """Stores the measurements. Also returns the trials that were unfinished before."""
-    waiting = batches.progress_of(session, batch)
+    session: Session, batch: Held, device_id: int, results: Sequence[Measured]
+) -> tuple[list[_Ending], dict[int, str | None]]:
+    """Stores the measurements. Also returns the binaries of the trials that were unfinished."""
+    waiting = dict(_UNFINISHED_BINARIES.rows(session, batch=batch.id))
     # Missing if this write is being repeated after a commit whose answer was lost.
     results = [result for result in results if result.trial_id in waiting]
     endings = [
@@ -175,7 +180,7 @@ def _endings(
             absolute_error=result.absolute_error,
             latency_s=result.latency_s,
             anchor_ratio=result.anchor_ratio,
-            binary_blob=waiting[result.trial_id].binary_blob if result.outcome == "ok" else None,
+            binary_blob=waiting[result.trial_id] if result.outcome == "ok" else None,
             device_id=device_id,
             finished_at=now(session),
         )
@@ -186,11 +191,11 @@ def _endings(
 
 
 def _store(
-    session: Session, endings: Sequence[_Ending], before: dict[int, batches.Progress]
+    session: Session, endings: Sequence[_Ending], binaries: dict[int, str | None]
 ) -> list[str | None]:
     """Returns the blobs that these trials have let go."""
     bulk.update_rows(session, Trial, [vars(ending) for ending in endings])
-    return [before[ending.id].binary_blob for ending in endings if not ending.binary_blob]
+    return [binaries[ending.id] for ending in endings if not ending.binary_blob]
 
 
 def _relate_to_anchor(session: Session, task_id: int, endings: Sequence[_Ending]) -> None:
@@ -208,7 +213,7 @@ def _relate_to_anchor(session: Session, task_id: int, endings: Sequence[_Ending]
 
 
 def _add_measurements(
-    session: Session, batch: Batch, device_id: int, results: Sequence[Measured]
+    session: Session, batch: Held, device_id: int, results: Sequence[Measured]
 ) -> None:
     rows = [
         {
@@ -231,13 +236,13 @@ def _keep_leaders_binaries(
 
     Returns the earlier trials that have been overtaken, with their blobs.
     """
-    earlier = session.connection().execute(_WITH_SPARE_BINARIES, {"task": task_id}).all()
+    earlier = _WITH_SPARE_BINARIES.rows(session, task=task_id)
     fresh = [e for e in endings if e.binary_blob and e.anchor_ratio is not None and not e.is_anchor]
     ranked = sorted(
-        [*((ratio, n) for n, ratio, _ in earlier), *((e.anchor_ratio, e.id) for e in fresh)]
+        [*((ratio, n) for ratio, n, _ in earlier), *((e.anchor_ratio, e.id) for e in fresh)]
     )
     slow = {trial_id for _, trial_id in ranked[_BINARIES_KEPT:]}
     for ending in fresh:
         if ending.id in slow:
             ending.binary_blob = None
-    return {trial.id: trial.binary_blob for trial in earlier if trial.id in slow}
+    return {trial_id: binary for _, trial_id, binary in earlier if trial_id in slow}

@@ -105,7 +105,8 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> 
         size = min(max(_SMALLEST_LATER_BATCH, link.trials_reserved // 4), _LARGEST_BATCH)
         # No search more than doubles a task's trials, or takes others' share of a small budget.
         affordable = min(link.trials_reserved, remaining // len(links)) // size
-        count = min(size * max(1, min(room, affordable, _MOST_BATCHES)), remaining)
+        devices = snapshot.slots[queue_of(link, "measure")]
+        count = min(size * max(1, min(room, devices, affordable, _MOST_BATCHES)), remaining)
     count, size = link.affordable(count), min(size, job.batch_size or size)
     return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
 

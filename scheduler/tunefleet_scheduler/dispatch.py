@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet import logs, queues
 from tunefleet.kernel import TraceJson
-from tunefleet_db import batches, jobs
+from tunefleet_db import batches, jobs, leases
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch
 from tunefleet_scheduler.snapshot import Snapshot, queue_of
@@ -26,7 +26,7 @@ def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
     for job_id, due in itertools.groupby(list(due_batches(snapshot)), lambda b: b.link.job_id):
         with database.write(notify=False) as session:
             jobs.mark_served(session, job_id)
-            marked = [batch for batch in due if batches.mark_sent(session, batch)]
+            marked = [batch for batch in due if leases.mark_sent(session, batch)]
         for batch, message in zip(marked, messages_for(snapshot.session, marked), strict=True):
             try:
                 _send(app, batch, message)

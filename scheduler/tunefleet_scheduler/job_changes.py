@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from tunefleet_db.models import Job
+from tunefleet_db.models import Job, Link
 from tunefleet_scheduler import lifecycle
 from tunefleet_scheduler.snapshot import Snapshot
 
@@ -13,13 +13,14 @@ _EARLY_TRIALS = 32
 """A task's first results are looked at as they come, since all of them may be failures."""
 _LATER_RESULTS_EVERY = timedelta(seconds=1)
 """They can only show that a long search has converged, which is not urgent."""
+_MILESTONE_BITS = 6
 
 
 @dataclass(frozen=True)
 class _Seen:
     phase: object
     finished: dict[int, int]
-    """Trials, by link."""
+    """Trials, by link, rounded down to a milestone."""
     at: datetime
 
 
@@ -50,7 +51,15 @@ def _finished_trials(snapshot: Snapshot, job: Job) -> dict[int, int]:
     pending: Counter[int] = Counter()
     for batch in snapshot.by_job[job.id]:
         pending[batch.link_id] += batch.size if batch.kind == "trials" else 0
-    return {link.id: link.trials_reserved - pending[link.id] for link in job.links}
+    return {
+        link.id: _milestone(link, link.trials_reserved - pending[link.id]) for link in job.links
+    }
+
+
+def _milestone(link: Link, finished: int) -> int:
+    """Judging convergence reads half of a search, so a long one must grow more to be judged again."""
+    step = 1 << max(0, finished.bit_length() - _MILESTONE_BITS)
+    return finished if finished == link.trial_budget else finished // step * step
 
 
 def _phase(snapshot: Snapshot, job: Job, finished: dict[int, int]) -> object:

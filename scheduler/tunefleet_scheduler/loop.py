@@ -14,7 +14,7 @@ from tunefleet.child.protocol import ChildOptions
 from tunefleet.errors import NotFound, Unreachable
 from tunefleet.settings import Settings
 from tunefleet.views import JobError
-from tunefleet_db import batches, cluster, fleet, jobs, schema, tasks
+from tunefleet_db import batches, cluster, fleet, jobs, losses, schema, tasks
 from tunefleet_db.changes import ChangeWatcher
 from tunefleet_db.columns import now
 from tunefleet_db.engine import Database
@@ -96,8 +96,8 @@ class Scheduler:
             if self._blameless_before is None:
                 # Nobody could renew a lease while the database, or the whole cluster, was down.
                 self._blameless_before = now(session) + self._lease
-            for batch in batches.expire_leases(session, self._blameless_before):
-                with logs.about(job=batch.link.job_id, task=batch.link.task_id, batch=batch.id):
+            for batch in losses.expire_leases(session, self._blameless_before):
+                with logs.about(job=batch.job_id, task=batch.task_id, batch=batch.id):
                     log.warning("the batch's worker stopped answering in the %s stage", batch.stage)
             fleet.forget_expired_workers(session)
             cluster.note_scheduler(session)

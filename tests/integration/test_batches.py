@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from tests.support import rows
 from tunefleet.measurements import Measured
-from tunefleet_db import batches, engine, jobs, results, schema, tasks, trials
+from tunefleet_db import batches, engine, jobs, leases, losses, results, schema, tasks, trials
 from tunefleet_db.models import Batch, Blob, Link, Measurement, Trial
 
 LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
@@ -27,7 +27,7 @@ def count(database, model):
 def lose(database, batch_id, blameless_before=LONG_AGO, stage="build"):
     held = rows.claim(database, batch_id, stage, lease_s=-1)
     with database.write() as session:
-        batches.expire_leases(session, blameless_before)
+        losses.expire_leases(session, blameless_before)
     return held
 
 
@@ -42,8 +42,8 @@ def test_a_duplicate_or_late_message_claims_nothing(database, link_id):
     assert rows.claim(database, batch_id, "measure")
 
     with database.write() as session:
-        assert batches.claim(session, "job", batch_id, "measure", "other", 60) is None
-        assert batches.claim(session, "job", batch_id, "build", "other", 60) is None
+        assert leases.claim(session, "job", batch_id, "measure", "other", 60) is None
+        assert leases.claim(session, "job", batch_id, "build", "other", 60) is None
 
 
 def test_only_the_latest_attempt_may_write(database, link_id):
@@ -52,21 +52,21 @@ def test_only_the_latest_attempt_may_write(database, link_id):
     current = rows.claim(database, batch_id, "build")
 
     with database.write() as session:
-        batches.expire_leases(session, LONG_AGO)
-        assert batches.hold(session, current).attempt == 2
-        with pytest.raises(batches.LeaseLost):
-            batches.hold(session, stale)
+        losses.expire_leases(session, LONG_AGO)
+        assert leases.hold(session, current).attempt == 2
+        with pytest.raises(leases.LeaseLost):
+            leases.hold(session, stale)
 
 
 def test_a_batch_that_keeps_being_lost_fails_but_outages_do_not_count(database, link_id):
     batch_id, (trial_id,) = rows.add_batch(database, link_id, [rows.trial(1)])
 
-    for blameless_before in [FAR_AHEAD] * 5 + [LONG_AGO] * batches.MAX_LOSSES:
+    for blameless_before in [FAR_AHEAD] * 5 + [LONG_AGO] * losses.MAX_LOSSES:
         lose(database, batch_id, blameless_before)
 
     with database.read() as session:
         assert session.get(Batch, batch_id).state == "done"
-        assert f"lost {batches.MAX_LOSSES} times" in session.get(Trial, trial_id).error
+        assert f"lost {losses.MAX_LOSSES} times" in session.get(Trial, trial_id).error
 
 
 @pytest.mark.parametrize("stage", ["build", "measure"])
@@ -79,7 +79,7 @@ def test_a_batch_that_keeps_killing_workers_is_split_and_one_trial_fails(databas
         with database.read() as session:
             return session.get(Trial, trial_id).batch_id
 
-    for _ in range(batches.LOSSES_TO_SPLIT + batches.MAX_LOSSES):
+    for _ in range(losses.LOSSES_TO_SPLIT + losses.MAX_LOSSES):
         lose(database, batch_of(trial_ids[1]), stage=stage)
 
     with database.read() as session:
@@ -117,8 +117,8 @@ def test_cancel_keeps_what_was_measured_and_refunds_the_rest(database, link_id):
 
     with database.write() as session:
         assert jobs.find(session, "job").trials_reserved == 1
-        with pytest.raises(batches.LeaseLost):
-            batches.hold(session, held)
+        with pytest.raises(leases.LeaseLost):
+            leases.hold(session, held)
     assert [count(database, model) for model in (Trial, Measurement, Blob)] == [1, 1, 2]
 
 

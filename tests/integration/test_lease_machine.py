@@ -20,7 +20,7 @@ from sqlalchemy import select
 
 from tests.support import rows
 from tunefleet.kernel import Library
-from tunefleet_db import batches, jobs, results, schema, tallies
+from tunefleet_db import batches, jobs, leases, losses, results, schema, tallies
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch, Blob, Measurement, Trial
 
@@ -66,7 +66,7 @@ class Leases(RuleBasedStateMachine):
         with self.database.write() as session:
             if unclaimed := [b for b in batches.open_batches(session) if b.state != "claimed"]:
                 batch = unclaimed[pick % len(unclaimed)]
-                assert batches.mark_sent(session, batch)
+                assert leases.mark_sent(session, batch)
                 self.messages.append((batch.id, batch.stage))
         if unclaimed:
             assert self._deliver(self.messages[-1])
@@ -81,15 +81,15 @@ class Leases(RuleBasedStateMachine):
     def expire(self, pick):
         batch_id = recent(list(self.current), pick)
         with self.database.write() as session:
-            batches.renew(session, self.current.pop(batch_id), -1)
-            assert [batch.id for batch in batches.expire_leases(session, LONG_AGO)] == [batch_id]
+            leases.renew(session, self.current.pop(batch_id), -1)
+            assert [batch.id for batch in losses.expire_leases(session, LONG_AGO)] == [batch_id]
 
     @precondition(lambda self: self.claims)
     @rule(pick=PICK, count=st.integers(1, 3))
     def write(self, pick, count):
         claim = recent(self.claims, pick)
         if self.current.get(claim.batch_id) != claim:
-            with pytest.raises(batches.LeaseLost), rows.holding(self.database, claim):
+            with pytest.raises(leases.LeaseLost), rows.holding(self.database, claim):
                 pass
             return
         with rows.holding(self.database, claim) as (session, batch):
@@ -124,7 +124,7 @@ class Leases(RuleBasedStateMachine):
 
     def _deliver(self, message):
         with self.database.write() as session:
-            claim = batches.claim(session, "job", *message, "worker", 600)
+            claim = leases.claim(session, "job", *message, "worker", 600)
         if claim:
             self.claims.append(claim)
             self.current[claim.batch_id] = claim

@@ -5,7 +5,7 @@ import pytest
 from tests.support import rows
 from tunefleet import steps
 from tunefleet.model_plan import Implementation, Plan, Site
-from tunefleet_db import batches, blobs, job_models, jobs
+from tunefleet_db import batches, blobs, job_models, jobs, losses
 from tunefleet_db.models import Job, Link
 from tunefleet_scheduler import lifecycle, model_phases
 from tunefleet_scheduler.allocation import next_orders
@@ -99,11 +99,11 @@ def test_a_library_whose_workers_keep_dying_fails_the_job_and_not_its_kernels(da
     with database.write() as session:
         model_phases.store_starters(session, jobs.find(session, "direct").model, {})
 
-    for _ in range(batches.MAX_LOSSES):
+    for _ in range(losses.MAX_LOSSES):
         with database.read() as session:
             (batch,) = batches.open_batches(session)
         with rows.holding(database, rows.claim(database, batch.id, "build")) as (session, held):
-            batches.give_back(session, held, "its worker stopped answering")
+            losses.give_back(session, held, "its worker stopped answering")
     end_search(database)
 
     with database.read() as session:

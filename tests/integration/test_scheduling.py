@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.support import rows
-from tunefleet_db import batches, cluster, jobs, tasks
+from tunefleet_db import batches, cluster, jobs, leases, tasks
 from tunefleet_db.models import Batch, Link
 from tunefleet_scheduler import lifecycle, proposer
 from tunefleet_scheduler.allocation import next_orders
@@ -78,7 +78,7 @@ def test_an_unclaimed_batch_is_sent_again_only_while_a_consumer_is_idle(database
     lost, other = add_batches(database, "job", 2)
     rows.add_workers(database)
     with database.write() as session:
-        batches.mark_sent(session, session.get(Batch, lost))
+        leases.mark_sent(session, session.get(Batch, lost))
 
     assert due(database) == [other]
     assert due(database, later_s=60) == [lost, other]

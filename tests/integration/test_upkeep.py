@@ -8,7 +8,19 @@ from sqlalchemy import func, select
 from tests.support import kernels, rows
 from tunefleet.errors import BadInput, Conflict, NotFound
 from tunefleet.measurements import Measured, Placing
-from tunefleet_db import batches, blobs, fleet, jobs, pruning, results, tallies, trials, withdrawal
+from tunefleet_db import (
+    batches,
+    blobs,
+    fleet,
+    jobs,
+    leases,
+    losses,
+    pruning,
+    results,
+    tallies,
+    trials,
+    withdrawal,
+)
 from tunefleet_db.columns import now
 from tunefleet_db.models import Blob, Job, Link, Measurement, Trial
 from tunefleet_scheduler.proposer import search_request
@@ -38,7 +50,7 @@ def finish(database, link_id, device_id=FIRST, failing=None):
             else Placing(rows.timed(t.id, t.latency_s), t.latency_s, 0.0)
             for t in finalists
         ]
-        results.record_race(session, race, device_id, placings)
+        results.record_race(session, leases.lock(session, race.id), device_id, placings)
         link.state = "done"
         jobs.end(session, link.job, "succeeded")
 
@@ -127,11 +139,11 @@ def test_a_deleted_jobs_message_and_claim_cannot_touch_a_later_batch(database):
     new, _ = rows.add_batch(database, rows.add_job(database, "later"), [rows.trial(2)])
 
     with database.write() as session:
-        assert batches.mark_sent(session, batches.open_batches(session)[0])
-        assert batches.claim(session, "job", new, "build", "worker", 60) is None
-        assert batches.claim(session, "later", new, "build", "worker", 60)
-        with pytest.raises(batches.LeaseLost):
-            batches.hold(session, stale)
+        assert leases.mark_sent(session, batches.open_batches(session)[0])
+        assert leases.claim(session, "job", new, "build", "worker", 60) is None
+        assert leases.claim(session, "later", new, "build", "worker", 60)
+        with pytest.raises(leases.LeaseLost):
+            leases.hold(session, stale)
 
 
 def test_only_old_uploads_that_no_task_uses_are_pruned(database):
@@ -201,7 +213,7 @@ def test_counters_outlive_their_job_and_count_only_what_commits(database, link):
     rows.claim(database, batch_id, "build", lease_s=0)
 
     with database.write() as session:
-        batches.expire_leases(session, now(session) - timedelta(days=1))
+        losses.expire_leases(session, now(session) - timedelta(days=1))
 
     with database.read() as session:
         assert tallies.totals(session, "trials") == {("ok", rows.CLASS): 4}

@@ -7,7 +7,7 @@ from tunefleet import queues
 from tunefleet.kernel import Conditions, Library, content_key
 from tunefleet.measurements import Measured
 from tunefleet.spec import parse_job
-from tunefleet_db import batches, blobs, fleet, results, tasks
+from tunefleet_db import batches, blobs, fleet, leases, results, tasks
 from tunefleet_db.models import Batch, Job, Link, Worker
 
 CLASS = "cpu-test-2c"
@@ -59,14 +59,14 @@ def add_batch(database, link_id, trials):
 def claim(database, batch_id, stage, lease_s=600):
     with database.write() as session:
         batch = session.get_one(Batch, batch_id)
-        assert batches.mark_sent(session, batch)
-        return batches.claim(session, batch.link.job_id, batch_id, stage, "worker", lease_s)
+        assert leases.mark_sent(session, batch)
+        return leases.claim(session, batch.link.job_id, batch_id, stage, "worker", lease_s)
 
 
 @contextmanager
 def holding(database, held):
     with database.write() as session:
-        yield session, batches.hold(session, held)
+        yield session, leases.hold(session, held)
 
 
 def build(database, batch_id, trial_ids):

@@ -13,9 +13,9 @@ from tunefleet import host
 from tunefleet.child.handle import Aborted, Child
 from tunefleet.child.serve import describe_error
 from tunefleet.queues import BatchMessage
-from tunefleet_db import batches, cluster, fleet
+from tunefleet_db import cluster, fleet, leases, losses
 from tunefleet_db.engine import Database, DatabaseDown
-from tunefleet_db.models import Batch, Stage
+from tunefleet_db.models import Stage
 from tunefleet_workers.standby import Standby
 
 _RENEWAL_S = 1.0
@@ -29,18 +29,18 @@ class Unfit(Exception):
 
 
 class Lease:
-    def __init__(self, database: Database, claim: batches.Claim, lease_s: float) -> None:
+    def __init__(self, database: Database, claim: leases.Claim, lease_s: float) -> None:
         self.batch_id = claim.batch_id
         self._database = database
         self._claim = claim
         self._lease_s = lease_s
 
-    def write(self, record: Callable[[Session, Batch], None]) -> None:
+    def write(self, record: Callable[[Session, leases.Held], None]) -> None:
         """Raises `LeaseLost`. Results are worth waiting out a database's restart for."""
         while True:
             try:
                 with self._database.write() as session:
-                    return record(session, batches.hold(session, self._claim))
+                    return record(session, leases.hold(session, self._claim))
             except DatabaseDown as error:
                 log.warning("%s", error)
                 time.sleep(_RENEWAL_S)
@@ -49,8 +49,8 @@ class Lease:
         while not finished.wait(min(_RENEWAL_S, self._lease_s / 3)):
             try:
                 with suppress(DatabaseDown), self._database.write(notify=False) as session:
-                    batches.renew(session, self._claim, self._lease_s)
-            except batches.LeaseLost:
+                    leases.renew(session, self._claim, self._lease_s)
+            except leases.LeaseLost:
                 if not finished.wait(0.05):
                     for child in children:
                         child.abort()
@@ -85,14 +85,14 @@ class Leaser:
         renewals = self._renewer.submit(lease.renew_until, finished, self._children)
         try:
             return work(lease)
-        except (Aborted, batches.LeaseLost):
+        except (Aborted, leases.LeaseLost):
             return "dropped: the batch was cancelled, or has passed to another worker"
         except Exception as error:
             cause = describe_error(error)
             blamed = None if isinstance(error, Unfit | DatabaseDown) else cause
             log.error("giving the batch back: %s", cause)
-            with suppress(batches.LeaseLost):
-                lease.write(lambda session, batch: batches.give_back(session, batch, blamed))
+            with suppress(leases.LeaseLost):
+                lease.write(lambda session, batch: losses.give_back(session, batch, blamed))
             return f"given back: {cause}"
         finally:
             finished.set()
@@ -101,11 +101,11 @@ class Leaser:
             for child in self._children:
                 child.resume()
 
-    def _claim(self, message: BatchMessage) -> batches.Claim | None:
+    def _claim(self, message: BatchMessage) -> leases.Claim | None:
         """Waits while the database is down, or the cluster has another TVM."""
         for _ in self._standby.every(_RENEWAL_S):
             with suppress(DatabaseDown), self._database.write(notify=False) as session:
-                claim = batches.claim(
+                claim = leases.claim(
                     session,
                     message.job,
                     message.batch,

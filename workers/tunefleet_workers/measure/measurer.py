@@ -18,7 +18,15 @@ from tunefleet.kernel import Conditions, Signature
 from tunefleet.measurements import Measured
 from tunefleet.queues import BatchMessage
 from tunefleet.settings import Settings
-from tunefleet_db import assignments, batches, blobs, job_models, job_plugins, results, trials
+from tunefleet_db import (
+    assignments,
+    blobs,
+    job_models,
+    job_plugins,
+    leases,
+    results,
+    trials,
+)
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch, Model, Task
 from tunefleet_workers import faults
@@ -133,7 +141,7 @@ class Measurer:
     def _reference(self, lease: Lease, message: BatchMessage) -> str:
         work = self._fetch(message)
         if work.setup is None or not work.requests:
-            raise batches.LeaseLost
+            raise leases.LeaseLost
         ((trial_id, request),) = work.requests.items()
         found = baseline.establish(
             self._device, work.setup, trial_id, request.binary, work.widened, request.limit_s
@@ -171,10 +179,9 @@ class Measurer:
         lease.write(partial(results.record_race, device_id=self._device_id, placings=placings))
         return f"raced {len(placings)} finalists"
 
-    def _model(self, lease: Lease, _: BatchMessage) -> str:
+    def _model(self, lease: Lease, message: BatchMessage) -> str:
         with self._database.read() as session:
-            model = job_models.of_batch(session, session.get_one(Batch, lease.batch_id))
-            request = _model_check(session, model)
+            request = _model_check(session, session.get_one(Model, message.job))
         try:
             reply = self._device.check_model(request)
         except Fault as fault:
@@ -234,7 +241,7 @@ def _summarise(finished: list[Measured]) -> str:
 
 def _model_check(session: Session, model: Model) -> ModelCheck:
     if model.library_blob is None:
-        raise batches.LeaseLost
+        raise leases.LeaseLost
     job = model.job
     return ModelCheck(
         library=blobs.get(session, model.library_blob),
