@@ -57,7 +57,7 @@ def _finished_trials(snapshot: Snapshot, job: Job) -> dict[int, int]:
 
 
 def _milestone(link: Link, finished: int) -> int:
-    """Judging convergence reads half of a search, so a long one must grow more to be judged again."""
+    """Judging convergence reads half of a search, so a long one must grow more between looks."""
     step = 1 << max(0, finished.bit_length() - _MILESTONE_BITS)
     return finished if finished == link.trial_budget else finished // step * step
 
