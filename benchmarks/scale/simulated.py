@@ -21,7 +21,7 @@ from typing import Any, cast
 from tunefleet import fast_json, queues, service
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Request, Result, Step
-from tunefleet.kernel import Hardware, Library
+from tunefleet.kernel import Hardware, Library, content_key
 from tunefleet.settings import Settings
 from tunefleet.steps import BuildRequest
 from tunefleet_db import fleet
@@ -115,9 +115,11 @@ def _scheduler(settings: Settings, example: str) -> None:
     proposal: Proposal = pickle.loads(Path(example).read_bytes())
     numbers = itertools.count()
 
+    def copy(number: int) -> Proposal:
+        return replace(proposal, trace=[proposal.trace[0], [[0, number]]], key=content_key(number))
+
     def find(_: Database, __: Child, order: Order) -> Found:
-        traces = ([proposal.trace[0], [[0, next(numbers)]]] for _ in range(order.count))
-        return Found([replace(proposal, trace=trace) for trace in traces])
+        return Found([copy(number) for number in itertools.islice(numbers, order.count)])
 
     Scheduler(settings, "", None, find).run()
 

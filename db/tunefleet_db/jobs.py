@@ -14,6 +14,7 @@ from tunefleet.views import JobError, JobState
 from tunefleet_db import batches
 from tunefleet_db.columns import Now, now
 from tunefleet_db.models import Batch, Job, Link, Task
+from tunefleet_db.prepared import Prepared
 
 _NAMED = select(Job).filter_by(id=bindparam("job"))
 _LOCKED = _NAMED.with_for_update(key_share=True)
@@ -29,6 +30,9 @@ _SERVE = (
     .filter_by(id=bindparam("job"), finished_at=None)
     .values(state="running", started_at=func.coalesce(Job.started_at, Now()), served_at=Now())
 )
+_IF_FREE = _NAMED.with_only_columns(Job.number).with_for_update(key_share=True, skip_locked=True)
+_SERVE_IF_FREE = Prepared(_SERVE.where(Job.number.in_(_IF_FREE.correlate(None))))
+_START = Prepared(_SERVE.where(Job.state == "queued"))
 
 
 def find(session: Session, job_id: str, lock: bool = False) -> Job:
@@ -111,7 +115,9 @@ def answered_by(session: Session, job: Job) -> Job | None:
 
 
 def mark_served(session: Session, job_id: str) -> None:
-    session.connection().execute(_SERVE, {"job": job_id})
+    """Once it has started, this only decides turns, and is not worth waiting for the job's lock."""
+    if not _SERVE_IF_FREE.run(session, job=job_id):
+        _START.run(session, job=job_id)
 
 
 def ahead_of(session: Session, job: Job) -> str | None:

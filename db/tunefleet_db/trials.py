@@ -22,6 +22,7 @@ from tunefleet.kernel import Argument, Library, Outcome, Tolerance
 from tunefleet_db import blobs
 from tunefleet_db.columns import ONE, IsAmong, unindexed
 from tunefleet_db.models import TIMEOUTS, Finalist, Link, Trial
+from tunefleet_db.prepared import Prepared
 
 _STANDINGS_SO_FAR = 4
 _HISTORY_LATEST = 1500
@@ -48,6 +49,19 @@ _ANCHORED = select(Trial.task_id).where(IsAmong(Trial.task_id, "tasks"), Trial.i
 _ACCEPTED = select(Trial).where(is_accepted(*map(bindparam, ("task", "rtol", "atol"))))
 _LEADERS = _ACCEPTED.order_by(Trial.anchor_ratio).limit(bindparam("count"))
 _Other = aliased(Trial)
+_CUT = (
+    select(_Other.id)
+    .where(_Other.link_id == bindparam("link"))
+    .order_by(unindexed(_Other.id).desc())
+    .offset(bindparam("skipped"))
+    .limit(ONE)
+)
+_BEST_BEFORE = Prepared(
+    _ACCEPTED.with_only_columns(Trial.anchor_ratio)
+    .where(unindexed(Trial.id) < _CUT.scalar_subquery())
+    .order_by(Trial.anchor_ratio)
+    .limit(ONE)
+)
 _BEST_RATIO = (
     select(_Other.anchor_ratio)
     .where(
@@ -212,10 +226,8 @@ def outcome_counts(session: Session, links: Sequence[Link]) -> dict[int, Counter
 
 def best_before_latest(session: Session, link: Link, count: int) -> float | None:
     """The leading ratio as it stood before the link's latest `count` trials were proposed."""
-    own = select(Trial.id).where(Trial.job_id == link.job_id, Trial.link_id == link.id)
-    cut = session.scalar(own.order_by(Trial.id.desc()).offset(count - 1).limit(1))
-    leader = session.scalar(_LEADERS.where(Trial.id < (cut or 0)), _terms_of(link) | {"count": 1})
-    return None if leader is None else leader.anchor_ratio
+    found = _BEST_BEFORE.rows(session, link=link.id, skipped=count - 1, **_terms_of(link))
+    return found[0][0] if found else None
 
 
 def count_finished(session: Session, task_ids: Sequence[int]) -> int:

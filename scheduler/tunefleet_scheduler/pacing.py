@@ -10,7 +10,7 @@ from contextlib import contextmanager
 _SHARE_OF_A_CORE = 0.1
 _BURST_S = 0.1
 """Of processor time. A quiet cluster's passes stay within it, and are never put off."""
-_LONGEST_REST_S = 0.05
+_LONGEST_REST_S = 0.02
 
 
 class Pacer:

@@ -171,7 +171,7 @@ def _search(child: Child, request: SearchRequest) -> list[Proposal]:
 
 
 def _trial(proposal: Proposal) -> batches.NewTrial:
-    trace, point, key = proposal.trace, proposal.point, content_key(proposal.trace)
+    trace, point, key = proposal.trace, proposal.point, proposal.key or content_key(proposal.trace)
     if point is None:
         return batches.NewTrial("user", trace, key)
     origin: Origin = "user" if proposal.is_users else "search"

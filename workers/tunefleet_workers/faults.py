@@ -31,8 +31,9 @@ def of_plugins(check: Callable[[], object], stage: str) -> str | None:
 
 
 def log_outcome(trial_id: int, outcome: Outcome, error: str | None) -> None:
-    with logs.about(trial=trial_id, outcome=outcome):
-        log.log(logging.DEBUG if outcome == "ok" else logging.INFO, "%s", error or "verified")
+    if log.isEnabledFor(level := logging.DEBUG if outcome == "ok" else logging.INFO):
+        with logs.about(trial=trial_id, outcome=outcome):
+            log.log(level, "%s", error or "verified")
 
 
 def _explain(fault: Fault, activity: str, limit_s: float, prefix: str) -> str:

@@ -45,6 +45,8 @@ class Proposal:
     """None for a trace of the user's own that lies in no space."""
     predicted_s: float | None = None
     is_users: bool = False
+    key: str | None = None
+    """The trace's `content_key`, if the search has worked it out."""
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ class _Search:
                 known.add(key)
                 point = _point(self._space, candidate)
                 predicted_s = math.exp(self._scores[candidate.key]) if self._model.trained else None
-                proposals.append(Proposal(trace, point, predicted_s))
+                proposals.append(Proposal(trace, point, predicted_s, key=key))
             if len(proposals) == count:
                 break
         return proposals
