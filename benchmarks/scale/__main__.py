@@ -1,12 +1,15 @@
 """`make bench-scale`: the cluster under more devices, more stored trials and a long run."""
 
 import argparse
+import statistics
 from pathlib import Path
 
 from benchmarks.scale import dashboard, history, memory, sharing, throughput
 
 _DEVICES = 16
 _TRIAL_S = 0.1
+_CONTROL_PLANE_RUNS = 5
+"""It is bound by the cores, whose speed drifts."""
 
 
 def devices(out: Path) -> None:
@@ -20,7 +23,9 @@ def devices(out: Path) -> None:
 
 
 def control_plane(out: Path) -> None:
-    _show("simulated, at no cost", throughput.control_plane(out))
+    runs = range(_CONTROL_PLANE_RUNS)
+    rates = [_show("simulated, at no cost", throughput.control_plane(out)) for _ in runs]
+    print(f"Median: {statistics.median(rates):.0f} trials a second")
 
 
 def stored_trials(out: Path) -> None:

@@ -22,7 +22,6 @@ from tunefleet_db.models import Link
 from tunefleet_scheduler import allocation, lifecycle, proposer
 from tunefleet_scheduler.dispatch import dispatch
 from tunefleet_scheduler.job_changes import JobChanges
-from tunefleet_scheduler.pacing import Pacer
 from tunefleet_scheduler.snapshot import Snapshot
 
 _PASS_AT_LEAST_EVERY_S = 1.0
@@ -56,7 +55,6 @@ class Scheduler:
         self._children = [Child(nursery, options) for _ in range(settings.search_children or count)]
         self._searches: dict[Child, allocation.Order] = {}
         self._changes = JobChanges()
-        self._pacer = Pacer()
         self._next_upkeep = 0.0
         self._blameless_before: datetime | None = None
 
@@ -68,9 +66,7 @@ class Scheduler:
             try:
                 # A job may be cancelled and deleted in the middle of a pass.
                 with suppress(NotFound):
-                    with self._pacer.paced():
-                        patience_s = self.one_pass()
-                    self._watcher.wait(patience_s)
+                    self._watcher.wait(self.one_pass())
             except Unreachable as error:
                 log.warning("%s", error)
                 self._blameless_before = None

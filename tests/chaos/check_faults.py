@@ -13,7 +13,7 @@ from tests.support.program import matmul
 from tests.support.waiting import wait_for
 from tunefleet.service import Service
 from tunefleet.settings import Settings
-from tunefleet_db.batches import LOSSES_TO_SPLIT, MAX_LOSSES
+from tunefleet_db.losses import LOSSES_TO_SPLIT, MAX_LOSSES
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 

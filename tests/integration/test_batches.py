@@ -7,7 +7,18 @@ from sqlalchemy import func, select
 
 from tests.support import rows
 from tunefleet.measurements import Measured
-from tunefleet_db import batches, engine, jobs, leases, losses, results, schema, tasks, trials
+from tunefleet_db import (
+    batches,
+    cluster,
+    engine,
+    jobs,
+    leases,
+    losses,
+    results,
+    schema,
+    tasks,
+    trials,
+)
 from tunefleet_db.models import Batch, Blob, Link, Measurement, Trial
 
 LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
@@ -177,3 +188,13 @@ def test_a_task_is_searched_by_one_scheduler_at_a_time(database, link_id):
         task.lease_expires_at = LONG_AGO
         assert tasks.lease(session, task.id, "second")
         assert not tasks.release(session, task.id, "first")
+
+
+def test_a_worker_with_another_tvm_claims_nothing(database, link_id):
+    batch_id, _ = rows.add_batch(database, link_id, [rows.trial(1)])
+
+    with database.write() as session:
+        cluster.set_tvm_version(session, "2")
+        leases.mark_sent(session, session.get(Batch, batch_id))
+        assert leases.claim(session, "job", batch_id, "build", "worker", 60, "1") is None
+        assert leases.claim(session, "job", batch_id, "build", "worker", 60, "2")

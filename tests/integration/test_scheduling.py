@@ -1,5 +1,6 @@
 """What the scheduler orders and sends, given the rows."""
 
+import itertools
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,6 +12,7 @@ from tunefleet_scheduler import lifecycle, proposer
 from tunefleet_scheduler.allocation import next_orders
 from tunefleet_scheduler.api.presentation import job_view
 from tunefleet_scheduler.dispatch import due_batches
+from tunefleet_scheduler.job_changes import JobChanges
 from tunefleet_scheduler.search.messages import Proposal
 from tunefleet_scheduler.snapshot import Snapshot
 
@@ -151,3 +153,36 @@ def test_the_budget_goes_to_the_task_with_most_to_gain(database, weight, winner)
 
     with database.read() as session:
         assert next(next_orders(Snapshot.take(session, None), [])).link_id == links[winner]
+
+
+@pytest.mark.parametrize(("in_flight", "ordered"), [(5, []), (4, [("job", 64)])])
+def test_many_devices_are_restocked_only_when_one_would_lack_a_batch(database, in_flight, ordered):
+    link_id = rows.add_job(database)
+    rows.measure(database, link_id, list(map(rows.trial, range(99))), lambda _, t: rows.timed(t, 1))
+    rows.add_workers(database, builders=1, devices=4)
+    for n in range(in_flight):
+        rows.add_batch(database, link_id, [rows.trial(-1 - n)])
+
+    assert orders(database) == ordered
+
+
+def test_later_results_are_judged_within_a_second_and_the_last_at_once(database):
+    link_id, changes, labels = rows.add_job(database), JobChanges(), itertools.count()
+    last, _ = rows.add_batch(database, link_id, [rows.trial("last")])
+
+    def due_after(trials, at_s):
+        if batch := [rows.trial(next(labels)) for _ in range(trials)]:
+            rows.measure(database, link_id, batch, lambda _, t: rows.timed(t, 1))
+        with database.read() as session:
+            snapshot = Snapshot.take(session, None)
+            snapshot.now = datetime(2000, 1, 1, tzinfo=UTC) + timedelta(seconds=at_s)
+            return list(changes.due(snapshot))
+
+    assert due_after(0, at_s=0) == [("job", set())]
+    assert due_after(40, at_s=0) == [("job", set())]
+    assert due_after(16, at_s=0.5) == []
+    assert due_after(0, at_s=1) == [("job", set())]
+    assert due_after(0, at_s=9) == []
+    with database.write() as session:
+        batches.cancel(session, last)
+    assert due_after(0, at_s=1) == [("job", {link_id})]

@@ -13,7 +13,7 @@ from tunefleet.kernel import Hardware, TraceJson
 from tunefleet_scheduler.search import vector_math
 from tunefleet_scheduler.search.blocks import Block
 from tunefleet_scheduler.search.choices import Candidate, Chooser, Plan, Stage, decide_stages
-from tunefleet_scheduler.search.draft import Draft, Start
+from tunefleet_scheduler.search.draft import Draft, Start, is_regular
 from tunefleet_scheduler.search.outline import Outline
 from tunefleet_scheduler.search.rows import RowStage, shared_depth
 from tunefleet_scheduler.search.tile_schedule import TilePlan, TileStage
@@ -106,7 +106,7 @@ class DeviceSpace:
 
 
 def _is_plain_tiling(plan: Plan) -> bool:
-    return isinstance(plan, TilePlan) and plan.tiling.dot == 1
+    return isinstance(plan, TilePlan) and plan.tiling.dot == 1 and is_regular(plan.work.block)
 
 
 def _unit_axes(block: Block) -> set[int]:

@@ -228,6 +228,12 @@ class Draft:
         nest.loops = host[:cut] + list(map(_Loop, map(min, access.spans(covered), limits)))
 
 
+def is_regular(block: Block) -> bool:
+    """Whether a draft can tell what a tile reads: each buffer once, at indices that are linear."""
+    is_linear = all(0 not in terms.values() for read in block.reads for terms in read.terms)
+    return is_linear and len({read.name for read in block.reads}) == len(block.reads)
+
+
 def _loops_of(block: Block, extents: Sequence[int]) -> list[_Loop]:
     return [_Loop(extent, block, axis) for axis, extent in enumerate(extents)]
 
