@@ -20,8 +20,14 @@ from tunefleet_db.prepared import Prepared
 _CHANGING = ("stage", "state", "losses", "binary_blob", "sent_at", "finished_at")
 
 _ONE = update(Batch).where(Batch.id == bindparam("batch"))
+_IF_FREE = (
+    select(Batch.id)
+    .filter_by(id=bindparam("batch"))
+    .with_for_update(key_share=True, skip_locked=True)
+)
 _SEND = Prepared(
     _ONE.filter_by(stage=bindparam("in_stage"), state=bindparam("was"))
+    .where(Batch.id.in_(_IF_FREE.correlate(None)))
     .where(Batch.sent_at.is_not_distinct_from(bindparam("last_sent")))
     .values(state="sent", sent_at=Now())
 )
@@ -96,7 +102,10 @@ class Held:
 
 
 def mark_sent(session: Session, seen: Batch) -> bool:
-    """False if a worker or another scheduler has moved the batch since it was read."""
+    """False if someone has moved the batch since it was read, or is moving it now.
+
+    A sender may lack the job's lock, so if it waited for a batch it could deadlock with a cancel.
+    """
     was = {"in_stage": seen.stage, "was": seen.state, "last_sent": seen.sent_at}
     return _SEND.run(session, batch=seen.id, **was) == 1
 

@@ -11,9 +11,9 @@ from tests.support import rows
 from tests.support.waiting import wait_for
 from tunefleet.kernel import Library
 from tunefleet.measurements import Measured
-from tunefleet_db import blobs, bulk, jobs, leases, results, schema
+from tunefleet_db import batches, blobs, bulk, jobs, leases, results, schema
 from tunefleet_db.engine import Database, DatabaseDown
-from tunefleet_db.models import Blob, Trial
+from tunefleet_db.models import Batch, Blob, Trial
 
 AWKWARD = ['"{NULL},\\ é %(x)s %s', "NULL", ""]
 
@@ -107,12 +107,15 @@ def test_batches_that_fail_at_once_with_one_binary_leave_no_blob(shared):
         assert session.scalar(select(func.count()).where(Blob.content == b"same")) == 0
 
 
-def test_sending_does_not_wait_for_a_running_jobs_lock(shared):
-    rows.add_job(shared)
+def test_sending_does_not_wait_for_a_cancel(shared):
+    link_id = rows.add_job(shared)
+    ids = [rows.add_batch(shared, link_id, [rows.trial(n)])[0] for n in range(2)]
     with shared.write() as session:
         jobs.mark_served(session, "job")
 
-    with shared.write() as storing, shared.write() as sending:
-        assert jobs.find(storing, "job", lock=True).state == "running"
+    with shared.write() as cancelling, shared.write() as sending:
+        assert jobs.find(cancelling, "job", lock=True).state == "running"
+        batches.cancel(cancelling, ids[0])
         sending.execute(text("SET LOCAL lock_timeout = '1s'"))
         jobs.mark_served(sending, "job")
+        assert [leases.mark_sent(sending, sending.get(Batch, n)) for n in ids] == [False, True]

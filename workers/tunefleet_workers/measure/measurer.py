@@ -18,15 +18,7 @@ from tunefleet.kernel import Conditions, Signature
 from tunefleet.measurements import Measured
 from tunefleet.queues import BatchMessage
 from tunefleet.settings import Settings
-from tunefleet_db import (
-    assignments,
-    blobs,
-    job_models,
-    job_plugins,
-    leases,
-    results,
-    trials,
-)
+from tunefleet_db import assignments, blobs, job_models, job_plugins, leases, results, trials
 from tunefleet_db.engine import Database
 from tunefleet_db.models import Batch, Model, Task
 from tunefleet_workers import faults
