@@ -112,8 +112,11 @@ def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
 
 
 def _has_converged(session: Session, link: Link, leader: Trial, pending: int) -> bool:
-    """Whether the later half of a long search has gained next to nothing."""
-    if (finished := link.trials_reserved - pending) < 2 * _PATIENCE:
+    """Whether the later half of a long search has gained next to nothing.
+
+    That half must well outnumber the trials in flight, or it was chosen blind to the earlier one.
+    """
+    if (finished := link.trials_reserved - pending) < 2 * max(_PATIENCE, 2 * pending):
         return False
     before = trials.best_before_latest(session, link, pending + finished // 2)
     return before is not None and (leader.anchor_ratio or 0) > before * (1 - _WORTHWHILE_GAIN)

@@ -127,16 +127,25 @@ def test_one_search_fills_several_batches_for_idle_devices(database, devices, bu
     assert (sum(sizes), max(sizes)) == (count, min(count, 16))
 
 
-@pytest.mark.parametrize(("late_time", "stop_reason"), [(0.995, "converged"), (0.9, None)])
-def test_a_search_ends_when_its_later_half_gains_nothing(database, late_time, stop_reason):
+@pytest.mark.parametrize(
+    ("late_time", "in_flight", "stop_reason"),
+    [(0.995, 32, "converged"), (0.9, 32, None), (0.995, 128, None)],
+)
+def test_a_search_ends_when_its_later_half_gains_nothing(
+    database, late_time, in_flight, stop_reason
+):
     link_id = rows.add_job(database)
     times = [1.0] * 300 + [late_time] * 20
     many = [rows.trial(n) for n in range(len(times))]
     rows.measure(database, link_id, many[:1], lambda n, trial: rows.timed(trial, 1.0))
     rows.measure(database, link_id, many[1:], lambda n, t: rows.timed(t, times[n + 1], 1.0))
+    last, _ = rows.add_batch(database, link_id, [rows.trial(-1 - n) for n in range(in_flight)])
 
     with database.write() as session:
         lifecycle.advance(session, "job")
+        batches.cancel(session, last)
+        lifecycle.advance(session, "job", quiet=[link_id])
+        assert session.get(Link, link_id).stop_reason == stop_reason
         assert jobs.find(session, "job").stop_reason == stop_reason
 
 

@@ -34,12 +34,14 @@ class Lease:
         self._database = database
         self._claim = claim
         self._lease_s = lease_s
+        self._writing = threading.Lock()
+        """A renewal would wait for a write's row lock anyway, but on a connection of its own."""
 
     def write(self, record: Callable[[Session, leases.Held], None]) -> None:
         """Raises `LeaseLost`. Results are worth waiting out a database's restart for."""
         while True:
             try:
-                with self._database.write() as session:
+                with self._writing, self._database.write() as session:
                     return record(session, leases.hold(session, self._claim))
             except DatabaseDown as error:
                 log.warning("%s", error)
@@ -48,7 +50,11 @@ class Lease:
     def renew_until(self, finished: threading.Event, children: Sequence[Child]) -> None:
         while not finished.wait(min(_RENEWAL_S, self._lease_s / 3)):
             try:
-                with suppress(DatabaseDown), self._database.write(notify=False) as session:
+                with (
+                    suppress(DatabaseDown),
+                    self._writing,
+                    self._database.write(notify=False) as session,
+                ):
                     leases.renew(session, self._claim, self._lease_s)
             except leases.LeaseLost:
                 if not finished.wait(0.05):

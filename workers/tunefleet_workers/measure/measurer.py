@@ -14,7 +14,6 @@ from tunefleet import logs
 from tunefleet.child.handle import Child
 from tunefleet.child.protocol import ChildOptions, Fault
 from tunefleet.errors import TunefleetError
-from tunefleet.kernel import Conditions, Signature
 from tunefleet.measurements import Measured
 from tunefleet.queues import BatchMessage
 from tunefleet.settings import Settings
@@ -62,7 +61,7 @@ class Measurer:
         self._device_id = device_id
         self._database = Database(settings.database, unattended=True)
         self._plugins = job_plugins.reader(self._database)
-        self._outline = lru_cache(_REMEMBERED_TASKS)(self._read_outline)
+        self._bare_setup = lru_cache(_REMEMBERED_TASKS)(self._read_bare_setup)
         self._health = Health(new_child(options), self._device, self._database, worker_id, standby)
         self._leaser = Leaser(
             self._database, worker_id, "measure", settings.lease_s, [child], standby
@@ -187,6 +186,7 @@ class Measurer:
         return f"the model is right, and takes {reply.latency_s * 1e3:,.2f} ms"
 
     def _fetch(self, message: BatchMessage) -> _Work:
+        bare = self._bare_setup(message.job, message.task)
         with self._database.read() as session:
             terms = assignments.terms_of(session, message.batch)
             libraries = assignments.libraries_in(session, message.batch, message.kind)
@@ -196,28 +196,30 @@ class Measurer:
             }
             if message.kind == "reference":
                 widened = _blob(session, terms.widened_blob)
-                return _Work(requests, widened, self._setup(session, message, None), False)
+                return _Work(requests, widened, _with_blobs(session, bare, None), False)
             key = message.task, terms.reference_blob, terms.anchor_blob
             if not self._device.has_loaded(key):
-                self._device.load(self._setup(session, message, terms), key)
+                self._device.load(_with_blobs(session, bare, terms), key)
             return _Work(requests, None, None, terms.anchor_blob is not None)
 
-    def _setup(
-        self, session: Session, message: BatchMessage, terms: assignments.Terms | None
-    ) -> Setup:
-        """With terms, it has the task's reference and anchor too."""
-        signature, conditions = self._outline(message.job, message.task)
-        keys = [conditions.inputs_blob, terms and terms.reference_blob, terms and terms.anchor_blob]
-        contents = blobs.get_all(session, [key for key in keys if key])
-        inputs, reference, binary = (contents[key] if key else None for key in keys)
-        anchor = trials.as_library(binary, terms.anchor_packed) if terms and binary else None
-        return Setup(signature, conditions, inputs, reference, anchor)
-
-    def _read_outline(self, _job_id: str, task_id: int) -> tuple[Signature, Conditions]:
+    def _read_bare_setup(self, _job_id: str, task_id: int) -> Setup:
         """Remembered by job as well, since SQLite gives a deleted task's id to the next one."""
         with self._database.read() as session:
             task = session.get_one(Task, task_id)
-            return task.workload.signature, task.conditions
+            return Setup(task.workload.signature, task.conditions, None, None)
+
+
+def _with_blobs(session: Session, bare: Setup, terms: assignments.Terms | None) -> Setup:
+    """The task's inputs and, given terms, its reference and anchor."""
+    keys = [
+        bare.conditions.inputs_blob,
+        terms and terms.reference_blob,
+        terms and terms.anchor_blob,
+    ]
+    contents = blobs.get_all(session, [key for key in keys if key])
+    inputs, reference, binary = (contents[key] if key else None for key in keys)
+    anchor = trials.as_library(binary, terms.anchor_packed) if terms and binary else None
+    return replace(bare, samples=inputs, reference=reference, anchor=anchor)
 
 
 def _ratio_if_right(result: Measured) -> float:
