@@ -1,6 +1,6 @@
 """JSON for traces, which cross the database and the broker several times each.
 
-Pydantic's codec is several times quicker than the standard library's. That one takes over for
+Pydantic's codec writes several times quicker than the standard library's, which takes over for
 what Pydantic's refuses: half of a surrogate pair, or very deep nesting.
 """
 
