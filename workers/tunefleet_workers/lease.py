@@ -30,7 +30,6 @@ class Unfit(Exception):
 
 class Lease:
     def __init__(self, database: Database, claim: leases.Claim, lease_s: float) -> None:
-        self.batch_id = claim.batch_id
         self._database = database
         self._claim = claim
         self._lease_s = lease_s

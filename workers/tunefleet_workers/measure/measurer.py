@@ -163,9 +163,9 @@ class Measurer:
 
     def _race(self, lease: Lease, message: BatchMessage) -> str:
         with self._database.read() as session:
-            spent = session.get_one(Batch, lease.batch_id).link.trials_reserved
+            spent = session.get_one(Batch, message.batch).link.trials_reserved
         finalists, duration_s = self._fetch(message).requests, final_race.duration_after(spent)
-        placings = final_race.run_race(self._device, finalists, lease.batch_id, duration_s)
+        placings = final_race.run_race(self._device, finalists, message.batch, duration_s)
         self._before_storing(placing.measured for placing in placings)
         lease.write(partial(results.record_race, device_id=self._device_id, placings=placings))
         return f"raced {len(placings)} finalists"
