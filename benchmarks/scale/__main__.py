@@ -4,7 +4,8 @@ import argparse
 import statistics
 from pathlib import Path
 
-from benchmarks.scale import dashboard, history, memory, sharing, throughput
+from benchmarks import suite
+from benchmarks.scale import dashboard, history, lookahead, memory, sharing, throughput
 
 _DEVICES = 16
 _TRIAL_S = 0.1
@@ -20,6 +21,20 @@ def devices(out: Path) -> None:
     linear = _DEVICES * rate(1, 1)
     print(f"Of linear: {rate(_DEVICES, _DEVICES) / linear:.2f}×")
     print(f"Of linear, on one task: {rate(_DEVICES, 1) / linear:.2f}×")
+
+
+def kernels(out: Path) -> None:
+    speeds = []
+    for name in lookahead.OPERATORS:
+        operator = suite.OPERATORS[name]
+        one, many = (lookahead.tune(out / f"{name}-{n}", operator, n) for n in (1, _DEVICES))
+        speeds.append(lookahead.speed(operator, many, one))
+        print(
+            f"{name}: {speeds[-1]:.2f}× as fast, tuned as for {_DEVICES} devices; "
+            f"chosen on {many.known:.0f} results against {one.known:.0f}",
+            flush=True,
+        )
+    print(f"Geometric mean: {statistics.geometric_mean(speeds):.2f}×")
 
 
 def control_plane(out: Path) -> None:
@@ -66,7 +81,7 @@ def _show(label: str, found: throughput.Throughput) -> float:
 
 
 def main() -> None:
-    every = devices, control_plane, stored_trials, waits, long_job, long_run
+    every = devices, kernels, control_plane, stored_trials, waits, long_job, long_run
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"default: {' '.join(parts)}")
