@@ -25,8 +25,7 @@ def devices(out: Path) -> None:
 
 def kernels(out: Path) -> None:
     speeds = []
-    for name in lookahead.OPERATORS:
-        operator = suite.OPERATORS[name]
+    for name, operator in suite.OPERATORS.items():
         one, many = (lookahead.tune(out / f"{name}-{n}", operator, n) for n in (1, _DEVICES))
         speeds.append(lookahead.speed(operator, many, one))
         print(

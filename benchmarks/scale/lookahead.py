@@ -12,8 +12,6 @@ from tunefleet.spec import DEFAULT_TRIALS_PER_TASK
 from tunefleet_db import fleet
 from tunefleet_workers.consumer import new_worker
 
-OPERATORS = ("matmul", "batch_matmul", "conv_3x3", "conv_7x7", "depthwise")
-
 _DAY_S = 24 * 3600
 _KNOWN = """
     SELECT avg((SELECT count(*) FROM trials earlier WHERE earlier.finished_at < batches.created_at))
