@@ -3,20 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import cast
 
 import tvm
 from tvm import s_tir
 
-from tunefleet.kernel import Hardware, TraceJson
+from tunefleet.kernel import Hardware
 from tunefleet_scheduler.search import vector_math
 from tunefleet_scheduler.search.blocks import Block
-from tunefleet_scheduler.search.choices import Candidate, Chooser, Plan, Stage, decide_stages
-from tunefleet_scheduler.search.draft import Draft, Start, is_regular
+from tunefleet_scheduler.search.choices import Candidate, Chooser, Stage, decide_stages
 from tunefleet_scheduler.search.outline import Outline
 from tunefleet_scheduler.search.rows import RowStage, shared_depth
-from tunefleet_scheduler.search.tile_schedule import TilePlan, TileStage
+from tunefleet_scheduler.search.tile_schedule import TileStage
 from tunefleet_scheduler.search.tiles import Contraction
 
 _FEW_ROWS = 16
@@ -51,20 +48,6 @@ class DeviceSpace:
         if any(block.costly for block in self._blocks):
             vector_math.import_definitions(schedule)
         return schedule
-
-    def draft(self, candidate: Candidate) -> TraceJson | None:
-        """The trace that `schedule` should give, or None if only that can write it."""
-        plans = candidate.plans
-        if any(block.costly for block in self._blocks) or not all(map(_is_plain_tiling, plans)):
-            return None
-        draft = Draft(self._start)
-        for plan in plans:
-            plan.apply(cast(s_tir.Schedule, draft))
-        return draft.trace
-
-    @cached_property
-    def _start(self) -> Start:
-        return Start(self._outline)
 
     def _contraction(self, block: Block) -> Contraction | None:
         if not block.reduced or len(block.writes) > 1:
@@ -103,10 +86,6 @@ class DeviceSpace:
         depth = shared_depth([*stage.blocks, block])
         rows = math.prod(block.extents[:depth])
         return depth > 0 and (rows >= self._hardware.cores or block.size < _FEW_ROWS * 1024)
-
-
-def _is_plain_tiling(plan: Plan) -> bool:
-    return isinstance(plan, TilePlan) and plan.tiling.dot == 1 and is_regular(plan.work.block)
 
 
 def _unit_axes(block: Block) -> set[int]:

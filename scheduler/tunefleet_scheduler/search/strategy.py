@@ -10,10 +10,11 @@ from functools import lru_cache
 from typing import Literal, get_args
 
 import numpy as np
+import tvm_ffi
 
 from tunefleet.compiler import traces
 from tunefleet.compiler.ir import load_module
-from tunefleet.kernel import Hardware, content_key
+from tunefleet.kernel import Hardware, TraceJson, content_key
 from tunefleet_scheduler.search.choices import (
     Candidate,
     Chooser,
@@ -28,7 +29,6 @@ from tunefleet_scheduler.search.gpu.space import GpuSpace
 from tunefleet_scheduler.search.messages import LocateRequest, Point, Proposal, SearchRequest
 from tunefleet_scheduler.search.plugin_space import plugin_space
 from tunefleet_scheduler.search.stock_space import StockSpace
-from tunefleet_scheduler.search.tracing import Tracer
 
 _SAMPLES = 300
 _GENERATIONS = 3
@@ -144,11 +144,10 @@ class _Search:
         self._evolve([*leaders, *refitted])
 
         proposals: list[Proposal] = []
-        tracer = Tracer(self._space, self._module, count)
         for candidate in itertools.islice(
             self._picks(refitted, nearby), count * _REFUSALS_PER_PROPOSAL
         ):
-            trace = tracer.trace_of(candidate)
+            trace = self._trace_of(candidate)
             if trace is not None and (key := content_key(trace)) not in known:
                 known.add(key)
                 point = _point(self._space, candidate)
@@ -157,6 +156,15 @@ class _Search:
             if len(proposals) == count:
                 break
         return proposals
+
+    def _trace_of(self, candidate: Candidate) -> TraceJson | None:
+        """None if TVM refuses it, or if it leaves the function as it is."""
+        try:
+            schedule = self._space.schedule(candidate)
+        except Exception:
+            return None
+        is_default = tvm_ffi.structural_equal(schedule.mod, self._module)
+        return None if is_default else traces.encode(schedule.trace)
 
     def _candidate(self, kept: Decisions | None = None) -> Candidate:
         return _with_estimate(self._space.candidate(Chooser(self._rng, kept)))

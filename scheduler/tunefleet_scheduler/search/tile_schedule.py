@@ -6,7 +6,6 @@ when it is small; `local` always costs a call to the allocator.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from tvm import s_tir
@@ -258,7 +257,7 @@ class _Scheduler:
             sizes = {read.plain.index(vector_axis): self.width}
             if self.tiling.dot > 1:
                 sizes[read.plain.index(self.block.reduced[-1])] = self.tiling.dot
-            layout = _in_strips(*sizes.items())
+            layout = _in_strips(sizes)
             schedule.transform_layout(handle, ("write", 0), layout, assume_injective_transform=True)
             for dimension, size in sizes.items():
                 loops[dimension], inner = schedule.split(loops[dimension], [None, size])
@@ -277,16 +276,13 @@ class _Scheduler:
             rewrite.vectorize(schedule, last, 4 * self.work.lanes)
 
 
-# Equal layouts are one function, by which a draft remembers their index maps.
-@cache
 def _with_last(moved: int) -> Callable[..., list[Any]]:
     return lambda *index: [*index[:moved], *index[moved + 1 :], index[moved]]
 
 
-@cache
-def _in_strips(*cuts: tuple[int, int]) -> Callable[..., list[Any]]:
+def _in_strips(sizes: dict[int, int]) -> Callable[..., list[Any]]:
     """Cut these dimensions into pieces of these sizes, which go last. The first counts strips."""
-    sizes, strips = dict(cuts), cuts[0][0]
+    strips = next(iter(sizes))
 
     def layout(*index: Any) -> list[Any]:
         outer = [i // sizes[n] if n in sizes else i for n, i in enumerate(index)]
