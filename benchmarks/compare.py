@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from benchmarks import interleave, runs, suite, vendors
 from benchmarks.runs import OurRun, Run
-from tunefleet import host
 from tunefleet.compiler.targets import describe_cpu
+from tunefleet.host.cores import usable_cores
 
 _COLD_TRIALS = 128
 _CLOSE_ENOUGH = 1.05
@@ -67,7 +67,7 @@ def compare(name: str, folder: Path, reuse_stock: bool) -> Row:
 def _stock(script: Path, folder: Path, variant: str, reuse: bool) -> Run:
     saved = folder / f"{variant}.json"
     if not reuse:
-        target = describe_cpu(host.usable_cores()).target
+        target = describe_cpu(usable_cores()).target
         saved.write_text(
             runs.run_stock(script, target, folder / variant, variant).model_dump_json()
         )

@@ -16,11 +16,11 @@ import tvm
 from tvm.s_tir.meta_schedule.database import JSONDatabase
 
 from benchmarks import peak, suite, vendors
-from tunefleet import host
-from tunefleet.catalog import OperatorCall
 from tunefleet.compiler import traces
 from tunefleet.compiler.operators import build_operator
 from tunefleet.compiler.targets import describe_cpu
+from tunefleet.core.catalog import OperatorCall
+from tunefleet.host.cores import usable_cores
 
 _WARM_UP_S = 0.01
 _SAMPLE_S = 0.02
@@ -91,7 +91,7 @@ def main(operator: str, kind: str, source: str = "") -> None:
     if kind == "peak":
         module = tvm.IRModule({"main": build_operator(call)})
         flop_count = int(tvm.s_tir.analysis.estimate_tir_flops(module))
-        run = peak.multiply_adds(flop_count, describe_cpu(host.usable_cores()).vector_bits)
+        run = peak.multiply_adds(flop_count, describe_cpu(usable_cores()).vector_bits)
         checksum: list[Any] = []
     else:
         run, checksum = _checked(call, kind, source)

@@ -14,7 +14,7 @@ from sqlalchemy import select
 
 from benchmarks.interleave import environment
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Finalist, Link, Trial
+from tunefleet_db.tables import Finalist, Link, Trial
 
 STOCK_TRIALS = 256
 _STOCK_POLL_S = 0.5

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tunefleet import catalog
 from tunefleet.compiler.operators import build_operator
-from tunefleet.job_files import read_operator
+from tunefleet.core import catalog
+from tunefleet.formats.job_files import read_operator
 
 OPERATORS = {
     "matmul": "matmul:m=512,n=512,k=512",

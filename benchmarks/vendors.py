@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tunefleet.catalog import OperatorCall
+from tunefleet.core.catalog import OperatorCall
 
 
 class Kernel(NamedTuple):

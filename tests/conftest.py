@@ -10,12 +10,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
     del os.environ[name]
 
-from tests.support import servers  # noqa: E402
-from tests.support.program import Site  # noqa: E402
-from tunefleet import gpus  # noqa: E402
-from tunefleet.child.nursery import Nursery  # noqa: E402
-from tunefleet_db import schema  # noqa: E402
-from tunefleet_db.engine import Database  # noqa: E402
+from tests.support import servers
+from tests.support.program import Site
+from tunefleet.host import gpus
+from tunefleet.service.children.nursery import Nursery
+from tunefleet_db import schema
+from tunefleet_db.engine import Database
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -76,7 +76,7 @@ def nursery():
     modules = [
         "tunefleet.compiler.workloads",
         "tunefleet.compiler.build",
-        "tunefleet_workers.measure.runner",
+        "tunefleet_workers.measure.runner.kernel_steps",
     ]
     with Nursery(modules) as running:
         yield running.address

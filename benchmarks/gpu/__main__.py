@@ -13,7 +13,7 @@ from benchmarks import interleave, runs, suite
 from tunefleet.compiler.operators import build_operator
 from tunefleet.compiler.targets import describe_cpu
 from tunefleet.errors import TunefleetError
-from tunefleet.gpus import HostGpu
+from tunefleet.host.gpus import HostGpu
 from tunefleet.local import devices
 
 OPERATORS = (

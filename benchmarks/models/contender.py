@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from benchmarks.contender import serve
-from tunefleet.tensors import Array
+from tunefleet.core.tensors import Array
 
 
 def _in_tvm(library: str, inputs: dict[str, Array]) -> tuple[Callable[[], Any], Array]:

@@ -16,10 +16,10 @@ from sqlalchemy import text
 from benchmarks.interleave import environment
 from tests.support import servers
 from tests.support.waiting import wait_for
-from tunefleet.access import sign_in_link
-from tunefleet.connection import Connection
-from tunefleet.job_files import read_operator
-from tunefleet.spec import parse_job
+from tunefleet.client.connection import Connection
+from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol.access import sign_in_link
+from tunefleet.protocol.spec import parse_job
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
 

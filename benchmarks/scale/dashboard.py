@@ -9,7 +9,7 @@ from sqlalchemy import text
 
 from benchmarks.scale.cluster import running
 from tests.support import browser
-from tunefleet.following import follow
+from tunefleet.client.following import follow
 
 TRIALS = 100_000
 _ROUNDS = 5

@@ -5,8 +5,8 @@ import tvm
 from benchmarks import suite
 from benchmarks.scale.simulated import HARDWARE
 from tunefleet.compiler.operators import build_operator
-from tunefleet_scheduler.search.messages import Proposal, SearchRequest
-from tunefleet_scheduler.search.strategy import propose
+from tunefleet.search.messages import Proposal, SearchRequest
+from tunefleet.search.strategy import propose
 
 
 def proposals_for(operator: str, count: int) -> list[Proposal]:

@@ -14,16 +14,17 @@ from benchmarks.interleave import speed
 from benchmarks.scale import simulated
 from benchmarks.scale.cluster import Cluster, running
 from benchmarks.scale.examples import proposals_for
-from tunefleet import queues, service
-from tunefleet.child.handle import Child
-from tunefleet.child.nursery import Nursery
-from tunefleet.child.protocol import ChildOptions
-from tunefleet.kernel import Library
-from tunefleet.measurements import Measured
-from tunefleet_db import batches, blobs, fleet, jobs, leases, results, tasks
-from tunefleet_db.models import Worker
-from tunefleet_scheduler import allocation, proposer
-from tunefleet_scheduler.snapshot import Snapshot
+from tunefleet.core.libraries import Library
+from tunefleet.core.measurements import Measured
+from tunefleet.protocol import queues
+from tunefleet.protocol.children import ChildOptions
+from tunefleet.service.children.handle import Child
+from tunefleet.service.children.nursery import Nursery
+from tunefleet.service.launch import SEARCHING
+from tunefleet_db.queries import batches, blobs, fleet, jobs, leases, results, tasks
+from tunefleet_db.tables import Worker
+from tunefleet_scheduler.control import allocation, proposer
+from tunefleet_scheduler.control.snapshot import Snapshot
 
 SMALL, LARGE = 100_000, 1_000_000
 _TRIALS_PER_TASK = 1000
@@ -149,7 +150,7 @@ class _Store:
 def compare(folder: Path) -> dict[str, tuple[float, float]]:
     """For each request: its time in the small database, and the large one's over that."""
     with ExitStack() as stack:
-        nursery = stack.enter_context(Nursery(service.SEARCHING))
+        nursery = stack.enter_context(Nursery(SEARCHING))
         child = stack.enter_context(Child(nursery.address, ChildOptions(4 << 30, folder)))
         small, large = (
             _Store(stack.enter_context(running(folder / str(size))), child, size)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from benchmarks import interleave
 from benchmarks.scale.cluster import Cluster, running
-from tunefleet.output import write_export
-from tunefleet.service import Launch
-from tunefleet.spec import DEFAULT_TRIALS_PER_TASK
-from tunefleet_db import fleet
+from tunefleet.formats.exports import write_export
+from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK
+from tunefleet.service.launch import Launch
+from tunefleet_db.queries import fleet
 from tunefleet_workers.consumer import new_worker
 
 _DAY_S = 24 * 3600

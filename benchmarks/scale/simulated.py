@@ -18,18 +18,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from tunefleet import fast_json, queues, service
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions, Request, Result, Step
-from tunefleet.kernel import Hardware, Library, content_key
-from tunefleet.settings import Settings
-from tunefleet.steps import BuildRequest
-from tunefleet_db import fleet
+from tunefleet.core.hardware import Hardware
+from tunefleet.core.keys import content_key
+from tunefleet.core.libraries import Library
+from tunefleet.formats import fast_json
+from tunefleet.protocol import queues
+from tunefleet.protocol.children import ChildOptions, Request, Result, Step
+from tunefleet.protocol.steps import BuildRequest
+from tunefleet.search.messages import Proposal
+from tunefleet.service.children.handle import Child
+from tunefleet.service.launch import Launch, Service
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
-from tunefleet_scheduler.allocation import Order
-from tunefleet_scheduler.loop import Scheduler
-from tunefleet_scheduler.proposer import Found
-from tunefleet_scheduler.search.messages import Proposal
+from tunefleet_db.queries import fleet
+from tunefleet_scheduler.control.allocation import Order
+from tunefleet_scheduler.control.loop import Scheduler
+from tunefleet_scheduler.control.proposer import Found
 from tunefleet_workers import consumer
 from tunefleet_workers.build.builder import Builder
 from tunefleet_workers.build.toolchains import Toolchains
@@ -94,7 +99,7 @@ def register_device(database: Database, number: int) -> int:
 
 
 def _build(settings: Settings, step_s: float, epoch: float, slots: int, children: int) -> None:
-    launch, linkers = service.Launch(), {HARDWARE.architecture: CLASS}
+    launch, linkers = Launch(), {HARDWARE.architecture: CLASS}
     worker = consumer.new_worker(launch, "build", list(map(queues.build_queue, linkers)), slots)
     sleeper = partial(Sleeper, step_s, epoch)
     builder = partial(Builder, settings, sleeper, worker.id, children, Toolchains(linkers))
@@ -102,7 +107,7 @@ def _build(settings: Settings, step_s: float, epoch: float, slots: int, children
 
 
 def _measure(settings: Settings, step_s: float, epoch: float, device_id: int) -> None:
-    launch = service.Launch()
+    launch = Launch()
     worker = consumer.new_worker(launch, "measure", [queues.measure_queue(CLASS)], 1, device_id)
     measurer = partial(
         Measurer, settings, partial(Sleeper, step_s, epoch), worker.id, device_id, ()
@@ -131,6 +136,4 @@ if __name__ == "__main__":
         "scheduler": _scheduler,
     }
     name, options = sys.argv.pop(1), json.loads(sys.argv.pop(1))
-    service.run_service(
-        service.Service[name.upper()], lambda settings, _: roles[name](settings, **options)
-    )
+    run_service(Service[name.upper()], lambda settings, _: roles[name](settings, **options))

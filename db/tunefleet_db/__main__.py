@@ -4,10 +4,12 @@ import time
 from contextlib import suppress
 
 from tunefleet.errors import Unreachable
-from tunefleet.service import Launch, Service, run_service
-from tunefleet.settings import Settings
-from tunefleet_db import fleet, schema
+from tunefleet.service.launch import Launch, Service
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import Settings
+from tunefleet_db import schema
 from tunefleet_db.engine import Database
+from tunefleet_db.queries import fleet
 
 _RETRY_S = 0.5
 

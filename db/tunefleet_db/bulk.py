@@ -24,9 +24,9 @@ from sqlalchemy import cast as sql_cast
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
-from tunefleet import fast_json
-from tunefleet_db.models import Row
+from tunefleet.formats import fast_json
 from tunefleet_db.prepared import Prepared
+from tunefleet_db.tables import Row
 
 Values = Mapping[str, Any]
 Insert = sqlite.Insert | postgresql.Insert

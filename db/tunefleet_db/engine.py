@@ -10,10 +10,11 @@ from sqlalchemy import URL, Connection, NullPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 
-from tunefleet import fast_json
 from tunefleet.errors import BadInput, Unreachable
-from tunefleet_db import bulk, tallies
+from tunefleet.formats import fast_json
+from tunefleet_db import bulk
 from tunefleet_db.prepared import Prepared
+from tunefleet_db.queries import tallies
 
 CHANGES_CHANNEL = "tunefleet"
 

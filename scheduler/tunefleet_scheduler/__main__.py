@@ -1,13 +1,14 @@
 """`tunefleet scheduler`."""
 
-from tunefleet import service
-from tunefleet.settings import Settings
-from tunefleet_scheduler.loop import Scheduler
+from tunefleet.service.launch import SEARCHING, Launch, Service
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import Settings
+from tunefleet_scheduler.control.loop import Scheduler
 
 
-def main(settings: Settings, launch: service.Launch) -> None:
+def main(settings: Settings, launch: Launch) -> None:
     Scheduler(settings, launch.nursery or "", launch.jobs_since).run()
 
 
 if __name__ == "__main__":
-    service.run_service(service.Service.SCHEDULER, main, service.SEARCHING)
+    run_service(Service.SCHEDULER, main, SEARCHING)

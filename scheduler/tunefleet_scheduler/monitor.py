@@ -12,9 +12,12 @@ from tornado import web
 from tornado.httpserver import HTTPServer
 from tornado.ioloop import PeriodicCallback
 
-from tunefleet import queues, service
-from tunefleet.local.home import Home, listen
-from tunefleet.settings import FLOWER_PORT, Settings
+from tunefleet.local.home import Home
+from tunefleet.service.broker import create_app
+from tunefleet.service.launch import Launch, Service
+from tunefleet.service.listening import listen
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import FLOWER_PORT, Settings
 
 _LOOK_FOR_WORKERS_MS = 1000
 _FOLDER_POLL_S = 0.1
@@ -30,7 +33,7 @@ class _GuardedMetrics(Metrics):  # type: ignore[misc]
             raise web.HTTPError(401)
 
 
-def main(settings: Settings, launch: service.Launch) -> None:
+def main(settings: Settings, launch: Launch) -> None:
     if launch.listener_fd is None:
         port = FLOWER_PORT if settings.flower_port is None else settings.flower_port
         listener = listen(settings.host, port)
@@ -44,7 +47,7 @@ def main(settings: Settings, launch: service.Launch) -> None:
     options.max_tasks = _TASKS_KEPT
     options.purge_offline_workers = _OFFLINE_WORKERS_KEPT_S
     options.tasks_columns = "name,state,args,result,received,runtime,worker"
-    app = queues.create_app(settings.broker)
+    app = create_app(settings.broker)
     if settings.broker.startswith("file://"):
         app.conf.broker_transport_options["polling_interval"] = _FOLDER_POLL_S
     # Flower warns whenever no worker answers, as on every start.
@@ -70,4 +73,4 @@ def _inspect_new_workers(flower: Flower) -> None:
 
 
 if __name__ == "__main__":
-    service.run_service(service.Service.FLOWER, main)
+    run_service(Service.FLOWER, main)

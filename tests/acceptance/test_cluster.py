@@ -11,10 +11,10 @@ import tvm
 from tests.support import kernels
 from tests.support.program import EXAMPLES, matmul
 from tests.support.waiting import wait_for
-from tunefleet import host
-from tunefleet.job_files import read_operator
-from tunefleet_scheduler.search.messages import SearchRequest
-from tunefleet_scheduler.search.strategy import propose
+from tunefleet.formats.job_files import read_operator
+from tunefleet.host.cores import usable_cores
+from tunefleet.search.messages import SearchRequest
+from tunefleet.search.strategy import propose
 
 RNG = np.random.default_rng(0)
 
@@ -37,7 +37,7 @@ def test_a_job_sent_with_curl_succeeds_and_its_trials_are_rows(cluster):
     assert (job["state"], job["stop_reason"], job["trials"]) == ("succeeded", "trials", 43)
     assert (task["source"], task["file"], task["outcomes"]["ok"]) == ("tuned", "matmul.so", 43)
     assert task["flop_count"] == 2 * 128**3
-    assert task["target"]["num-cores"] == len(host.usable_cores())
+    assert task["target"]["num-cores"] == len(usable_cores())
     assert task["best_latency_s"] <= task["default_latency_s"]
     ((rows, distinct, guided),) = query(
         cluster,
@@ -124,7 +124,7 @@ def test_only_children_and_their_parent_load_tvm(cluster):
     ]
 
     assert loaders
-    assert all("tunefleet.child.zygote" in command for command in loaders)
+    assert all("tunefleet.service.children.zygote" in command for command in loaders)
 
 
 def test_a_new_shape_starts_from_its_neighbours_winner(cluster):

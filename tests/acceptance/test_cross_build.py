@@ -9,11 +9,13 @@ from sqlalchemy import select
 
 from tests.support.program import matmul
 from tests.support.waiting import wait_for
-from tunefleet import linkers, queues
-from tunefleet.kernel import Hardware
-from tunefleet_db import fleet, trials
+from tunefleet.core.hardware import Hardware
+from tunefleet.formats.shared_libraries import architecture_of
+from tunefleet.host import linkers
+from tunefleet.protocol import queues
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Trial, Worker
+from tunefleet_db.queries import fleet, trials
+from tunefleet_db.tables import Trial, Worker
 
 BOARD = Hardware(
     model="cortex-a76",
@@ -66,7 +68,7 @@ def test_a_build_worker_links_real_aarch64_libraries(site):
 
         built = wait_for(libraries, "the first batch")
 
-    assert [linkers.architecture_of(library.content) for library in built] == ["aarch64"] * 4
+    assert [architecture_of(library.content) for library in built] == ["aarch64"] * 4
     (site.folder / "kernel.so").write_bytes(built[0].content)
     dump = ["aarch64-linux-gnu-objdump", "--disassemble", site.folder / "kernel.so"]
     listing = subprocess.check_output(dump, text=True)

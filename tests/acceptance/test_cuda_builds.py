@@ -6,11 +6,11 @@ from sqlalchemy import select
 from tests.support import gpus
 from tests.support.program import Site, matmul
 from tests.support.waiting import wait_for
-from tunefleet import queues
-from tunefleet.job_files import read_operator
-from tunefleet_db import fleet, trials
+from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol import queues
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch, Link, Measurement, Trial, Worker
+from tunefleet_db.queries import fleet, trials
+from tunefleet_db.tables import Batch, Link, Measurement, Trial, Worker
 
 H100, A100 = gpus.H100.class_name, gpus.A100.class_name
 

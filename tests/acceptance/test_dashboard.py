@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from tests.support import kernels, onnx_models
 from tests.support.browser import chromium, new_page
 from tests.support.program import holder_of, matmul
-from tunefleet import access
+from tunefleet.protocol import access
 
 HOSTILE = "</script><img src=x onerror=alert(1)> & $name"
 

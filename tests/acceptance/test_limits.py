@@ -13,7 +13,7 @@ from tests.support import kernels
 from tests.support.program import Cluster, Site, matmul
 from tests.support.servers import free_port
 from tests.support.waiting import wait_for
-from tunefleet import limits
+from tunefleet.core import limits
 
 FINE = matmul(3, 5, 7)
 MIB = 1 << 20

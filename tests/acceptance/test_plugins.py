@@ -13,7 +13,7 @@ import tunefleet
 from tests.support import kernels
 from tests.support.program import EXAMPLES, holder_of, matmul
 from tunefleet.errors import BadInput, JobFailed
-from tunefleet.plugins.files import PICKLE_MARK
+from tunefleet.protocol.plugin_files import PICKLE_MARK
 
 CMPL = EXAMPLES / "cmpl"
 

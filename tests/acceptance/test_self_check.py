@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import replace
 
 from tests.support import emulated_gpu
-from tunefleet import linkers
+from tunefleet.host import linkers
 from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.self_check import archive, building
 

@@ -45,7 +45,9 @@ def test_a_job_waits_for_the_services_that_it_needs(tmp_path, postgres, redis_ur
         job = cluster.wait(job_id)
 
         descendants = psutil.Process(builder.pid).children(recursive=True)
-        forked = [p for p in descendants if "tunefleet.child.zygote" in p.parent().cmdline()]
+        forked = [
+            p for p in descendants if "tunefleet.service.children.zygote" in p.parent().cmdline()
+        ]
         assert len(forked) == 3
 
         assert (

@@ -9,11 +9,11 @@ import tunefleet
 from tests.support import kernels
 from tests.support.program import holder_of, matmul
 from tests.support.stock_runs import stock_schedules, write_database, wrong_schedule
-from tunefleet import stock_files
 from tunefleet.compiler import traces
 from tunefleet.errors import BadInput
+from tunefleet.formats import stock_files
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Trial
+from tunefleet_db.tables import Trial
 
 TARGET = tvm.target.Target(kernels.HARDWARE.target)
 

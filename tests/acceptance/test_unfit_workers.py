@@ -34,7 +34,7 @@ def test_they_take_nothing_blame_no_trial_and_say_why(site):
         assert (shown["state"], str(scratch) in shown["fault"]) == ("faulty", True)
         assert "taken out" in device.log.read_text()
         for process in psutil.Process(device.pid).children():
-            if "tunefleet.child.zygote" not in process.cmdline():
+            if "tunefleet.service.children.zygote" not in process.cmdline():
                 process.kill()
         wait_for(lambda: device.log.read_text().count("taken out") == 2, "a new check")
 

@@ -11,9 +11,9 @@ from tests.chaos.rig import running
 from tests.support import kernels
 from tests.support.program import matmul
 from tests.support.waiting import wait_for
-from tunefleet.service import Service
-from tunefleet.settings import Settings
-from tunefleet_db.losses import LOSSES_TO_SPLIT, MAX_LOSSES
+from tunefleet.service.launch import Service
+from tunefleet.service.settings import Settings
+from tunefleet_db.queries.losses import LOSSES_TO_SPLIT, MAX_LOSSES
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 

@@ -7,12 +7,13 @@ from sqlalchemy import select
 
 from tests.support.program import still_running
 from tests.support.waiting import wait_for
-from tunefleet import queues
-from tunefleet.service import Service
+from tunefleet.protocol import queues
+from tunefleet.service.broker import create_app
+from tunefleet.service.launch import Service
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch
-from tunefleet_scheduler.dispatch import messages_for
-from tunefleet_scheduler.snapshot import queue_of
+from tunefleet_db.tables import Batch
+from tunefleet_scheduler.control.dispatch import messages_for
+from tunefleet_scheduler.control.snapshot import queue_of
 
 FAULTS = {}
 
@@ -132,7 +133,7 @@ def deliver_messages_twice_and_late(rig):
     with (
         closing(Database(rig.database_url)) as database,
         database.read() as session,
-        queues.create_app(rig.redis.url) as app,
+        create_app(rig.redis.url) as app,
     ):
         found = session.scalars(select(Batch).order_by(Batch.id.desc()).limit(12)).all()
         for batch in rig.rng.sample(2 * found, 2 * len(found)):

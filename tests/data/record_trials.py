@@ -11,9 +11,9 @@ from pathlib import Path
 from tests.support import kernels
 from tests.support.program import Site
 from tunefleet.compiler import traces
-from tunefleet_scheduler.search.choices import Chooser
-from tunefleet_scheduler.search.device_space import DeviceSpace
-from tunefleet_scheduler.search.stock_space import StockSpace
+from tunefleet.search.choices import Chooser
+from tunefleet.search.cpu.space import DeviceSpace
+from tunefleet.search.rules.stock import StockSpace
 
 OPERATOR = {"op": "matmul", "params": {"m": 128, "n": 192, "k": 256}}
 COUNT = 150

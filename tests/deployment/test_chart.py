@@ -18,9 +18,10 @@ from tests.support.deployment import (
     pod_templates,
     render,
 )
-from tunefleet.settings import load_settings
-from tunefleet_db import jobs, schema
+from tunefleet.service.settings import load_settings
+from tunefleet_db import schema
 from tunefleet_db.engine import Database
+from tunefleet_db.queries import jobs
 
 
 @pytest.fixture(scope="module")

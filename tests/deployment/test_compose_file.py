@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.support.deployment import CHART, ROOT, parse_command
-from tunefleet.settings import PREFIX, Settings
+from tunefleet.service.settings import PREFIX, Settings
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 OURS = {name: s for name, s in SERVICES.items() if name not in ("postgres", "redis")}

@@ -6,20 +6,10 @@ import pytest
 from sqlalchemy import func, select
 
 from tests.support import rows
-from tunefleet.measurements import Measured
-from tunefleet_db import (
-    batches,
-    cluster,
-    engine,
-    jobs,
-    leases,
-    losses,
-    results,
-    schema,
-    tasks,
-    trials,
-)
-from tunefleet_db.models import Batch, Blob, Link, Measurement, Trial
+from tunefleet.core.measurements import Measured
+from tunefleet_db import engine, schema
+from tunefleet_db.queries import batches, cluster, jobs, leases, losses, results, tasks, trials
+from tunefleet_db.tables import Batch, Blob, Link, Measurement, Trial
 
 LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 FAR_AHEAD = datetime(3000, 1, 1, tzinfo=UTC)

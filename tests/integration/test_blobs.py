@@ -4,8 +4,9 @@ import random
 import pytest
 from sqlalchemy import func, select, text
 
-from tunefleet_db import blobs, schema
-from tunefleet_db.models import BlobPart
+from tunefleet_db import schema
+from tunefleet_db.queries import blobs
+from tunefleet_db.tables import BlobPart
 
 LARGE = random.Random(0).randbytes(2 * blobs.PART_BYTES + 1)
 

@@ -9,11 +9,12 @@ from sqlalchemy.exc import IntegrityError
 
 from tests.support import rows
 from tests.support.waiting import wait_for
-from tunefleet.kernel import Library
-from tunefleet.measurements import Measured
-from tunefleet_db import batches, blobs, bulk, jobs, leases, results, schema
+from tunefleet.core.libraries import Library
+from tunefleet.core.measurements import Measured
+from tunefleet_db import bulk, schema
 from tunefleet_db.engine import Database, DatabaseDown
-from tunefleet_db.models import Batch, Blob, Trial
+from tunefleet_db.queries import batches, blobs, jobs, leases, results
+from tunefleet_db.tables import Batch, Blob, Trial
 
 AWKWARD = ['"{NULL},\\ é %(x)s %s', "NULL", ""]
 

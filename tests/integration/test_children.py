@@ -11,11 +11,11 @@ import pytest
 
 from tests.support.program import still_running
 from tests.support.waiting import wait_for
-from tunefleet.child.core_lock import CoreLock
-from tunefleet.child.handle import Aborted, Child
-from tunefleet.child.nursery import Nursery
-from tunefleet.child.protocol import ChildOptions, Fault, Step
 from tunefleet.errors import BadInput
+from tunefleet.protocol.children import ChildOptions, Fault, Step
+from tunefleet.service.children.core_lock import CoreLock
+from tunefleet.service.children.handle import Aborted, Child
+from tunefleet.service.children.nursery import Nursery
 
 ACT, LITTER, ENVIRONMENT, AFFINITY, LOG_UNTIL = (
     Step("tests.support.steps", name)
@@ -129,7 +129,7 @@ def test_abort_ends_a_step_without_a_fault(new_child):
 
 def test_children_die_with_a_killed_service(light_nursery, tmp_path):
     code = (
-        "from tunefleet.child.handle import *; from pathlib import Path\n"
+        "from tunefleet.service.children.handle import *; from pathlib import Path\n"
         f"child = Child({light_nursery!r}, ChildOptions(1 << 30, Path({str(tmp_path)!r})))\n"
         "act = Step('tests.support.steps', 'act')\n"
         "print(child.run(act, 'nothing', 60), flush=True); child.run(act, 'hang', 600)"

@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import Empty
 from threading import Event
 
-from tunefleet import file_broker
-from tunefleet.queues import create_app
+from tunefleet.service import file_broker
+from tunefleet.service.broker import create_app
 
 
 def test_each_message_arrives_whole_and_once_under_contention(tmp_path):

@@ -5,14 +5,14 @@ import pytest
 from tests.support import gpus, kernels, onnx_models
 from tests.support.gpus import GpuBench, random_traces
 from tests.support.kernels import elementwise, script
-from tunefleet import steps
-from tunefleet.compiler.models import assembly
-from tunefleet.kernel import EMPTY_TRACE
-from tunefleet.plugins.files import PluginFile
-from tunefleet_scheduler.search.gpu.space import GpuSpace
-from tunefleet_scheduler.search.messages import SearchRequest
-from tunefleet_scheduler.search.stock_space import StockSpace
-from tunefleet_scheduler.search.strategy import propose
+from tunefleet.core.traces import EMPTY_TRACE
+from tunefleet.models import assembly
+from tunefleet.protocol import steps
+from tunefleet.protocol.plugin_files import PluginFile
+from tunefleet.search.gpu.space import GpuSpace
+from tunefleet.search.messages import SearchRequest
+from tunefleet.search.rules.stock import StockSpace
+from tunefleet.search.strategy import propose
 from tunefleet_workers.measure.messages import ModelCheck
 
 

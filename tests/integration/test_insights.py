@@ -6,8 +6,8 @@ from datetime import timedelta
 from sqlalchemy import insert
 
 from tests.support import rows
-from tunefleet_db import jobs, pruning, tallies
-from tunefleet_db.models import Link, Trial
+from tunefleet_db.queries import jobs, pruning, tallies
+from tunefleet_db.tables import Link, Trial
 from tunefleet_scheduler.api import insights
 
 

@@ -8,13 +8,13 @@ import pytest
 from scipy.stats import spearmanr
 
 from tests.support import kernels, rows
-from tunefleet.kernel import Hardware
-from tunefleet_db.models import Link
-from tunefleet_scheduler.proposer import search_request
-from tunefleet_scheduler.search.choices import Chooser
-from tunefleet_scheduler.search.cost_model import ESTIMATE, CostModel
-from tunefleet_scheduler.search.device_space import DeviceSpace
-from tunefleet_scheduler.search.stock_space import StockSpace
+from tunefleet.core.hardware import Hardware
+from tunefleet.search.choices import Chooser
+from tunefleet.search.cost_model import ESTIMATE, CostModel
+from tunefleet.search.cpu.space import DeviceSpace
+from tunefleet.search.rules.stock import StockSpace
+from tunefleet_db.tables import Link
+from tunefleet_scheduler.control.proposer import search_request
 
 RECORDING = Path(__file__).parents[1] / "data" / "trials.jsonl"
 HEADER, *RECORDED = map(json.loads, RECORDING.read_text().splitlines())

@@ -19,10 +19,11 @@ from hypothesis.stateful import (
 from sqlalchemy import select
 
 from tests.support import rows
-from tunefleet.kernel import Library
-from tunefleet_db import batches, jobs, leases, losses, results, schema, tallies
+from tunefleet.core.libraries import Library
+from tunefleet_db import schema
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch, Blob, Measurement, Trial
+from tunefleet_db.queries import batches, jobs, leases, losses, results, tallies
+from tunefleet_db.tables import Batch, Blob, Measurement, Trial
 
 LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 PICK = st.integers(0, 3)

@@ -3,13 +3,13 @@
 import pytest
 
 from tests.support import rows
-from tunefleet import steps
-from tunefleet.model_plan import Implementation, Plan, Site
-from tunefleet_db import batches, blobs, job_models, jobs, losses
-from tunefleet_db.models import Job, Link
-from tunefleet_scheduler import lifecycle, model_phases
-from tunefleet_scheduler.allocation import next_orders
-from tunefleet_scheduler.snapshot import Snapshot
+from tunefleet.core.model_plan import Implementation, Plan, Site
+from tunefleet.protocol import steps
+from tunefleet_db.queries import batches, blobs, job_models, jobs, losses
+from tunefleet_db.tables import Job, Link
+from tunefleet_scheduler.control import lifecycle, model_phases
+from tunefleet_scheduler.control.allocation import next_orders
+from tunefleet_scheduler.control.snapshot import Snapshot
 
 SITES = {"large": {"direct": 64, "lean": 48}, "small": {"only": 16}}
 """The size of the matmul that stands for each implementation."""

@@ -8,12 +8,12 @@ from sqlalchemy import select, update
 
 from tests.support import rows
 from tests.support.waiting import wait_for
-from tunefleet.settings import Settings
-from tunefleet_db import tasks
-from tunefleet_db.models import Task, Trial
-from tunefleet_scheduler.loop import Scheduler
-from tunefleet_scheduler.proposer import Found
-from tunefleet_scheduler.search.messages import Proposal
+from tunefleet.search.messages import Proposal
+from tunefleet.service.settings import Settings
+from tunefleet_db.queries import tasks
+from tunefleet_db.tables import Task, Trial
+from tunefleet_scheduler.control.loop import Scheduler
+from tunefleet_scheduler.control.proposer import Found
 
 PAST = datetime(2000, 1, 1, tzinfo=UTC)
 

@@ -8,10 +8,11 @@ import pytest
 
 from tests.support import kernels
 from tests.support.kernels import HARDWARE, elementwise, script
-from tunefleet import steps
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions, Fault
-from tunefleet.kernel import EMPTY_TRACE, Conditions, Tolerance
+from tunefleet.core.conditions import Conditions, Tolerance
+from tunefleet.core.traces import EMPTY_TRACE
+from tunefleet.protocol import steps
+from tunefleet.protocol.children import ChildOptions, Fault
+from tunefleet.service.children.handle import Child
 from tunefleet_workers.measure import baseline
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import Setup, TrialRequest

@@ -6,15 +6,15 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.support import rows
-from tunefleet_db import batches, cluster, jobs, leases, tasks
-from tunefleet_db.models import Batch, Link
-from tunefleet_scheduler import lifecycle, proposer
-from tunefleet_scheduler.allocation import next_orders
+from tunefleet.search.messages import Proposal
+from tunefleet_db.queries import batches, cluster, jobs, leases, tasks
+from tunefleet_db.tables import Batch, Link
 from tunefleet_scheduler.api.presentation import job_view
-from tunefleet_scheduler.dispatch import due_batches
-from tunefleet_scheduler.job_changes import JobChanges
-from tunefleet_scheduler.search.messages import Proposal
-from tunefleet_scheduler.snapshot import Snapshot
+from tunefleet_scheduler.control import lifecycle, proposer
+from tunefleet_scheduler.control.allocation import next_orders
+from tunefleet_scheduler.control.dispatch import due_batches
+from tunefleet_scheduler.control.job_changes import JobChanges
+from tunefleet_scheduler.control.snapshot import Snapshot
 
 
 def due(database, later_s=0):

@@ -11,7 +11,7 @@ from tests.support.servers import free_port
 from tunefleet.errors import Conflict, Unreachable
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Finalist, Job, Row
+from tunefleet_db.tables import Finalist, Job, Row
 
 
 def test_the_migrations_produce_the_declared_schema(database):

@@ -6,9 +6,10 @@ import pytest
 from sqlalchemy import func, select
 
 from tests.support import kernels, rows
+from tunefleet.core.measurements import Measured, Placing
 from tunefleet.errors import BadInput, Conflict, NotFound
-from tunefleet.measurements import Measured, Placing
-from tunefleet_db import (
+from tunefleet_db.columns import now
+from tunefleet_db.queries import (
     batches,
     blobs,
     fleet,
@@ -21,9 +22,8 @@ from tunefleet_db import (
     trials,
     withdrawal,
 )
-from tunefleet_db.columns import now
-from tunefleet_db.models import Blob, Job, Link, Measurement, Trial
-from tunefleet_scheduler.proposer import search_request
+from tunefleet_db.tables import Blob, Job, Link, Measurement, Trial
+from tunefleet_scheduler.control.proposer import search_request
 
 FIRST, SECOND = 1, 2
 

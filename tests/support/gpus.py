@@ -14,18 +14,19 @@ import tvm
 from cuda import pathfinder
 
 from tests.support import emulated_gpu, kernels
-from tunefleet import gpus
-from tunefleet.child.handle import Child
 from tunefleet.compiler import build, traces
-from tunefleet.kernel import EMPTY_TRACE, Conditions, Tolerance
-from tunefleet.steps import BuildRequest, CudaBuild
-from tunefleet_scheduler.search.choices import Chooser
-from tunefleet_scheduler.search.gpu.machine import Unfit
-from tunefleet_scheduler.search.gpu.space import GpuSpace
+from tunefleet.core.conditions import Conditions, Tolerance
+from tunefleet.core.traces import EMPTY_TRACE
+from tunefleet.host import gpus
+from tunefleet.protocol.steps import BuildRequest, CudaBuild
+from tunefleet.search.choices import Chooser
+from tunefleet.search.gpu.machine import Unfit
+from tunefleet.search.gpu.space import GpuSpace
+from tunefleet.service.children.handle import Child
 from tunefleet_workers.measure import baseline
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import Setup, TrialRequest
-from tunefleet_workers.measure.runners import plugins_nursery, runner_options, runtime_nursery
+from tunefleet_workers.measure.nurseries import plugins_nursery, runner_options, runtime_nursery
 
 H100 = gpus.describe_hardware(*emulated_gpu.H100)
 A100 = gpus.describe_hardware(*emulated_gpu.A100)

@@ -6,12 +6,12 @@ import textwrap
 import numpy as np
 import tvm
 
-from tunefleet import catalog
 from tunefleet.compiler import targets, traces
 from tunefleet.compiler.workloads import parse_workload
-from tunefleet.job_files import read_operator
-from tunefleet.spec import WorkloadSpec
-from tunefleet.steps import ParseRequest
+from tunefleet.core import catalog
+from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.protocol.steps import ParseRequest
 
 HARDWARE = targets.describe_cpu(tuple(sorted(os.sched_getaffinity(0))))
 

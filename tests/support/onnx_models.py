@@ -9,13 +9,14 @@ import onnxruntime
 import tvm
 
 from tests.support.kernels import HARDWARE
-from tunefleet import steps, tensors
-from tunefleet.compiler.models import assembly
-from tunefleet.compiler.models.parsing import parse_model
-from tunefleet.spec import WorkloadSpec
-from tunefleet_scheduler.search.messages import SearchRequest
-from tunefleet_scheduler.search.strategy import propose
-from tunefleet_workers.measure.timing import load_library
+from tunefleet.core import tensors
+from tunefleet.models import assembly
+from tunefleet.models.parsing import parse_model
+from tunefleet.protocol import steps
+from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.search.messages import SearchRequest
+from tunefleet.search.strategy import propose
+from tunefleet_workers.measure.runner.timing import load_library
 
 
 def model(signature, body, opset=17, seed=0, **weights):

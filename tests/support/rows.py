@@ -3,12 +3,14 @@
 from contextlib import contextmanager
 
 from tests.support import kernels
-from tunefleet import queues
-from tunefleet.kernel import Conditions, Library, content_key
-from tunefleet.measurements import Measured
-from tunefleet.spec import parse_job
-from tunefleet_db import batches, blobs, fleet, leases, results, tasks
-from tunefleet_db.models import Batch, Job, Link, Worker
+from tunefleet.core.conditions import Conditions
+from tunefleet.core.keys import content_key
+from tunefleet.core.libraries import Library
+from tunefleet.core.measurements import Measured
+from tunefleet.protocol import queues
+from tunefleet.protocol.spec import parse_job
+from tunefleet_db.queries import batches, blobs, fleet, leases, results, tasks
+from tunefleet_db.tables import Batch, Job, Link, Worker
 
 CLASS = "cpu-test-2c"
 

@@ -4,7 +4,7 @@ import tvm
 from tvm.s_tir import meta_schedule
 
 from tests.support import kernels
-from tunefleet_scheduler.search.stock_space import tune_context
+from tunefleet.search.rules.stock import tune_context
 
 
 def stock_schedules(function, count):

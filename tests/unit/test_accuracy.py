@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from tunefleet.kernel import Argument
-from tunefleet.measurements import Measured
-from tunefleet_workers.measure.accuracy import compare
+from tunefleet.core.measurements import Measured
+from tunefleet.core.signatures import Argument
 from tunefleet_workers.measure.final_race import place
+from tunefleet_workers.measure.runner.accuracy import compare
 
 SIZE = 200_000
 

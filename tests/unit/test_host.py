@@ -4,8 +4,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tunefleet import host
 from tunefleet.errors import BadInput
+from tunefleet.host.cores import format_cores, parse_cores, shared_cores_warning
+from tunefleet.host.memory import build_child_count
 
 GIB = 1 << 30
 V1 = "5:cpu,cpuacct:/pod\n4:memory:/pod\n"
@@ -47,30 +48,30 @@ def test_build_children_follow_a_containers_limits(tmp_path, groups, files, chil
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(content))
 
-    assert host.build_child_count(tmp_path) == children
+    assert build_child_count(tmp_path) == children
 
 
 def test_build_children_follow_the_machines_free_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5 * GIB))
 
-    assert host.build_child_count(tmp_path) == 5
+    assert build_child_count(tmp_path) == 5
 
 
 def test_core_lists_read_and_print_alike():
-    assert host.parse_cores("8, 0-2,3") == (0, 1, 2, 3, 8)
-    assert host.format_cores([8, 0, 1, 2, 3]) == "0-3,8"
+    assert parse_cores("8, 0-2,3") == (0, 1, 2, 3, 8)
+    assert format_cores([8, 0, 1, 2, 3]) == "0-3,8"
 
 
 @pytest.mark.parametrize("text", ["", "a", "3-1", "-1", "16", "0-99999999999"])
 def test_bad_core_lists_are_refused(text):
     with pytest.raises(BadInput, match="cores"):
-        host.parse_cores(text)
+        parse_cores(text)
 
 
 def test_a_quota_without_cores_of_its_own_is_warned_of(tmp_path):
-    assert host.shared_cores_warning(tmp_path) is None
+    assert shared_cores_warning(tmp_path) is None
     for name, text in (("proc/self/cgroup", V2), ("sys/fs/cgroup/pod/cpu.max", "200000 100000")):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
 
-    assert "2 of 16 cores" in host.shared_cores_warning(tmp_path)
+    assert "2 of 16 cores" in shared_cores_warning(tmp_path)

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunefleet.errors import BadInput
-from tunefleet.job_files import assemble
-from tunefleet.spec import JobSpec, WorkloadSpec, parse_job
+from tunefleet.formats.job_files import assemble
+from tunefleet.protocol.spec import JobSpec, WorkloadSpec, parse_job
 
 MATMUL = "matmul:m=4,n=8,k=16"
 JOB = "trials: 5\nname: nightly\nworkloads:\n  - op: matmul\n    params: {m: 4, n: 8, k: 16}\n"

@@ -1,7 +1,7 @@
 import json
 import logging
 
-from tunefleet import logs
+from tunefleet.service import logs
 
 FORGED = 'bad\n2026-01-01 ERROR api: "forged"'
 

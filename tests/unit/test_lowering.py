@@ -11,12 +11,13 @@ from tvm.s_tir import meta_schedule
 
 from tests.support import kernels, onnx_models
 from tests.support.onnx_models import model
-from tunefleet import model_plan, steps
-from tunefleet.compiler import traces
+from tunefleet.compiler import bindings, traces
 from tunefleet.compiler.export import write_database
-from tunefleet.compiler.models import assembly, bindings
-from tunefleet_scheduler.search.choices import Chooser
-from tunefleet_scheduler.search.device_space import DeviceSpace
+from tunefleet.core import model_plan
+from tunefleet.models import assembly
+from tunefleet.protocol import steps
+from tunefleet.search.choices import Chooser
+from tunefleet.search.cpu.space import DeviceSpace
 
 
 def number(value, dtype="float32"):

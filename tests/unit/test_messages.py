@@ -3,7 +3,8 @@
 import pytest
 from kombu import serialization
 
-from tunefleet import fast_json, queues
+from tunefleet.formats import fast_json
+from tunefleet.service.broker import create_app
 
 
 def nested(depth):
@@ -22,7 +23,7 @@ def nested(depth):
     ids=["kombus marker", "numbers", "escapes", "half a pair", "deep"],
 )
 def test_awkward_values_cross_the_broker_unchanged(value, tmp_path):
-    app = queues.create_app(f"file://{tmp_path}")
+    app = create_app(f"file://{tmp_path}")
 
     content_type, encoding, body = serialization.dumps([value], app.conf.task_serializer)
 

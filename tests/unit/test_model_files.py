@@ -8,9 +8,9 @@ import pytest
 
 from tests.support import onnx_models
 from tests.support.onnx_models import model
-from tunefleet import job_files, onnx_files
 from tunefleet.errors import BadInput, TooLarge
-from tunefleet_workers.measure.model_runner import compare
+from tunefleet.formats import job_files, onnx_files
+from tunefleet_workers.measure.runner.model_check import compare
 
 OPEN = model("(float[batch,seq] x, float[batch,seq] z) => (float[batch,seq] y)", "y = Add (x, z)")
 

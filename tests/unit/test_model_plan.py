@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunefleet.model_plan import Implementation, Plan, Site, choose
+from tunefleet.core.model_plan import Implementation, Plan, Site, choose
 
 LAYOUTS = ("plain", "channels_last")
 

@@ -7,8 +7,8 @@ import scipy.special
 import tvm
 
 from tests.support import kernels
-from tunefleet import catalog, dtypes, tensors
-from tunefleet.job_files import read_operator
+from tunefleet.core import catalog, dtypes, tensors
+from tunefleet.formats.job_files import read_operator
 
 
 def convolve(x, w, /, *, stride, padding, dilation, groups, layout, **_):

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tunefleet import output
 from tunefleet.errors import BadInput
-from tunefleet.spec import WorkloadSpec
-from tunefleet_scheduler.api.naming import task_names
+from tunefleet.formats import exports
+from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet_scheduler.api.intake.naming import task_names
 
 
 def export(*libraries):
@@ -21,28 +21,28 @@ def export(*libraries):
 
 
 def test_overwriting_replaces_the_earlier_export_and_nothing_else(tmp_path):
-    output.write_export(export("old.so"), tmp_path)
+    exports.write_export(export("old.so"), tmp_path)
     (tmp_path / "mine.so").write_text("mine")
 
-    output.write_export(export("new.so"), tmp_path)
+    exports.write_export(export("new.so"), tmp_path)
 
     assert {path.name for path in tmp_path.iterdir()} == {"mine.so", "new.so", "result.json"}
 
 
 def test_an_export_cannot_write_outside_its_folder(tmp_path):
-    assert output.write_export(export("../escape.so"), tmp_path / "out") == ["result.json"]
+    assert exports.write_export(export("../escape.so"), tmp_path / "out") == ["result.json"]
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
 def test_a_folder_in_use_needs_overwrite(tmp_path):
     (tmp_path / "file").touch()
 
-    output.check_folder(tmp_path, overwrite=True)
-    output.check_folder(tmp_path / "new" / "deeper", overwrite=False)
+    exports.check_folder(tmp_path, overwrite=True)
+    exports.check_folder(tmp_path / "new" / "deeper", overwrite=False)
     with pytest.raises(BadInput, match=r"not empty.*--overwrite"):
-        output.check_folder(tmp_path, overwrite=False)
+        exports.check_folder(tmp_path, overwrite=False)
     with pytest.raises(BadInput, match="not a folder"):
-        output.check_folder(tmp_path / "file" / "out", overwrite=True)
+        exports.check_folder(tmp_path / "file" / "out", overwrite=True)
 
 
 def test_task_names_are_unique_and_safe():

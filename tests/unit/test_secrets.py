@@ -1,9 +1,9 @@
 import pytest
 
-from tunefleet import access
 from tunefleet.errors import BadInput
 from tunefleet.local import stack_secrets
-from tunefleet.settings import load_settings
+from tunefleet.protocol import access
+from tunefleet.service.settings import load_settings
 
 
 def contents(folder):

@@ -11,16 +11,16 @@ import tvm
 
 from tests.support import kernels
 from tests.support.kernels import HARDWARE
-from tunefleet import catalog, tensors
 from tunefleet.compiler import traces
 from tunefleet.compiler.packing import split_off_packing
-from tunefleet.kernel import content_key
-from tunefleet_scheduler.search.choices import Chooser
-from tunefleet_scheduler.search.device_space import DeviceSpace
-from tunefleet_scheduler.search.messages import Observation, SearchRequest
-from tunefleet_scheduler.search.stock_space import StockSpace
-from tunefleet_scheduler.search.strategy import propose
-from tunefleet_scheduler.search.tiles import Placement
+from tunefleet.core import catalog, tensors
+from tunefleet.core.keys import content_key
+from tunefleet.search.choices import Chooser
+from tunefleet.search.cpu.space import DeviceSpace
+from tunefleet.search.cpu.tiles import Placement
+from tunefleet.search.messages import Observation, SearchRequest
+from tunefleet.search.rules.stock import StockSpace
+from tunefleet.search.strategy import propose
 
 REPLAY_WITH_STOCK_TVM = """
 import json, sys, tvm, tvm_ffi

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tunefleet import stock_files
 from tunefleet.errors import BadInput
-from tunefleet.job_files import assemble_import
-from tunefleet.stock_files import RECORDS, WORKLOADS
+from tunefleet.formats import stock_files
+from tunefleet.formats.job_files import assemble_import
+from tunefleet.formats.stock_files import RECORDS, WORKLOADS
 
 
 def workload(module_json="{}"):

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from tests.support import kernels
 from tunefleet.compiler import traces
+from tunefleet.core.keys import content_key
 from tunefleet.errors import BadInput
-from tunefleet.kernel import content_key
-from tunefleet.spec import parse_job
-from tunefleet_scheduler.search.choices import Chooser
-from tunefleet_scheduler.search.device_space import DeviceSpace
+from tunefleet.protocol.spec import parse_job
+from tunefleet.search.choices import Chooser
+from tunefleet.search.cpu.space import DeviceSpace
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=8)
 VALUES = st.recursive(

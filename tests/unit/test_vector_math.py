@@ -10,7 +10,7 @@ from tvm import te
 
 from tests.support import kernels
 from tunefleet.compiler import traces
-from tunefleet_scheduler.search import vector_math
+from tunefleet.compiler.patches import vector_math
 
 SIZE = 48_000
 EXACT = {

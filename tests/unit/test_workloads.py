@@ -10,7 +10,7 @@ from tests.support.program import EXAMPLES
 from tunefleet.compiler import scripts, traces
 from tunefleet.compiler.workloads import match_workload
 from tunefleet.errors import BadInput
-from tunefleet.steps import MatchRequest
+from tunefleet.protocol.steps import MatchRequest
 
 SYMBOLIC = (EXAMPLES / "attention_scores.py").read_text()
 EMBEDDING = {"op": "embedding", "params": {"n": 4, "vocab": 50, "dim": 8}}

@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tunefleet import catalog, display, output
 from tunefleet.cli.options import AsJson, JobId, Out, Overwrite, Server, client_settings
-from tunefleet.servers import find_server, require_server
-from tunefleet.views import JobView
+from tunefleet.client import display
+from tunefleet.client.servers import find_server, require_server
+from tunefleet.core import catalog
+from tunefleet.formats import exports
+from tunefleet.protocol.views import JobView
 
 commands = typer.Typer()
 
@@ -76,9 +78,9 @@ def export(
     """Write a job's kernels and records: the best so far, if it is still running."""
     with require_server(client_settings(context, server)) as connection:
         job_id = connection.job(job).id
-        folder = out or output.default_folder(job_id)
-        output.check_folder(folder, overwrite)
-        names = output.write_export(connection.export(job_id), folder)
+        folder = out or exports.default_folder(job_id)
+        exports.check_folder(folder, overwrite)
+        names = exports.write_export(connection.export(job_id), folder)
     if as_json:
         print(json.dumps({"job": job_id, "folder": str(folder), "files": names}, indent=2))
     else:

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from tunefleet import catalog
+from tunefleet.client.servers import require_server
+from tunefleet.core import catalog
 from tunefleet.errors import TunefleetError
-from tunefleet.servers import require_server
-from tunefleet.settings import Settings, load_settings
+from tunefleet.service.settings import Settings, load_settings
 
 _COMPLETED_JOBS = 20
 

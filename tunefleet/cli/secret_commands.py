@@ -7,7 +7,7 @@ import typer
 
 from tunefleet.errors import BadInput
 from tunefleet.local import stack_secrets
-from tunefleet.settings import load_settings
+from tunefleet.service.settings import load_settings
 
 commands = typer.Typer(no_args_is_help=True, help="The Compose stack's secrets.")
 

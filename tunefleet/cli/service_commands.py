@@ -11,18 +11,19 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tunefleet import access, processes
-from tunefleet import host as machine
 from tunefleet.cli.options import AsJson, Server
-from tunefleet.connection import Connection
+from tunefleet.core.hardware import DEVICE_KINDS, check_class_name
 from tunefleet.errors import BadInput
-from tunefleet.gpus import HostGpu
-from tunefleet.kernel import DEVICE_KINDS, check_class_name
+from tunefleet.host import processes
+from tunefleet.host.cores import parse_cores
+from tunefleet.host.gpus import HostGpu
+from tunefleet.host.memory import build_child_count
 from tunefleet.local import devices as own_devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import Home
-from tunefleet.service import Launch, PackOrder, Service
-from tunefleet.settings import Settings, load_settings
+from tunefleet.protocol import access
+from tunefleet.service.launch import Launch, PackOrder, Service
+from tunefleet.service.settings import Settings, load_settings
 
 _CHECK_INTERVAL_S = 0.25
 
@@ -77,11 +78,10 @@ def up(
     settings.cores = cores or settings.cores
     measured = own_devices.for_cluster(settings, devices, partial(print, file=sys.stderr))
     if build_workers > 1 and settings.build_children is None:
-        settings.build_children = max(1, machine.build_child_count() // build_workers)
+        settings.build_children = max(1, build_child_count() // build_workers)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with LocalCluster(settings, measured, build_workers) as cluster:
-        with Connection(cluster.running.url, cluster.running.token, use_proxy=False) as connection:
-            cluster.wait_until_ready(connection)
+        cluster.wait_until_ready()
         print(f"tunefleet is up at {cluster.running.url}")
         link = access.sign_in_link(cluster.running.url, cluster.running.token)
         print(f"The dashboard is at {link}")
@@ -191,7 +191,7 @@ def build(
     """Compile candidates."""
     settings = _settings(database, broker, build_children=children)
     if cores is not None:
-        os.sched_setaffinity(0, machine.parse_cores(cores))
+        os.sched_setaffinity(0, parse_cores(cores))
     _become(Service.BUILD, Launch(), settings)
 
 
@@ -210,7 +210,7 @@ def measure(
     settings = _settings(database, broker)
     launch = Launch(device_class=device_class and check_class_name(device_class))
     if isinstance(owned := own_devices.only(device, cores or settings.cores), HostGpu):
-        launch.gpu, launch.cores = owned, machine.parse_cores(cores) if cores else ()
+        launch.gpu, launch.cores = owned, parse_cores(cores) if cores else ()
     else:
         launch.cores = owned
     _become(Service.MEASURE, launch, settings)

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from tunefleet import display
-from tunefleet.access import SCOPES, TokenSpec, sign_in_link
 from tunefleet.cli.options import AsJson, Server, client_settings
+from tunefleet.client import display
+from tunefleet.client.servers import require_server
 from tunefleet.errors import BadInput, Unreachable
 from tunefleet.local.home import Home
-from tunefleet.servers import require_server
-from tunefleet.settings import load_settings
-from tunefleet.spec import parse
+from tunefleet.protocol.access import SCOPES, TokenSpec, sign_in_link
+from tunefleet.protocol.validation import parse
+from tunefleet.service.settings import load_settings
 
 commands = typer.Typer(no_args_is_help=True, help="Show, create, list and revoke tokens.")
 

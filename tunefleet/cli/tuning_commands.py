@@ -10,7 +10,6 @@ from typing import Annotated
 
 import typer
 
-from tunefleet import display, job_files, output
 from tunefleet.cli.options import (
     AsJson,
     JobId,
@@ -21,18 +20,20 @@ from tunefleet.cli.options import (
     client_settings,
     complete_workload,
 )
-from tunefleet.connection import Connection
+from tunefleet.client import display
+from tunefleet.client.connection import Connection
+from tunefleet.client.following import follow
+from tunefleet.client.servers import find_server, own_cpu_class, require_server
 from tunefleet.errors import Conflict, TunefleetError
-from tunefleet.following import follow
-from tunefleet.gpus import HostGpu
-from tunefleet.job_files import Submission
+from tunefleet.formats import exports, job_files
+from tunefleet.formats.job_files import Submission
+from tunefleet.host.gpus import HostGpu
 from tunefleet.local import devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import ClusterBusy
-from tunefleet.servers import find_server, own_cpu_class, require_server
-from tunefleet.settings import Settings
-from tunefleet.spec import ImportSpec, JobSpec
-from tunefleet.views import JobView
+from tunefleet.protocol.spec import ImportSpec, JobSpec
+from tunefleet.protocol.views import JobView
+from tunefleet.service.settings import Settings
 
 commands = typer.Typer()
 
@@ -81,7 +82,7 @@ def _tune_or_submit(
     submission = job_files.assemble(workloads, fields, dim or (), inputs, shape or (), plugin or ())
     settings = client_settings(context, server)
     if context.info_name == "tune":
-        output.check_folder(out or output.default_folder("next"), overwrite)
+        exports.check_folder(out or exports.default_folder("next"), overwrite)
         _run(settings, submission, partial(_report, out=out, as_json=as_json))
         return
     with require_server(settings) as connection:
@@ -211,7 +212,7 @@ def _server_or_own_cluster(
                 continue
             running = cluster.running
             connection = stack.enter_context(Connection(running.url, running.token, False))
-            cluster.wait_until_ready(connection)
+            cluster.wait_until_ready()
             try:
                 yield connection, cluster
             except TunefleetError:
@@ -233,14 +234,14 @@ def _stay_for_visitors(cluster: LocalCluster) -> None:
 
 
 def _report(connection: Connection, job: JobView, out: Path | None, as_json: bool) -> None:
-    folder = out or output.default_folder(job.id)
+    folder = out or exports.default_folder(job.id)
     display.show(job, as_json)
     if job.state == "failed":
         return
     if job.model is not None and job.model.latency_s is None:
         _say("There is no model.so yet. Tune again with --seconds 1 to build it from these trials.")
     with suppress(Conflict):
-        names = output.write_export(connection.export(job.id), folder)
+        names = exports.write_export(connection.export(job.id), folder)
         if job.model is not None:
             kernels = {task.file for task in job.tasks} & set(names)
             names = [

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from tunefleet import display
 from tunefleet.cli.options import AsJson, JobId, Server, client_settings
-from tunefleet.servers import require_server
-from tunefleet.views import MAX_PRUNE_DAYS, PRUNE_DAYS
+from tunefleet.client import display
+from tunefleet.client.servers import require_server
+from tunefleet.protocol.views import MAX_PRUNE_DAYS, PRUNE_DAYS
 
 commands = typer.Typer()
 

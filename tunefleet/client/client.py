@@ -7,15 +7,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from tunefleet import job_files
 from tunefleet.client import workloads as reading
+from tunefleet.client.connection import Connection
 from tunefleet.client.job import Job
+from tunefleet.client.servers import find_server, own_cpu_class
 from tunefleet.client.workloads import PluginLike
-from tunefleet.connection import Connection
 from tunefleet.errors import BadInput
-from tunefleet.servers import find_server, own_cpu_class
-from tunefleet.settings import load_settings
-from tunefleet.views import DeviceView
+from tunefleet.formats import job_files
+from tunefleet.protocol.views import DeviceView
+from tunefleet.service.settings import load_settings
 
 
 class Client:

@@ -10,7 +10,6 @@ import tvm_ffi
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.database import PyDatabase, TuningRecord, Workload
 
-from tunefleet import stock_files
 from tunefleet.client import records, targets
 from tunefleet.client.client import Client
 from tunefleet.client.job import Job
@@ -18,8 +17,9 @@ from tunefleet.client.workloads import PluginLike, plugin_files
 from tunefleet.client.workloads import Workload as OwnWorkload
 from tunefleet.compiler import workloads
 from tunefleet.errors import BadInput, JobFailed, TooMany
-from tunefleet.plugins.files import key_of
-from tunefleet.views import RecordView
+from tunefleet.formats import stock_files
+from tunefleet.protocol.plugin_files import key_of
+from tunefleet.protocol.views import RecordView
 
 _ALL = 100
 """More than a task ever has served."""

@@ -17,7 +17,7 @@ from tvm.s_tir.meta_schedule.runner import LocalRunner
 from tunefleet.client import records, targets, tvm_objects
 from tunefleet.client.client import Client
 from tunefleet.client.workloads import PluginLike
-from tunefleet.compiler import datatypes
+from tunefleet.compiler.patches import custom_types, private_names
 from tunefleet.errors import BadInput, suggest
 from tunefleet.plugins import Plugin
 
@@ -43,7 +43,7 @@ def tune_tir(
         raise BadInput(f"'mod' is a {type(mod).__name__}; give a PrimFunc or an IRModule")
     found = mod.functions_items() if isinstance(mod, tvm.IRModule) else [(None, mod)]
     workloads = [
-        {"ir_json": datatypes.save_json(function), "name": name and str(name.name_hint)}
+        {"ir_json": custom_types.save_json(function), "name": name and str(name.name_hint)}
         for name, function in found
         if isinstance(function, tirx.PrimFunc)
     ]
@@ -125,8 +125,7 @@ def _from_builder(builder: Any, fields: dict[str, Any]) -> list[Plugin]:
     if not isinstance(builder, LocalBuilder):
         raise _refusal("builder", "give a LocalBuilder, whose functions the build workers then run")
     fields["build_timeout_s"] = builder.timeout_sec
-    # On the builder itself, `f_build` is TVM's wrapper of its `build` method.
-    hooks = {name: getattr(builder._inst, name) for name in ("initializer", "f_build", "f_export")}
+    hooks = private_names.builder_hooks(builder)
     return [Plugin(**hooks)] if any(hooks.values()) else []
 
 
@@ -140,7 +139,7 @@ def _from_runner(runner: Any, fields: dict[str, Any]) -> list[Plugin]:
             raise _refusal(f"runner.{name}", "give input generators in a tunefleet.Plugin")
     fields["run_timeout_s"] = runner.timeout_sec
     fields["flush_cache"] = runner.evaluator_config.enable_cpu_cache_flush
-    initializer = runner.pool._initializer
+    initializer = private_names.runner_initializer(runner)
     return [Plugin(initializer=initializer)] if initializer else []
 
 

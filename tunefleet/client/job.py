@@ -8,25 +8,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
-from tunefleet import display, output
+from tunefleet.client import display
+from tunefleet.client.connection import Connection
+from tunefleet.client.following import follow
 from tunefleet.errors import BadInput, Conflict, JobFailed, suggest
-from tunefleet.following import follow
-from tunefleet.views import JobView, TaskView
+from tunefleet.formats import exports
+from tunefleet.protocol.views import JobView, TaskView
 
 if TYPE_CHECKING:
     from tvm import s_tir
     from tvm.runtime import Module
     from tvm.s_tir.meta_schedule.database import Database
 
-    from tunefleet.client.client import Client
+
+class Connected(Protocol):
+    """A `Client`. It is asked at each use, since one that was closed connects again."""
+
+    @property
+    def connection(self) -> Connection: ...
 
 
 class Job:
     """Its results are the best so far, while it is still running."""
 
-    def __init__(self, client: Client, view: JobView) -> None:
+    def __init__(self, client: Connected, view: JobView) -> None:
         self.id = view.id
         self._client = client
         self._view = view
@@ -58,8 +65,8 @@ class Job:
         self._view = self._client.connection.cancel(self.id)
 
     def export(self, folder: str | PathLike[str], overwrite: bool = False) -> Path:
-        output.check_folder(path := Path(folder), overwrite)
-        output.write_export(self._client.connection.export(self.id), path)
+        exports.check_folder(path := Path(folder), overwrite)
+        exports.write_export(self._client.connection.export(self.id), path)
         return path
 
     def module(self, task: str | None = None) -> Module:

@@ -10,13 +10,14 @@ from tvm import s_tir
 from tvm.s_tir import meta_schedule
 from tvm.s_tir.meta_schedule.database import Database, JSONDatabase, MemoryDatabase, TuningRecord
 
-from tunefleet import dtypes, stock_files
+from tunefleet.client.connection import Connection
 from tunefleet.compiler import traces
-from tunefleet.connection import Connection
+from tunefleet.compiler.extensions import supplied
+from tunefleet.core import dtypes
+from tunefleet.core.traces import TraceJson
 from tunefleet.errors import BadInput
-from tunefleet.kernel import TraceJson
-from tunefleet.plugins.registry import supplied
-from tunefleet.views import RecordView
+from tunefleet.formats import stock_files
+from tunefleet.protocol.views import RecordView
 
 
 def fetch_module(connection: Connection, workload_id: str) -> tvm.IRModule:

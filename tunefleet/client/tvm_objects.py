@@ -7,9 +7,10 @@ import tvm
 from tvm import relax, s_tir, te, tirx
 from tvm.s_tir.meta_schedule import relax_integration
 
-from tunefleet.compiler import datatypes, traces
+from tunefleet.compiler import traces
+from tunefleet.compiler.patches import custom_types
+from tunefleet.core.traces import TraceJson
 from tunefleet.errors import BadInput
-from tunefleet.kernel import TraceJson
 
 
 def as_workloads(source: Any) -> list[dict[str, Any]]:
@@ -21,11 +22,11 @@ def as_workloads(source: Any) -> list[dict[str, Any]]:
         )
     if items and all(isinstance(item, te.Tensor) for item in items):
         function = te.create_prim_func(_with_placeholders(items))
-        return [{"ir_json": datatypes.save_json(function), "name": str(items[-1].op.name)}]
+        return [{"ir_json": custom_types.save_json(function), "name": str(items[-1].op.name)}]
     if isinstance(source, relax.Function) or _has_relax(source):
         return relax_kernels(source)
     if isinstance(source, tirx.PrimFunc | tvm.IRModule):
-        return [{"ir_json": datatypes.save_json(source)}]
+        return [{"ir_json": custom_types.save_json(source)}]
     raise BadInput(
         f"a {type(source).__name__} is no workload; give a PrimFunc, an IRModule, TE tensors, an "
         "ONNX model, a file's path, or an operator such as 'matmul:m=512,n=512,k=512'"
@@ -53,7 +54,7 @@ def relax_kernels(source: Any, params: Mapping[str, Any] | None = None) -> list[
         raise BadInput("the Relax module calls no kernel, so there is nothing to tune")
     return [
         {
-            "ir_json": datatypes.save_json(task.dispatched[0]),
+            "ir_json": custom_types.save_json(task.dispatched[0]),
             "name": str(task.task_name)[:200],
             "weight": int(task.weight),
         }

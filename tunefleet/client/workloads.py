@@ -6,10 +6,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from tunefleet import job_files
+from tunefleet.compiler.extensions import callable_name
 from tunefleet.errors import BadInput
-from tunefleet.plugins import Plugin, files
-from tunefleet.plugins.declarations import callable_name
+from tunefleet.formats import job_files
+from tunefleet.plugins import Plugin
+from tunefleet.plugins.pickling import from_object
+from tunefleet.protocol.plugin_files import PluginFile, PluginSet
 
 PluginLike = Plugin | Callable[[], None] | str | PathLike[str]
 """A `Plugin`, an initializer, or the path of a Python or C file."""
@@ -32,7 +34,7 @@ class Workload:
         self.source, self.schedules, self.inputs, self.fields = source, schedules, inputs, fields
 
 
-def plugin_files(plugins: Sequence[PluginLike]) -> files.PluginSet:
+def plugin_files(plugins: Sequence[PluginLike]) -> PluginSet:
     if not isinstance(plugins, list | tuple):
         raise BadInput("`plugins` is a list; put the one plugin in a list")
     return tuple(_plugin_file(*numbered) for numbered in enumerate(plugins, start=1))
@@ -63,16 +65,16 @@ def add_workload(reader: job_files.Reader, given: Any, schedules: Sequence[Any] 
         added.update(fields)
 
 
-def _plugin_file(number: int, plugin: PluginLike) -> files.PluginFile:
+def _plugin_file(number: int, plugin: PluginLike) -> PluginFile:
     if isinstance(plugin, str | PathLike):
         return job_files.read_plugin(Path(plugin))
     if isinstance(plugin, Plugin):
         if plugin.datatypes or plugin.intrinsics:
             plugin.register()
-        return files.from_object(str(number), plugin)
+        return from_object(str(number), plugin)
     if not callable(plugin):
         raise BadInput(f"{plugin!r:.60} is no plugin; give a Plugin, a function or a file's path")
-    return files.from_object(callable_name(plugin), plugin)
+    return from_object(callable_name(plugin), plugin)
 
 
 def _as_npz(arrays: Mapping[str, Any]) -> bytes:

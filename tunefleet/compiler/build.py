@@ -7,12 +7,13 @@ import tvm
 
 from tunefleet.compiler import reference, traces
 from tunefleet.compiler.cuda import defaults, libraries
+from tunefleet.compiler.extensions import supplied
 from tunefleet.compiler.ir import load_module
 from tunefleet.compiler.libraries import compile_module, link
 from tunefleet.compiler.packing import split_off_packing
-from tunefleet.kernel import SUBMITTED_ENTRY, WIDENED_ENTRY, Argument, Library
-from tunefleet.plugins.registry import supplied
-from tunefleet.steps import BuildRequest
+from tunefleet.core.libraries import SUBMITTED_ENTRY, WIDENED_ENTRY, Library
+from tunefleet.core.signatures import Argument
+from tunefleet.protocol.steps import BuildRequest
 
 
 def build_candidate(request: BuildRequest) -> Library:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from tunefleet.plugins.registry import PluginError, supplied
+from tunefleet.compiler.extensions import PluginError, supplied
 
 # Hidden, so that a kernel's calls go straight to them and not through a table.
 _OPTIONS = ("-x", "c", "-O2", "-fPIC", "-fvisibility=hidden", "-c")

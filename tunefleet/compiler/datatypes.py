@@ -1,57 +1,19 @@
-"""Custom datatypes. TVM can name and schedule them, but neither save nor compile them."""
+"""Lowers custom datatypes, which TVM can name and schedule but not compile, to calls of C."""
 
-import re
-from functools import cache
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunefleet import dtypes
-from tunefleet.errors import BadInput
-from tunefleet.plugins.declarations import Datatype
-from tunefleet.plugins.registry import supplied
+from tunefleet.compiler.extensions import supplied
+from tunefleet.compiler.patches.custom_types import save_json, with_widths
+from tunefleet.core import dtypes
+from tunefleet.core.dtypes import CustomType
 
-_FIRST_CODE = 129
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "Min", "Max")
 _COMPARISONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
 _MOVE_VALUES_ONLY = ("if_then_else", "reinterpret", "call_extern", "call_pure_extern", "address_of")
-
-
-def register(datatype: Datatype) -> None:
-    # In a user's own process, as in a notebook, the later declaration is a correction.
-    if supplied.key and supplied.datatypes.get(datatype.name, datatype) != datatype:
-        raise ValueError(f"type {datatype.name} is declared twice, in different ways")
-    supplied.datatypes[datatype.name] = datatype
-    _answer_tvm()
-
-
-@cache
-def _answer_tvm() -> None:
-    """Only once: TVM keeps the first functions that it finds, and frees replaced ones too late."""
-    for name, function in (("code", _code_of), ("name", _name_of)):
-        tvm.register_global_func(f"dtype.get_custom_type_{name}", function, override=True)
-
-
-def require_known(text: str, label: str) -> None:
-    for match in dtypes.CUSTOM.finditer(text):
-        if match[1] not in supplied.datatypes:
-            raise BadInput(f"{label}: {_unknown(match[1])}")
-
-
-def with_widths(text: str) -> str:
-    """TVM prints and saves a custom type without its width, and would read it back as 32 bits."""
-
-    def declared(match: re.Match[str]) -> str:
-        datatype = supplied.datatypes.get(match[1])
-        return datatype.dtype if datatype else match[0]
-
-    return dtypes.CUSTOM.sub(declared, text) if supplied.datatypes else text
-
-
-def save_json(node: Any) -> str:
-    return with_widths(str(tvm.ir.save_json(node)))
 
 
 def lower(module: tvm.IRModule) -> tvm.IRModule:
@@ -69,28 +31,11 @@ def lower(module: tvm.IRModule) -> tvm.IRModule:
     return tvm.ir.load_json(dtypes.CUSTOM.sub(lambda match: f"uint{match[2]}", text))
 
 
-def _unknown(name: str) -> str:
-    return (
-        f"it uses the custom type '{name}', which no plugin of the job declares; "
-        "add the plugin that does, as with --plugin FILE.py"
-    )
-
-
-def _code_of(name: str) -> int:
-    if name not in supplied.datatypes:
-        raise ValueError(_unknown(name))
-    return _FIRST_CODE + list(supplied.datatypes).index(name)
-
-
-def _name_of(code: int) -> str:
-    return list(supplied.datatypes)[code - _FIRST_CODE]
-
-
-def _datatype_of(value: Any) -> Datatype | None:
+def _datatype_of(value: Any) -> CustomType | None:
     return supplied.datatype_of(str(getattr(getattr(value, "ty", None), "dtype", "")))
 
 
-def _function_for(datatype: Datatype, operation: str) -> str:
+def _function_for(datatype: CustomType, operation: str) -> str:
     if operation not in datatype.operations:
         raise ValueError(
             f"it needs '{operation}' for the type {datatype.name}; "

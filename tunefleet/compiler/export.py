@@ -7,12 +7,14 @@ from pathlib import Path
 import tvm
 from tvm.s_tir import meta_schedule
 
-from tunefleet import dtypes, stock_files
-from tunefleet.compiler import datatypes, traces
+from tunefleet.compiler import traces
 from tunefleet.compiler.cuda.defaults import default_schedule
+from tunefleet.compiler.extensions import supplied
 from tunefleet.compiler.ir import block_names
-from tunefleet.plugins.registry import supplied
-from tunefleet.steps import BuildRequest, Records
+from tunefleet.compiler.patches import custom_types
+from tunefleet.core import dtypes
+from tunefleet.formats import stock_files
+from tunefleet.protocol.steps import BuildRequest, Records
 
 
 def write_database(tasks: list[Records]) -> dict[str, bytes]:
@@ -53,16 +55,19 @@ def print_schedule(request: BuildRequest) -> tuple[str, str]:
         schedule = default_schedule(module, request.target)
     else:
         schedule = traces.replay(module, request.trace)
-    return str(schedule.trace), datatypes.with_widths(str(schedule.mod["main"].script()))
+    return str(schedule.trace), custom_types.with_widths(str(schedule.mod["main"].script()))
 
 
 def _restore_widths(folder: Path) -> None:
     workloads, records = folder / stock_files.WORKLOADS, folder / stock_files.RECORDS
     # Stock reads records in threads, where asking Python about a type would deadlock.
-    named = datatypes.with_widths(records.read_text())
+    named = custom_types.with_widths(records.read_text())
     records.write_text(dtypes.CUSTOM.sub(lambda match: dtypes.storage(match[0]), named))
     rows = [
-        [shash, stock_files.encode_module(datatypes.with_widths(stock_files.decode_module(text)))]
+        [
+            shash,
+            stock_files.encode_module(custom_types.with_widths(stock_files.decode_module(text))),
+        ]
         for shash, text in map(json.loads, workloads.read_text().splitlines())
     ]
     workloads.write_text("".join(f"{json.dumps(row)}\n" for row in rows))

@@ -5,12 +5,14 @@ import math
 import tvm
 from tvm import tirx
 
-from tunefleet import stock_files
-from tunefleet.compiler import datatypes, traces
+from tunefleet.compiler import traces
+from tunefleet.compiler.patches import custom_types
+from tunefleet.core.keys import content_key
+from tunefleet.core.traces import TraceJson
 from tunefleet.errors import BadInput
-from tunefleet.kernel import TraceJson, content_key
-from tunefleet.steps import Imported, ImportRequest
-from tunefleet.stock_files import StockRecord, StockWorkload
+from tunefleet.formats import stock_files
+from tunefleet.formats.stock_files import StockRecord, StockWorkload
+from tunefleet.protocol.steps import Imported, ImportRequest
 
 _DEVICE_KINDS = {"llvm": "cpu", "cuda": "cuda"}
 
@@ -28,7 +30,7 @@ def read_database(request: ImportRequest) -> Imported:
         replayed = [_replayed(module, record) for record in usable]
         distinct = {content_key(trace): trace for trace in replayed if trace[0]}
         if kept := list(distinct.values())[: request.best]:
-            fields = {"ir_json": datatypes.save_json(module), "traces": kept}
+            fields = {"ir_json": custom_types.save_json(module), "traces": kept}
             found.workloads.append({"name": f"workload_{workload.line}", **fields})
     others = sum(not _is_for(record, kind) for record in records)
     failed = sum(record.has_failed and _is_for(record, kind) for record in records)
@@ -55,10 +57,12 @@ def _only_kind(records: list[StockRecord]) -> str:
 
 
 def _module_of(workload: StockWorkload) -> tvm.IRModule:
-    datatypes.require_known(workload.module_json, f"{stock_files.WORKLOADS}, line {workload.line}")
+    custom_types.require_known(
+        workload.module_json, f"{stock_files.WORKLOADS}, line {workload.line}"
+    )
     try:
         (function,) = tvm.ir.load_json(
-            datatypes.with_widths(workload.module_json)
+            custom_types.with_widths(workload.module_json)
         ).functions.values()
         if isinstance(function, tirx.PrimFunc):
             return tvm.IRModule({"main": function})

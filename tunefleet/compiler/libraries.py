@@ -8,9 +8,8 @@ from typing import Any
 import tvm
 
 from tunefleet.compiler import c_sources, datatypes
-from tunefleet.plugins.registry import PluginError, blaming, supplied
-
-_ELF_TYPE, _SHARED_LIBRARY = slice(16, 18), b"\x03\x00"
+from tunefleet.compiler.extensions import PluginError, blaming, supplied
+from tunefleet.formats.shared_libraries import is_shared_library
 
 
 def compile_module(module: tvm.IRModule, target: dict[str, Any], hooked: bool = True) -> Any:
@@ -48,7 +47,7 @@ def _export(built: Any) -> Path:
 def _link_exported(artifact: Path, library: Path, linker: str | None) -> None:
     """Stock's function gives an archive of objects, which its runner would link."""
     content = artifact.read_bytes()
-    if content.startswith(b"\x7fELF") and content[_ELF_TYPE] == _SHARED_LIBRARY:
+    if is_shared_library(content):
         library.write_bytes(content)
     elif tarfile.is_tarfile(artifact):
         parts: list[Path] = []

@@ -10,8 +10,8 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tunefleet import dtypes
-from tunefleet.catalog import OperatorCall, window_count
+from tunefleet.core import dtypes
+from tunefleet.core.catalog import OperatorCall, window_count
 
 
 def build_operator(call: OperatorCall) -> tirx.PrimFunc:

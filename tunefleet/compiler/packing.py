@@ -9,7 +9,8 @@ import tvm
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.ir import find_all
-from tunefleet.kernel import PACK_ENTRY, PACKED_ENTRY, Argument
+from tunefleet.core.libraries import PACK_ENTRY, PACKED_ENTRY
+from tunefleet.core.signatures import Argument
 
 _STACK_LIMIT_BYTES = 1024
 

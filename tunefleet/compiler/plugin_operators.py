@@ -8,11 +8,11 @@ import tvm
 from pydantic import TypeAdapter, ValidationError
 from tvm import te, tirx
 
-from tunefleet import catalog, dtypes
+from tunefleet.compiler.extensions import PluginError, blaming, supplied
 from tunefleet.compiler.operators import build_operator
+from tunefleet.core import catalog, dtypes
 from tunefleet.errors import BadInput, PluginFailed, suggest
-from tunefleet.plugins.registry import PluginError, blaming, supplied
-from tunefleet.spec import WorkloadSpec
+from tunefleet.protocol.spec import WorkloadSpec
 
 _OWN_IMPLEMENTATION = "catalog"
 _PLAIN_TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
@@ -21,14 +21,13 @@ _PLAIN_TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 def implementations_of(workload: WorkloadSpec) -> tuple[dict[str, tirx.PrimFunc], dict[str, Any]]:
     """By name, with the parameters as they were read."""
     name = (workload.op or "").lower()
-    operator = supplied.operators.get(name)
-    supplied_ones = operator.implementations if operator else {}
+    supplied_ones = supplied.operators.get(name, {})
     found = {}
     if name in catalog.OPERATORS:
         call = catalog.resolve(name, workload.params, workload.dtype)
         found[_OWN_IMPLEMENTATION] = build_operator(call)
         params = {**call.params, "dtype": call.dtype}
-    elif operator is None:
+    elif not supplied_ones:
         known = {**catalog.OPERATORS, **supplied.operators}
         raise BadInput(f"unknown operator '{workload.op}' ({suggest(name, known)})")
     else:

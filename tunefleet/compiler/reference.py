@@ -12,8 +12,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet import dtypes
 from tunefleet.compiler.ir import block_names, called_operations
+from tunefleet.core import dtypes
 
 # These depend on a value's width or bits.
 _UNWIDENABLE = ("extern", "reinterpret", "llvm", "packed", "address_of", "access_ptr", "function")

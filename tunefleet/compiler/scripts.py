@@ -13,10 +13,9 @@ from pathlib import Path
 
 import tvm
 from tvm import tirx
-from tvm.script.parser.core.entry import _default_globals
 
-from tunefleet.compiler import datatypes
-from tunefleet.compiler.models.bindings import kernel_calls
+from tunefleet.compiler.bindings import kernel_calls
+from tunefleet.compiler.patches import custom_types, private_names
 from tunefleet.errors import BadInput
 
 _MODULE = "workload"
@@ -33,8 +32,8 @@ Functions = list[tuple[str, tirx.PrimFunc, int]]
 
 def read_script(source: str, label: str) -> Functions:
     """Run a Python file, or TVM's printed form, and collect the functions that it defines."""
-    datatypes.require_known(source, label)
-    source = datatypes.with_widths(source)
+    custom_types.require_known(source, label)
+    source = custom_types.with_widths(source)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{_MODULE}.py")
         path.write_text(textwrap.dedent(source), encoding="utf-8")
@@ -60,9 +59,9 @@ def read_script(source: str, label: str) -> Functions:
 
 
 def read_ir_json(text: str, label: str) -> Functions:
-    datatypes.require_known(text, label)
+    custom_types.require_known(text, label)
     try:
-        loaded = tvm.ir.load_json(datatypes.with_widths(text))
+        loaded = tvm.ir.load_json(custom_types.with_widths(text))
     except Exception as error:
         cause = str(error).strip().splitlines()[0][:300]
         raise BadInput(
@@ -78,7 +77,7 @@ def read_ir_json(text: str, label: str) -> Functions:
 def _execute(path: Path, flags: int) -> dict[str, object]:
     # TVM's parser finds a function's source through its module and file.
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
-    vars(module).update(_default_globals(), __file__=str(path))
+    vars(module).update(private_names.script_globals(), __file__=str(path))
     exec(compile(path.read_bytes(), path, "exec", flags, dont_inherit=True), vars(module))
     return vars(module)
 

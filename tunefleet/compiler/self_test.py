@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from tunefleet import catalog
 from tunefleet.compiler.operators import build_operator
+from tunefleet.core import catalog
 
 _SIZE = 8
 

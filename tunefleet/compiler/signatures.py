@@ -7,13 +7,13 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet import dtypes
-from tunefleet.compiler import datatypes
+from tunefleet.compiler.extensions import supplied
 from tunefleet.compiler.ir import find_all
+from tunefleet.compiler.patches import custom_types
+from tunefleet.core import dtypes
+from tunefleet.core.limits import MAX_TENSOR_BYTES
+from tunefleet.core.signatures import Argument, Signature
 from tunefleet.errors import BadInput
-from tunefleet.kernel import Argument, Signature
-from tunefleet.limits import MAX_TENSOR_BYTES
-from tunefleet.plugins.registry import supplied
 
 
 def symbolic_dims(function: tirx.PrimFunc) -> list[str]:
@@ -73,7 +73,7 @@ def _argument(parameter: Any, uses: "_Uses", label: str) -> Argument:
             f"{label}: parameter '{name}' is not a buffer; make it a constant in the function, "
             "or pass it as a buffer of one element"
         )
-    dtype = datatypes.with_widths(str(parameter.dtype))
+    dtype = custom_types.with_widths(str(parameter.dtype))
     custom = supplied.datatype_of(dtype)
     if dtype not in dtypes.SUPPORTED and custom is None:
         raise BadInput(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tvm.target import Target, codegen
 
-from tunefleet.kernel import Hardware
+from tunefleet.core.hardware import Hardware
 
 # LLVM infers these from the model's name, but a hypervisor may have switched them off.
 _X86_FLAGS = {n.replace("_", ""): n for n in ("avx", "avx2", "fma", "avx512f", "avx512_vnni")}

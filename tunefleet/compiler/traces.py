@@ -1,28 +1,15 @@
 """Schedule traces as plain JSON, and back."""
 
-import importlib
-import inspect
-import sys
-import types
-from pathlib import Path
-from typing import Any
-
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet.compiler.cuda import intrinsics
 from tunefleet.compiler.ir import block_names
-from tunefleet.kernel import TraceJson
-
-_INTRINSICS_PACKAGE = "tvm.s_tir.tensor_intrin"
-_CPU_INTRINSICS = ("x86", "arm_cpu")
-_ARRAY_ITEM = tvm.get_global_func("ffi.ArrayGetItem")
+from tunefleet.compiler.patches import cuda_intrinsics, intrinsics_package, trace_json
+from tunefleet.core.traces import TraceJson
 
 
 def encode(trace: s_tir.Trace) -> TraceJson:
-    """`Trace.as_json` is slower, and leaves IntImm objects, which `json.dumps` refuses."""
-    return list(_plain(tvm.get_global_func("s_tir.schedule.TraceAsJSON")(trace, False)))
+    return trace_json.as_json(trace)
 
 
 def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
@@ -64,49 +51,15 @@ def rename_blocks(trace: TraceJson, written_for: tvm.IRModule, stored: tvm.IRMod
     return [renamed, decisions]
 
 
-def skip_intrinsics_import() -> None:
-    """Let the intrinsics package import at once, and its modules one by one.
-
-    `TuneContext` imports the package, whose CUDA part takes some 20 s.
-    """
-    if _INTRINSICS_PACKAGE not in sys.modules:
-        package = types.ModuleType(_INTRINSICS_PACKAGE)
-        package.__path__ = [str(Path(s_tir.__file__).with_name("tensor_intrin"))]
-        sys.modules[_INTRINSICS_PACKAGE] = s_tir.tensor_intrin = package
-
-
-def skip_type_checks() -> None:
-    """Python's checks take a quarter of a schedule's time, and TVM's C++ checks again."""
-    for name, method in list(vars(s_tir.Schedule).items()):
-        if inspect.isfunction(method) and hasattr(method, "__wrapped__"):
-            setattr(s_tir.Schedule, name, method.__wrapped__)
+def register_intrinsic(
+    name: str, description: tirx.PrimFunc, implementation: tirx.PrimFunc
+) -> None:
+    s_tir.TensorIntrin.register(name, description, implementation, override=True)
 
 
 def load_intrinsic(name: str) -> None:
     if s_tir.TensorIntrin.get(name, allow_missing=True) is not None:
         return
-    skip_intrinsics_import()
     if "mma" in name:
-        intrinsics.load(name)
-    for family in _CPU_INTRINSICS:
-        if s_tir.TensorIntrin.get(name, allow_missing=True) is None:
-            importlib.import_module(f"{_INTRINSICS_PACKAGE}.{family}")
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, str):
-        return str(value)
-    if type(value) is tvm_ffi.Array:
-        # Iterating asks for the length and checks the index again at each item.
-        return [_plain(_ARRAY_ITEM(value, index)) for index in range(len(value))]
-    if value is None or isinstance(value, int | float):
-        return value
-    if isinstance(value, tirx.IntImm):
-        return bool(value.value) if str(value.ty.dtype) == "bool" else int(value.value)
-    if isinstance(value, tirx.FloatImm):
-        return float(value.value)
-    if isinstance(value, tvm_ffi.Map):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, tirx.IndexMap):
-        return str(tvm.ir.save_json(value))
-    raise TypeError(f"a trace cannot hold a {type(value).__name__}")
+        cuda_intrinsics.load(name)
+    intrinsics_package.load_for_cpus(name)

@@ -10,15 +10,17 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet import catalog, dtypes, tensors
 from tunefleet.compiler import datatypes, plugin_operators, scripts, signatures, traces
+from tunefleet.compiler.extensions import supplied
 from tunefleet.compiler.ir import block_names, find_all
+from tunefleet.compiler.patches import custom_types
+from tunefleet.core import catalog, dtypes, tensors
+from tunefleet.core.keys import content_key
+from tunefleet.core.limits import MAX_TASKS
+from tunefleet.core.signatures import Signature
 from tunefleet.errors import BadInput, suggest
-from tunefleet.kernel import Signature, content_key
-from tunefleet.limits import MAX_TASKS
-from tunefleet.plugins.registry import supplied
-from tunefleet.spec import WorkloadSpec
-from tunefleet.steps import Match, MatchRequest, Parsed, ParsedFunction, ParseRequest
+from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.protocol.steps import Match, MatchRequest, Parsed, ParsedFunction, ParseRequest
 
 
 def parse_workload(request: ParseRequest) -> Parsed:
@@ -71,7 +73,7 @@ def parse_workload(request: ParseRequest) -> Parsed:
 
 def parse_function(name: str, function: tirx.PrimFunc, label: str) -> ParsedFunction:
     module = entry_module(function)
-    if dtypes.CUSTOM.search(module_json := datatypes.save_json(module)):
+    if dtypes.CUSTOM.search(module_json := custom_types.save_json(module)):
         module = _with_custom_types(module_json, label)
     signature = signatures.read_signature(module, label)
     return ParsedFunction(
@@ -111,7 +113,7 @@ def _functions(workload: WorkloadSpec, label: str) -> tuple[scripts.Functions, d
 
 def _with_custom_types(module_json: str, label: str) -> tvm.IRModule:
     """With their declared widths. A missing C function is found now, and not by every build."""
-    datatypes.require_known(module_json, label)
+    custom_types.require_known(module_json, label)
     module = tvm.ir.load_json(module_json)
     try:
         datatypes.lower(module)

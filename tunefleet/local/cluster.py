@@ -13,17 +13,18 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import IO, Self
 
+import httpx
 from pydantic import SecretStr
 
-from tunefleet import processes, service
-from tunefleet.child.nursery import Nursery
-from tunefleet.connection import Connection
 from tunefleet.errors import BadInput, TunefleetError, Unreachable
-from tunefleet.gpus import HostGpu
+from tunefleet.host import processes
+from tunefleet.host.gpus import HostGpu
 from tunefleet.local.devices import Device
-from tunefleet.local.home import Home, Running, listen
-from tunefleet.service import Launch, Service
-from tunefleet.settings import FLOWER_PORT, Settings
+from tunefleet.local.home import Home, Running
+from tunefleet.service.children.nursery import Nursery
+from tunefleet.service.launch import BUILDING, MEASURING, PARSING, SEARCHING, Launch, Service
+from tunefleet.service.listening import listen
+from tunefleet.service.settings import FLOWER_PORT, Settings
 
 _START_LIMIT_S = 180
 _RESTART_PAUSE_S = 1.0
@@ -99,9 +100,9 @@ class LocalCluster:
         with _signals_held():
             self._cleanup.close()
 
-    def wait_until_ready(self, connection: Connection) -> None:
+    def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_LIMIT_S
-        while not connection.is_ready(timeout_s=0.5):
+        while not self._answers():
             self.check()
             if time.monotonic() > deadline:
                 raise Unreachable(
@@ -130,13 +131,21 @@ class LocalCluster:
             os.write(self._log.fileno() if self._log else 2, notice.encode())
             self._spawn([[member]])
 
+    def _answers(self) -> bool:
+        try:
+            # Plain HTTP on this host needs no proxy, and no time spent loading certificates.
+            url = f"{self.running.url}/readyz"
+            return httpx.get(url, timeout=0.5, trust_env=False, verify=False).is_success
+        except httpx.HTTPError:
+            return False
+
     def _start(self, cleanup: ExitStack) -> None:
         settings = self._settings
         listener = cleanup.enter_context(listen(settings.host, settings.port))
         flower = None if self._temporary else cleanup.enter_context(_listen_for_flower(settings))
         processes.adopt_orphans()
         # One nursery for all, so that TVM is imported once.
-        preload = (*service.MEASURING, *service.PARSING, *service.SEARCHING, *service.BUILDING)
+        preload = (*MEASURING, *PARSING, *SEARCHING, *BUILDING)
         nursery = cleanup.enter_context(Nursery(preload))
         # An earlier run's messages mean nothing: the scheduler sends again what is still due.
         # And a killed Celery worker leaves temporary files.

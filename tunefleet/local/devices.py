@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable
 
-from tunefleet import gpus, host
 from tunefleet.errors import BadInput
-from tunefleet.gpus import HostGpu
-from tunefleet.settings import Settings
+from tunefleet.host import gpus
+from tunefleet.host.cores import device_cores
+from tunefleet.host.gpus import HostGpu
+from tunefleet.service.settings import Settings
 
 Device = tuple[int, ...] | HostGpu
 """A CPU device is its cores."""
@@ -16,7 +17,7 @@ def named(text: str, cores: str | None) -> list[Device]:
     """`cpu`, `cuda`, `cuda:N` or `cuda:UUID`."""
     name = text.strip().lower()
     if name == "cpu":
-        return [host.device_cores(cores)]
+        return [device_cores(cores)]
     if name.partition(":")[0] == "cuda":
         return list(gpus.select(name, gpus.find_gpus()))
     raise BadInput(f"device '{text.strip()}' cannot be read; write cpu, cuda or cuda:N")
@@ -41,7 +42,7 @@ def for_cluster(settings: Settings, listed: str | None, say: Callable[[str], Non
         free = _free(gpus.find_gpus(), settings, say) if gpus.has_driver() else []
     except BadInput as error:
         say(f"No GPU is used: {error}")
-    return [host.device_cores(settings.cores), *free]
+    return [device_cores(settings.cores), *free]
 
 
 def for_job(settings: Settings, wanted: str) -> list[Device]:
@@ -52,7 +53,7 @@ def for_job(settings: Settings, wanted: str) -> list[Device]:
     elif wanted.startswith("cuda-") and gpus.has_driver():
         found = [gpu for gpu in gpus.find_gpus() if gpu.hardware.class_name == wanted]
     else:
-        return [host.device_cores(settings.cores)]
+        return [device_cores(settings.cores)]
     classes = sorted({gpu.hardware.class_name for gpu in found})
     if len(classes) != 1:
         known = classes or sorted({gpu.hardware.class_name for gpu in gpus.find_gpus()})

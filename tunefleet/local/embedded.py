@@ -10,13 +10,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tunefleet import processes
-from tunefleet.connection import Connection
 from tunefleet.errors import BadInput, TunefleetError, Unreachable
+from tunefleet.host import processes
 from tunefleet.local import devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import ClusterBusy
-from tunefleet.settings import Settings, load_settings
+from tunefleet.service.settings import Settings, load_settings
 
 _READY, _BUSY = "ready", "busy"
 _CHECK_INTERVAL_S = 0.25
@@ -57,8 +56,7 @@ def _supervise() -> None:
         # With no GPU, trying a compiler would only hold up the start.
         settings.cuda_compiler = "none"
     with LocalCluster(settings, measured, temporary=True) as cluster:
-        with Connection(cluster.running.url, cluster.running.token, use_proxy=False) as connection:
-            cluster.wait_until_ready(connection)
+        cluster.wait_until_ready()
         print(_READY, flush=True)
         while not select.select([sys.stdin], [], [], _CHECK_INTERVAL_S)[0]:
             cluster.check()

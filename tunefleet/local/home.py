@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,9 +11,9 @@ from typing import IO
 
 from pydantic import BaseModel
 
-from tunefleet.access import new_token
 from tunefleet.errors import BadInput, Conflict
-from tunefleet.settings import Settings
+from tunefleet.protocol.access import new_token
+from tunefleet.service.settings import Settings
 
 if sys.platform != "win32":
     import fcntl
@@ -142,20 +141,6 @@ class Home:
             raise BadInput(
                 f"{self.path} cannot be used ({error.strerror}); set another TUNEFLEET_HOME"
             ) from None
-
-
-def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=512)
-    except OSError as error:
-        raise BadInput(
-            f"cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}); "
-            f"choose another {flag} or --host"
-        ) from None
-    # Accepted sockets inherit this. Without it, each small answer waits 40 ms for an ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def _try_lock(file: IO[bytes], mode: int) -> bool:

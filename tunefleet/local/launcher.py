@@ -10,9 +10,9 @@ import runpy
 import sys
 import time
 
-from tunefleet.service import Launch
+from tunefleet.service.launch import Launch
 
-_SHARED = ("tunefleet_db.results", "tunefleet_db.schema", "tunefleet_db.fleet")
+_SHARED = ("tunefleet_db.queries.results", "tunefleet_db.schema", "tunefleet_db.queries.fleet")
 
 
 def main() -> None:

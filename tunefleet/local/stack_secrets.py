@@ -3,8 +3,8 @@
 import secrets
 from pathlib import Path
 
-from tunefleet.access import new_token
 from tunefleet.errors import BadInput
+from tunefleet.protocol.access import new_token
 
 
 def create(folder: Path) -> None:

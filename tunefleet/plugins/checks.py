@@ -3,11 +3,11 @@
 import tempfile
 from pathlib import Path
 
-from tunefleet import catalog
 from tunefleet.compiler import c_sources
+from tunefleet.compiler.extensions import PluginError, supplied
+from tunefleet.core import catalog
 from tunefleet.errors import BadInput, PluginFailed
-from tunefleet.plugins.registry import PluginError, supplied
-from tunefleet.steps import BuildRequest, JobContents
+from tunefleet.protocol.steps import BuildRequest, JobContents
 
 
 def check_for_job(job: JobContents) -> list[str]:

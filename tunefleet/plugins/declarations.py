@@ -1,11 +1,13 @@
-"""The plugin API."""
+"""The plugin API. Stored pickles name this module and its classes, so they must stay here."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+from tunefleet.core.dtypes import CustomType
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,8 +17,8 @@ if TYPE_CHECKING:
     from tvm.s_tir.schedule import SBlockRV
     from tvm.target import Target
 
-    from tunefleet.kernel import Argument
-    from tunefleet.tensors import Array
+    from tunefleet.core.signatures import Argument
+    from tunefleet.core.tensors import Array
 
     Implementation = Callable[..., tirx.PrimFunc | IRModule | Sequence[te.Tensor]]
     Rule: TypeAlias = (
@@ -29,29 +31,14 @@ _WIDTHS = (8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
-class Datatype:
+class Datatype(CustomType):
     """A type that TIR calls `custom[name]bits`. Its C functions see it as an unsigned integer."""
-
-    name: str
-    bits: int
-    operations: Mapping[str, str] = field(default_factory=dict)
-    """A C function for each TIR node, such as `Add` or `LT`, or intrinsic, such as `exp`."""
-    casts: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    """A C function for each (from, to), such as ("float32", name)."""
-    numpy_type: str | None = None
-    """One with the same bits. Without it, tensors are made and read by casts from and to floats."""
-    tolerance: float = 1e-4
-    """The relative error that rounding may cause."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):
             raise ValueError(f"{self.name!r} cannot name a type; use letters, digits and '_'")
         if self.bits not in _WIDTHS:
             raise ValueError(f"type {self.name} has {self.bits} bits; choose from {_WIDTHS}")
-
-    @property
-    def dtype(self) -> str:
-        return f"custom[{self.name}]{self.bits}"
 
 
 @dataclass(frozen=True)
@@ -93,10 +80,10 @@ class Plugin:
 
     def register(self) -> None:
         """Teach this process's TVM the datatypes and the intrinsics. Workers do it themselves."""
-        from tunefleet.plugins import loading
+        from tunefleet.compiler import traces
+        from tunefleet.compiler.patches import custom_types
 
-        loading.register_with_tvm(self)
-
-
-def callable_name(function: Any) -> str:
-    return str(getattr(function, "__name__", None) or type(function).__name__)
+        for datatype in self.datatypes:
+            custom_types.register(datatype)
+        for name, (description, implementation) in self.intrinsics.items():
+            traces.register_intrinsic(name, description, implementation)

@@ -10,19 +10,18 @@ from types import ModuleType
 from typing import Any
 
 import tvm
-from tvm import s_tir
 
-from tunefleet.compiler import datatypes, traces
+from tunefleet.compiler.extensions import FOLDER, PluginError, blaming, supplied
+from tunefleet.compiler.patches.intrinsics_package import skip_intrinsics_import
 from tunefleet.errors import PluginFailed
-from tunefleet.plugins import files
 from tunefleet.plugins.declarations import Plugin
-from tunefleet.plugins.registry import FOLDER, PluginError, blaming, supplied
+from tunefleet.protocol.plugin_files import PICKLE_MARK, PYTHON, PluginFile, PluginSet, key_of
 
 
-def install(plugins: files.PluginSet) -> None:
+def install(plugins: PluginSet) -> None:
     # Stock's build function imports every intrinsic, and each new child would wait 20 s for that.
-    traces.skip_intrinsics_import()
-    supplied.key = files.key_of(plugins)
+    skip_intrinsics_import()
+    supplied.key = key_of(plugins)
     seen: list[Plugin] = []
     for file in plugins:
         try:
@@ -35,27 +34,20 @@ def install(plugins: files.PluginSet) -> None:
             raise PluginFailed(f"plugin {file.name}: {error}") from None
 
 
-def register_with_tvm(plugin: Plugin) -> None:
-    for datatype in plugin.datatypes:
-        datatypes.register(datatype)
-    for name, (description, implementation) in plugin.intrinsics.items():
-        s_tir.TensorIntrin.register(name, description, implementation, override=True)
-
-
-def _declared_in(file: files.PluginFile) -> list[Plugin]:
-    if not file.content.startswith(files.PICKLE_MARK):
+def _declared_in(file: PluginFile) -> list[Plugin]:
+    if not file.content.startswith(PICKLE_MARK):
         return [value for value in vars(_run_source(file)).values() if isinstance(value, Plugin)]
-    header, _, pickled = file.content.removeprefix(files.PICKLE_MARK).partition(b"\n")
-    if (version := header.decode(errors="replace")[:20]) != files.PYTHON:
+    header, _, pickled = file.content.removeprefix(PICKLE_MARK).partition(b"\n")
+    if (version := header.decode(errors="replace")[:20]) != PYTHON:
         raise PluginError(
-            f"it was pickled by Python {version}, and the cluster has {files.PYTHON}; "
+            f"it was pickled by Python {version}, and the cluster has {PYTHON}; "
             "use that version, or send the plugin as a .py file"
         )
     value = pickle.loads(pickled)
     return [value if isinstance(value, Plugin) else Plugin(initializer=value)]
 
 
-def _run_source(file: files.PluginFile) -> ModuleType:
+def _run_source(file: PluginFile) -> ModuleType:
     """As a module of its file's name, so that later plugins and scripts can import it."""
     name = re.sub(r"\W", "_", Path(file.name).stem, flags=re.ASCII)[:100] or "plugin"
     while name in sys.modules or find_spec(name):
@@ -71,12 +63,16 @@ def _run_source(file: files.PluginFile) -> ModuleType:
 
 
 def _adopt(plugin: Plugin) -> None:
-    register_with_tvm(plugin)
+    plugin.register()
     if plugin.initializer is not None:
         _function("initializer", plugin.initializer)()
     hooks = {"f_build": plugin.f_build, "f_export": plugin.f_export}
     _add("the hook", supplied.hooks, {n: _function(n, f) for n, f in hooks.items() if f}.items())
-    _add("the operator", supplied.operators, ((each.name, each) for each in plugin.operators))
+    _add(
+        "the operator",
+        supplied.operators,
+        ((each.name, each.implementations) for each in plugin.operators),
+    )
     _add("inputs for", supplied.inputs, plugin.inputs.items())
     _add("a reference for", supplied.references, plugin.references.items())
     supplied.rules += plugin.rules

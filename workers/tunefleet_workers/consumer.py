@@ -15,13 +15,17 @@ import psutil
 from celery import signals
 from celery.exceptions import SecurityWarning
 
-from tunefleet import host, logs, queues, service
 from tunefleet.errors import Unreachable
-from tunefleet.service import Launch
-from tunefleet.settings import Settings
-from tunefleet_db import cluster, fleet
+from tunefleet.host.versions import tvm_version
+from tunefleet.protocol import queues
+from tunefleet.service import logs
+from tunefleet.service.broker import create_app
+from tunefleet.service.launch import Launch
+from tunefleet.service.running import show_alive
+from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Stage, Worker
+from tunefleet_db.queries import cluster, fleet
+from tunefleet_db.tables import Stage, Worker
 from tunefleet_workers.standby import Standby
 
 Handler = Callable[[dict[str, Any]], str]
@@ -44,7 +48,7 @@ def new_worker(
         pid=os.getpid(),
         supervisor_pid=launch.supervisor_pid,
         device_id=device_id,
-        tvm_version=host.tvm_version(),
+        tvm_version=tvm_version(),
     )
 
 
@@ -56,7 +60,7 @@ def consume(
     make_handler: Callable[[Standby], Handler],
 ) -> None:
     """`make_handler` is called once in each of Celery's pool processes."""
-    app = queues.create_app(settings.broker)
+    app = create_app(settings.broker)
     app.conf.worker_send_task_events = launch.watched
     handler, standby = cache(make_handler), Standby()
 
@@ -132,7 +136,7 @@ class _Heartbeat(threading.Thread):
                     log.error("this worker takes no work: %s", fault)
             except Exception as error:
                 log.warning("%s", error)
-            service.show_alive(self._settings)
+            show_alive(self._settings)
             self.stopping.wait(self._settings.lease_s / _BEATS_PER_LEASE)
 
     def leave(self) -> None:

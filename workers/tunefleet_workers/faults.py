@@ -4,10 +4,10 @@ import logging
 import socket
 from collections.abc import Callable
 
-from tunefleet import logs
-from tunefleet.child.protocol import Fault
+from tunefleet.core.measurements import Outcome
 from tunefleet.errors import PluginFailed
-from tunefleet.kernel import Outcome
+from tunefleet.protocol.children import Fault
+from tunefleet.service import logs
 
 log = logging.getLogger(__name__)
 

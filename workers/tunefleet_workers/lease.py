@@ -9,13 +9,13 @@ from contextlib import suppress
 
 from sqlalchemy.orm import Session
 
-from tunefleet import host
-from tunefleet.child.handle import Aborted, Child
-from tunefleet.child.serve import describe_error
-from tunefleet.queues import BatchMessage
-from tunefleet_db import cluster, fleet, leases, losses
+from tunefleet.host.versions import tvm_version
+from tunefleet.protocol.queues import BatchMessage
+from tunefleet.service.children.handle import Aborted, Child
+from tunefleet.service.children.serve import describe_error
 from tunefleet_db.engine import Database, DatabaseDown
-from tunefleet_db.models import Stage
+from tunefleet_db.queries import cluster, fleet, leases, losses
+from tunefleet_db.tables import Stage
 from tunefleet_workers.standby import Standby
 
 _RENEWAL_S = 1.0
@@ -75,7 +75,7 @@ class Leaser:
         standby: Standby,
     ) -> None:
         self._standby = standby
-        self._tvm_version = host.tvm_version()
+        self._tvm_version = tvm_version()
         self._database = database
         self._worker_id = worker_id
         self._stage: Stage = stage

@@ -5,17 +5,22 @@ import time
 
 import uvicorn
 
-from tunefleet import host, queues, service
-from tunefleet.local.home import Home, listen
-from tunefleet.settings import Settings
-from tunefleet_db import cluster, fleet, schema
+from tunefleet.host.versions import tvm_version
+from tunefleet.local.home import Home
+from tunefleet.service import broker
+from tunefleet.service.launch import PARSING, Launch, Service
+from tunefleet.service.listening import listen
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import Settings
+from tunefleet_db import schema
 from tunefleet_db.engine import Database
+from tunefleet_db.queries import cluster, fleet
 from tunefleet_scheduler.api.app import create_app
 
 _POLL_S = 0.02
 
 
-def main(settings: Settings, launch: service.Launch) -> None:
+def main(settings: Settings, launch: Launch) -> None:
     database = Database(settings.database)
     if launch.listener_fd is None:
         listener = listen(settings.host, settings.port)
@@ -26,9 +31,9 @@ def main(settings: Settings, launch: service.Launch) -> None:
         schema.migrate(database)
     schema.wait_until_current(database)
     with database.write() as session:
-        cluster.set_tvm_version(session, host.tvm_version())
+        cluster.set_tvm_version(session, tvm_version())
     if launch.supervisor_pid is not None:
-        queues.check_broker(queues.create_app(settings.broker))
+        broker.check_broker(broker.create_app(settings.broker))
     app = create_app(settings, database, launch.nursery or "", Home(settings).admin_token())
     config = uvicorn.Config(
         app, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=2
@@ -38,7 +43,7 @@ def main(settings: Settings, launch: service.Launch) -> None:
     uvicorn.Server(config).run([listener])
 
 
-def _await_workers(database: Database, launch: service.Launch) -> None:
+def _await_workers(database: Database, launch: Launch) -> None:
     """A job sent to a cluster that is still starting would be refused for want of its device."""
     while launch.await_workers:
         with database.read() as session:
@@ -51,4 +56,4 @@ def _await_workers(database: Database, launch: service.Launch) -> None:
 
 
 if __name__ == "__main__":
-    service.run_service(service.Service.API, main, service.PARSING)
+    run_service(Service.API, main, PARSING)

@@ -11,14 +11,16 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 import tunefleet
-from tunefleet.access import TokenSpec
 from tunefleet.errors import TunefleetError, Unreachable
-from tunefleet.settings import Settings
-from tunefleet.spec import ImportSpec, JobSpec, describe_problem
-from tunefleet.views import Problem
+from tunefleet.protocol.access import TokenSpec
+from tunefleet.protocol.spec import ImportSpec, JobSpec
+from tunefleet.protocol.validation import describe_problem
+from tunefleet.protocol.views import Problem
+from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
-from tunefleet_scheduler.api import (
-    callers,
+from tunefleet_scheduler.api import callers
+from tunefleet_scheduler.api.context import Services
+from tunefleet_scheduler.api.routes import (
     cluster_routes,
     insight_routes,
     job_routes,
@@ -27,7 +29,6 @@ from tunefleet_scheduler.api import (
     token_routes,
     upkeep_routes,
 )
-from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.dashboard import routes as dashboard
 
 _PROBLEM_TYPE = "application/problem+json"

@@ -8,9 +8,9 @@ from typing import IO
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from tunefleet import documents
+from tunefleet.core.limits import MAX_JSON_BRACKETS, MAX_JSON_OBJECTS
 from tunefleet.errors import BadInput, TooLarge
-from tunefleet.limits import MAX_JSON_BRACKETS, MAX_JSON_OBJECTS
+from tunefleet.formats import documents
 
 _IN_MEMORY_BYTES = 1 << 20
 

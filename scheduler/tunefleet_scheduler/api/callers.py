@@ -8,10 +8,10 @@ from typing import Annotated
 from fastapi import Depends
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from tunefleet import access
 from tunefleet.errors import Forbidden, TokenRefused
-from tunefleet_db import tokens
-from tunefleet_db.models import Job
+from tunefleet.protocol import access
+from tunefleet_db.queries import tokens
+from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.context import Context
 
 _REMEDY = "`tunefleet token show` on the server prints the admin token"

@@ -6,11 +6,11 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query, Request
 
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions
-from tunefleet.plugins.files import PluginSet
-from tunefleet.settings import Settings
-from tunefleet.views import Item, Page
+from tunefleet.protocol.children import ChildOptions
+from tunefleet.protocol.plugin_files import PluginSet
+from tunefleet.protocol.views import Item, Page
+from tunefleet.service.children.handle import Child
+from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
 
 _CHILD_MEMORY_BYTES = 4 << 30

@@ -6,17 +6,17 @@ import zipfile
 
 from sqlalchemy.orm import Session
 
-from tunefleet import steps
-from tunefleet.child.protocol import Fault
+from tunefleet.core.libraries import Library
+from tunefleet.core.limits import MODEL_COPIES
 from tunefleet.errors import Conflict, TunefleetError
-from tunefleet.kernel import Library
-from tunefleet.limits import MODEL_COPIES
-from tunefleet_db import blobs, job_plugins, jobs, trials
-from tunefleet_db.models import Link, Model
-from tunefleet_scheduler import model_phases
+from tunefleet.protocol import steps
+from tunefleet.protocol.children import Fault
+from tunefleet_db.queries import blobs, job_plugins, jobs, trials
+from tunefleet_db.tables import Link, Model
 from tunefleet_scheduler.api import insights
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.presentation import job_view
+from tunefleet_scheduler.control import model_phases
 from tunefleet_scheduler.dashboard.report import write_report
 
 _WRITE_LIMIT_S = 600

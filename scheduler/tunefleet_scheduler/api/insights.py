@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from sqlalchemy.orm import Session
 
-from tunefleet.views import FailureGroup, JobSummary, TaskProgress
-from tunefleet_db import histories, tallies, trials
-from tunefleet_db.models import Job, Link
+from tunefleet.protocol.views import FailureGroup, JobSummary, TaskProgress
+from tunefleet_db.queries import histories, tallies, trials
+from tunefleet_db.tables import Job, Link
 
 _COLUMNS, _ROWS = 130, 40
 """Dots nearer than one of these cells would cover each other."""

@@ -7,13 +7,13 @@ from typing import get_args
 
 from sqlalchemy.orm import Session
 
-from tunefleet.kernel import Outcome
-from tunefleet.views import JobError, JobView, ModelView, RecordView, TaskView, TrialView
-from tunefleet_db import cluster, fleet, jobs, playoffs, records, trials
+from tunefleet.core.measurements import Outcome
+from tunefleet.protocol.views import JobError, JobView, ModelView, RecordView, TaskView, TrialView
 from tunefleet_db.columns import now
-from tunefleet_db.models import Job, Link, Task, Trial, Worker
-from tunefleet_db.trials import Standing
-from tunefleet_scheduler.snapshot import queue_of
+from tunefleet_db.queries import cluster, fleet, jobs, playoffs, records, trials
+from tunefleet_db.queries.trials import Standing
+from tunefleet_db.tables import Job, Link, Task, Trial, Worker
+from tunefleet_scheduler.control.snapshot import queue_of
 
 
 def job_view(session: Session, job: Job) -> JobView:

@@ -10,9 +10,9 @@ from string import Template
 from typing import Any
 
 import tunefleet
-from tunefleet import dtypes
-from tunefleet.kernel import Hardware
-from tunefleet.views import JobSummary, JobView, TaskProgress
+from tunefleet.core import dtypes
+from tunefleet.core.hardware import Hardware
+from tunefleet.protocol.views import JobSummary, JobView, TaskProgress
 from tunefleet_scheduler.dashboard import assets
 
 _SCRIPTS = ("dom.js", "format.js", "charts.js", "job_sections.js", "report.js")

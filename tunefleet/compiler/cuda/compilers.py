@@ -12,7 +12,8 @@ from pathlib import Path
 
 from cuda import pathfinder
 
-from tunefleet.steps import CudaCompiler
+from tunefleet.compiler.patches.cuda_source import without_unused_traits
+from tunefleet.protocol.steps import CudaCompiler
 
 _OPTIONS = (
     "--ptxas-options=-v",
@@ -26,7 +27,6 @@ _PROBE = """
 extern "C" __global__ void probe(half* x) { *x = *x + *x; }
 """
 _PROBE_ARCH = "sm_80"
-_TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s*namespace std \{[^}]*\}")
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,7 @@ def read_report(report: str) -> dict[str, Usage]:
 def _with_nvrtc(source: str, arch: str) -> tuple[bytes, str]:
     from cuda.bindings import nvrtc
 
-    # Every source includes it and few use it, but reading it takes most of a build's time.
-    lean = _TYPE_TRAITS.sub("", source, count=1)
-    source = source if re.search(r"(?<!cuda::)std::", lean) else lean
+    source = without_unused_traits(source)
     folders = dict.fromkeys(map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl")))
     options = [f"--gpu-architecture={arch}", "--device-as-default-execution-space", *_OPTIONS]
     # A cubin from its cache would come without a report.

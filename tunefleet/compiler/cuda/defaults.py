@@ -9,9 +9,8 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
-from tunefleet.compiler import traces
-from tunefleet.compiler.cuda import intrinsics
 from tunefleet.compiler.ir import block_names, find_all
+from tunefleet.compiler.patches import cuda_intrinsics
 
 _TOO_LITTLE_SHARED_MEMORY = "sm_75"
 """For dlight's one tensor-core tiling."""
@@ -44,8 +43,7 @@ def _proposals(function: tirx.PrimFunc, given: dict[str, Any]) -> Iterator[s_tir
     target = tvm.target.Target(given | {"arch": given["arch"].removesuffix("a")})
     if given["arch"] == _TOO_LITTLE_SHARED_MEMORY:
         function = function.with_attr("dlight.do_not_tensorize", True)
-    traces.skip_intrinsics_import()
-    intrinsics.prepare()
+    cuda_intrinsics.prepare()
     gpu = dlight.gpu
     # In the order of TVM's own CUDA pipeline.
     for rule in (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback):

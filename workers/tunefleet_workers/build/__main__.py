@@ -4,11 +4,15 @@ import logging
 import math
 from functools import partial
 
-from tunefleet import host, linkers, queues, service
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions
-from tunefleet.settings import Settings
-from tunefleet.steps import CudaCompiler
+from tunefleet.host import linkers
+from tunefleet.host.memory import build_child_count
+from tunefleet.protocol import queues
+from tunefleet.protocol.children import ChildOptions
+from tunefleet.protocol.steps import CudaCompiler
+from tunefleet.service.children.handle import Child
+from tunefleet.service.launch import BUILDING, Launch, Service
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import Settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
 from tunefleet_workers import consumer
@@ -21,20 +25,20 @@ _CHILDREN_PER_SLOT = 8
 log = logging.getLogger(__name__)
 
 
-def main(settings: Settings, launch: service.Launch) -> None:
+def main(settings: Settings, launch: Launch) -> None:
     found = linkers.require_linkers()
     new_child = partial(Child, launch.nursery or "")
     with new_child(ChildOptions(settings.build_memory_mb << 20, settings.lock_dir)) as child:
         tools = toolchains.Toolchains(found, _cuda_compiler(settings, launch, child))
     schema.wait_until_current(Database(settings.database, pooled=False))
-    children = settings.build_children or host.build_child_count()
+    children = settings.build_children or build_child_count()
     slots = math.ceil(children / _CHILDREN_PER_SLOT)
     worker = consumer.new_worker(launch, "build", list(map(queues.build_queue, tools.names)), slots)
     builder = partial(Builder, settings, new_child, worker.id, children // slots, tools)
     consumer.consume(settings, launch, worker, f"build.{'-'.join(tools.names)}", builder)
 
 
-def _cuda_compiler(settings: Settings, launch: service.Launch, child: Child) -> CudaCompiler | None:
+def _cuda_compiler(settings: Settings, launch: Launch, child: Child) -> CudaCompiler | None:
     """One that was asked for must work. Otherwise the worker can do without."""
     if settings.cuda_compiler == "none":
         return None
@@ -49,4 +53,4 @@ def _cuda_compiler(settings: Settings, launch: service.Launch, child: Child) -> 
 
 
 if __name__ == "__main__":
-    service.run_service(service.Service.BUILD, main, service.BUILDING)
+    run_service(Service.BUILD, main, BUILDING)

@@ -8,15 +8,16 @@ from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import Any
 
-from tunefleet import logs, steps
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions, Fault, Result, Step
-from tunefleet.limits import MODEL_COPIES
-from tunefleet.queues import BuildMessage
-from tunefleet.settings import Settings
-from tunefleet_db import job_models, job_plugins, jobs, results
+from tunefleet.core.limits import MODEL_COPIES
+from tunefleet.protocol import steps
+from tunefleet.protocol.children import ChildOptions, Fault, Result, Step
+from tunefleet.protocol.queues import BuildMessage
+from tunefleet.service import logs
+from tunefleet.service.children.handle import Child
+from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Model, Task, Workload
+from tunefleet_db.queries import job_models, job_plugins, jobs, results
+from tunefleet_db.tables import Model, Task, Workload
 from tunefleet_workers import faults
 from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.lease import Lease, Leaser

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import get_args
 
-from tunefleet import gpus, steps
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import Fault
+from tunefleet.core.hardware import Hardware, cuda_toolchain
+from tunefleet.core.traces import EMPTY_TRACE
 from tunefleet.errors import BadInput
-from tunefleet.kernel import EMPTY_TRACE, Hardware, cuda_toolchain
-from tunefleet.steps import CudaCompiler
+from tunefleet.host import gpus
+from tunefleet.protocol import steps
+from tunefleet.protocol.children import Fault
+from tunefleet.protocol.steps import CudaCompiler
+from tunefleet.service.children.handle import Child
 
 _PROBE_LIMIT_S = 120
 

@@ -4,13 +4,14 @@ import itertools
 import json
 import sys
 
-from tunefleet import service
-from tunefleet.settings import Settings
+from tunefleet.service.launch import Launch, Service
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import Settings
 from tunefleet_workers.doctor.cluster_checks import check_cluster
 from tunefleet_workers.doctor.host_checks import check_host
 
 
-def main(settings: Settings, launch: service.Launch) -> None:
+def main(settings: Settings, launch: Launch) -> None:
     findings = []
     for finding in itertools.chain(check_host(settings), check_cluster(settings)):
         findings.append(finding)
@@ -22,4 +23,4 @@ def main(settings: Settings, launch: service.Launch) -> None:
 
 
 if __name__ == "__main__":
-    service.run_service(service.Service.DOCTOR, main)
+    run_service(Service.DOCTOR, main)

@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunefleet import gpus, linkers, queues
-from tunefleet.connection import Connection
+from tunefleet.client.connection import Connection
 from tunefleet.errors import TunefleetError
-from tunefleet.settings import Settings
-from tunefleet_db import fleet, schema
+from tunefleet.host import gpus, linkers
+from tunefleet.protocol import queues
+from tunefleet.service.broker import address_of, check_broker, create_app
+from tunefleet.service.settings import Settings
+from tunefleet_db import schema
 from tunefleet_db.engine import Database, parse_url
-from tunefleet_db.models import DeviceClass
+from tunefleet_db.queries import fleet
+from tunefleet_db.tables import DeviceClass
 from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
 
 
@@ -44,10 +47,10 @@ def _database(settings: Settings) -> tuple[Finding, Database | None]:
 
 def _broker(settings: Settings) -> Finding:
     try:
-        app = queues.create_app(settings.broker)
+        app = create_app(settings.broker)
         if not settings.broker.startswith("file://"):
-            queues.check_broker(app)
-            return ok("broker", f"{queues.address_of(app)} answers")
+            check_broker(app)
+            return ok("broker", f"{address_of(app)} answers")
     except TunefleetError as error:
         return failed("broker", error)
     if settings.database.startswith("postgres"):

@@ -7,13 +7,16 @@ import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 
-from tunefleet import gpus, host, linkers, processes
-from tunefleet.child.core_lock import CoreLock
-from tunefleet.child.handle import Child
-from tunefleet.child.nursery import Nursery
-from tunefleet.child.protocol import ChildOptions
 from tunefleet.errors import BadInput, TunefleetError
-from tunefleet.settings import Settings
+from tunefleet.host import gpus, linkers, processes
+from tunefleet.host.cores import device_cores, format_cores, shared_cores_warning
+from tunefleet.host.memory import build_child_count
+from tunefleet.host.versions import tvm_version, version_of
+from tunefleet.protocol.children import ChildOptions
+from tunefleet.service.children.core_lock import CoreLock
+from tunefleet.service.children.handle import Child
+from tunefleet.service.children.nursery import Nursery
+from tunefleet.service.settings import Settings
 from tunefleet_workers.build import toolchains
 from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
 
@@ -68,13 +71,13 @@ def _cuda_compiler(settings: Settings) -> Iterator[Finding]:
 
 def _tvm(fault: str | None) -> Finding:
     pins = [r for r in metadata.requires("tunefleet") or () if r.split("==")[0] in _TVM_PACKAGES]
-    installed = [f"{name}=={host.version_of(name)}" for name in _TVM_PACKAGES]
+    installed = [f"{name}=={version_of(name)}" for name in _TVM_PACKAGES]
     remedy = f"run `pip install --force-reinstall --no-deps {' '.join(pins)}`"
     if set(installed) != set(pins):
         return failed("tvm", f"this has {' and '.join(installed)}; {remedy}")
     if fault:
         return failed("tvm", f"it cannot build and run a kernel ({fault}); {remedy}")
-    return ok("tvm", f"{host.tvm_version()} builds and runs a kernel")
+    return ok("tvm", f"{tvm_version()} builds and runs a kernel")
 
 
 def _self_test(linker: str | None) -> str | None:
@@ -91,11 +94,11 @@ def _self_test(linker: str | None) -> str | None:
 
 def _cores(settings: Settings) -> Finding:
     try:
-        cores = host.device_cores(settings.cores)
+        cores = device_cores(settings.cores)
         CoreLock(settings.lock_dir)
     except BadInput as error:
         return failed("cores", error)
-    if advice := host.shared_cores_warning():
+    if advice := shared_cores_warning():
         return warning("cores", advice)
-    children = settings.build_children or host.build_child_count()
-    return ok("cores", f"{host.format_cores(cores)} would time kernels; {children} builds at once")
+    children = settings.build_children or build_child_count()
+    return ok("cores", f"{format_cores(cores)} would time kernels; {children} builds at once")

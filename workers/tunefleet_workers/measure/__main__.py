@@ -6,35 +6,40 @@ from functools import partial
 
 from sqlalchemy.exc import IntegrityError
 
-from tunefleet import gpus, host, queues, service, steps
-from tunefleet.child.core_lock import CoreLock
-from tunefleet.child.handle import Child
-from tunefleet.child.nursery import Nursery
-from tunefleet.child.protocol import ChildOptions
-from tunefleet.kernel import Hardware
-from tunefleet.settings import Settings
-from tunefleet_db import fleet, schema
+from tunefleet.core.hardware import Hardware
+from tunefleet.host import gpus
+from tunefleet.host.cores import format_cores, shared_cores_warning, usable_cores
+from tunefleet.protocol import queues, steps
+from tunefleet.protocol.children import ChildOptions
+from tunefleet.service.children.core_lock import CoreLock
+from tunefleet.service.children.handle import Child
+from tunefleet.service.children.nursery import Nursery
+from tunefleet.service.launch import MEASURING, Launch, Service
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import Settings
+from tunefleet_db import schema
 from tunefleet_db.engine import Database
+from tunefleet_db.queries import fleet
 from tunefleet_workers import consumer
 from tunefleet_workers.measure.measurer import Measurer
-from tunefleet_workers.measure.runners import plugins_nursery, runtime_nursery
+from tunefleet_workers.measure.nurseries import plugins_nursery, runtime_nursery
 
 _DESCRIBE_LIMIT_S = 60
 
 log = logging.getLogger(__name__)
 
 
-def main(settings: Settings, launch: service.Launch) -> None:
+def main(settings: Settings, launch: Launch) -> None:
     if launch.gpu is not None:
         _offer_gpu(settings, launch, launch.gpu)
     elif launch.nursery is not None:
         _offer_cores(settings, launch, launch.nursery)
     else:
-        with Nursery(service.MEASURING) as nursery:
+        with Nursery(MEASURING) as nursery:
             _offer_cores(settings, launch, nursery.address)
 
 
-def _offer_gpu(settings: Settings, launch: service.Launch, gpu: gpus.HostGpu) -> None:
+def _offer_gpu(settings: Settings, launch: Launch, gpu: gpus.HostGpu) -> None:
     gpus.lock(gpu, settings.lock_dir)
     with runtime_nursery(gpu) as nursery, plugins_nursery(gpu) as whole:
         new_child = partial(Child, nursery.address, plugins_nursery=whole.address)
@@ -42,14 +47,14 @@ def _offer_gpu(settings: Settings, launch: service.Launch, gpu: gpus.HostGpu) ->
         _consume(settings, launch, new_child, gpu.hardware, name, label)
 
 
-def _offer_cores(settings: Settings, launch: service.Launch, nursery: str) -> None:
-    cores = launch.cores = launch.cores or host.usable_cores()
+def _offer_cores(settings: Settings, launch: Launch, nursery: str) -> None:
+    cores = launch.cores = launch.cores or usable_cores()
     CoreLock(settings.lock_dir).mark_device(cores)
     with Child(nursery, ChildOptions(settings.run_memory_mb << 20, settings.lock_dir)) as child:
         hardware = child.run(steps.DESCRIBE_CPU, cores, _DESCRIBE_LIMIT_S)
-    if advice := host.shared_cores_warning():
+    if advice := shared_cores_warning():
         log.warning("%s", advice)
-    listed = host.format_cores(cores)
+    listed = format_cores(cores)
     _consume(
         settings, launch, partial(Child, nursery), hardware, f"cpu:{listed}", f"cores-{listed}"
     )
@@ -57,7 +62,7 @@ def _offer_cores(settings: Settings, launch: service.Launch, nursery: str) -> No
 
 def _consume(
     settings: Settings,
-    launch: service.Launch,
+    launch: Launch,
     new_child: Callable[[ChildOptions], Child],
     hardware: Hardware,
     name: str,
@@ -86,4 +91,4 @@ def _consume(
 
 
 if __name__ == "__main__":
-    service.run_service(service.Service.MEASURE, main)
+    run_service(Service.MEASURE, main)

@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tunefleet import dtypes
-from tunefleet.child.protocol import Fault
-from tunefleet.kernel import SUBMITTED_ENTRY, WIDENED_ENTRY, Library, Signature, Tolerance
-from tunefleet.measurements import Measured
+from tunefleet.core import dtypes
+from tunefleet.core.conditions import Tolerance
+from tunefleet.core.libraries import SUBMITTED_ENTRY, WIDENED_ENTRY, Library
+from tunefleet.core.measurements import Measured
+from tunefleet.core.signatures import Signature
+from tunefleet.formats.shared_libraries import has_entry
+from tunefleet.protocol.children import Fault
 from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import ReferenceRequest, Setup, TrialRequest
@@ -39,7 +42,7 @@ def establish(
     or a cast to integers, the function as submitted defines the result."""
     measured = Measured(trial_id, "build_error", "its reference does not build for a CPU")
     has_disagreed, limit_of_reference_s = False, _REFERENCE_TIME_FACTOR * limit_s
-    is_whole = widened is not None and SUBMITTED_ENTRY.encode() in widened
+    is_whole = widened is not None and has_entry(widened, SUBMITTED_ENTRY)
     for request in _attempts(device, setup, default, widened, is_whole, limit_of_reference_s):
         # Where the default is not the plain function, it must not overrule that.
         if request.binary is default and is_whole and has_disagreed:

@@ -2,19 +2,21 @@
 
 from dataclasses import replace
 
-from tunefleet import steps
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import Fault
-from tunefleet.kernel import Library, Tolerance
-from tunefleet.limits import MODEL_COPIES
-from tunefleet.measurements import Measured
-from tunefleet.plugins.files import PluginSet
+from tunefleet.core.conditions import Tolerance
+from tunefleet.core.libraries import Library
+from tunefleet.core.limits import MODEL_COPIES
+from tunefleet.core.measurements import Measured
+from tunefleet.formats.shared_libraries import has_symbol
+from tunefleet.protocol import steps
+from tunefleet.protocol.children import Fault
+from tunefleet.protocol.plugin_files import PluginSet
+from tunefleet.service.children.handle import Child
 from tunefleet_workers import faults
 from tunefleet_workers.measure import messages
 
 _OVERHEAD_LIMIT_S = 120.0
 """For making and comparing tensors, which does not count against a kernel's own time limit."""
-_SCRATCH_ALLOCATOR = b"TVMBackendAllocWorkspace"
+_SCRATCH_ALLOCATOR = "__TVMBackendAllocWorkspace"
 
 
 class Device:
@@ -49,7 +51,7 @@ class Device:
 
     def forget_scratch(self, binary: Library) -> None:
         """In a used process, TVM's scratch memory may still hold another kernel's right answers."""
-        if not self.is_gpu or _SCRATCH_ALLOCATOR in binary.content:
+        if not self.is_gpu or has_symbol(binary.content, _SCRATCH_ALLOCATOR):
             self.restart()
 
     def measure(self, trial_id: int, request: messages.TrialRequest) -> Measured:

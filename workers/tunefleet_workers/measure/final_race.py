@@ -3,8 +3,8 @@
 import statistics
 from dataclasses import replace
 
-from tunefleet.child.protocol import Fault
-from tunefleet.measurements import Measured, Placing
+from tunefleet.core.measurements import Measured, Placing
+from tunefleet.protocol.children import Fault
 from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import RaceRequest, TrialRequest

@@ -2,11 +2,11 @@
 
 import logging
 
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import Fault
 from tunefleet.errors import TunefleetError
-from tunefleet_db import fleet
+from tunefleet.protocol.children import Fault
+from tunefleet.service.children.handle import Child
 from tunefleet_db.engine import Database, DatabaseDown
+from tunefleet_db.queries import fleet
 from tunefleet_workers.lease import Unfit
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import CHECK_GPU_HEALTH, CHECK_HEALTH

@@ -10,23 +10,31 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
-from tunefleet import logs
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions, Fault
+from tunefleet.core.measurements import Measured
 from tunefleet.errors import TunefleetError
-from tunefleet.measurements import Measured
-from tunefleet.queues import BatchMessage
-from tunefleet.settings import Settings
-from tunefleet_db import assignments, blobs, job_models, job_plugins, leases, results, trials
+from tunefleet.protocol.children import ChildOptions, Fault
+from tunefleet.protocol.queues import BatchMessage
+from tunefleet.service import logs
+from tunefleet.service.children.handle import Child
+from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
-from tunefleet_db.models import Batch, Model, Task
+from tunefleet_db.queries import (
+    assignments,
+    blobs,
+    job_models,
+    job_plugins,
+    leases,
+    results,
+    trials,
+)
+from tunefleet_db.tables import Batch, Model, Task
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.measure import baseline, final_race
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.health import Health
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply, Setup, TrialRequest
-from tunefleet_workers.measure.runners import runner_options
+from tunefleet_workers.measure.nurseries import runner_options
 from tunefleet_workers.standby import Standby
 
 _WRITE_INTERVAL_S = 1.0

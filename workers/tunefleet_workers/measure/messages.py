@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from tunefleet.child.protocol import Step
-from tunefleet.kernel import Argument, Conditions, Library, Signature, Tolerance
+from tunefleet.core.conditions import Conditions, Tolerance
+from tunefleet.core.libraries import Library
+from tunefleet.core.signatures import Argument, Signature
+from tunefleet.protocol.children import Step
 
-_RUNNER = "tunefleet_workers.measure.runner"
+_RUNNER = "tunefleet_workers.measure.runner.kernel_steps"
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ SET_UP = Step[Setup, None](_RUNNER, "set_up")
 RUN_TRIAL = Step[TrialRequest, TrialReply](_RUNNER, "run_trial")
 COMPUTE_REFERENCE = Step[ReferenceRequest, bytes](_RUNNER, "compute_reference")
 RACE = Step[RaceRequest, RaceReply](_RUNNER, "race")
-CHECK_MODEL = Step[ModelCheck, ModelReply]("tunefleet_workers.measure.model_runner", "check_model")
-CHECK_GPU_HEALTH = Step[None, None]("tunefleet_workers.measure.gpu.probe", "check_health")
-CHECK_HEALTH = Step[None, None]("tunefleet_workers.measure.probe", "check_health")
+CHECK_MODEL = Step[ModelCheck, ModelReply](
+    "tunefleet_workers.measure.runner.model_check", "check_model"
+)
+CHECK_GPU_HEALTH = Step[None, None]("tunefleet_workers.measure.runner.gpu.probe", "check_health")
+CHECK_HEALTH = Step[None, None]("tunefleet_workers.measure.runner.probe", "check_health")

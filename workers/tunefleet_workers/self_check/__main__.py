@@ -5,14 +5,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunefleet import gpus, host
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import Step
 from tunefleet.errors import BadInput, TunefleetError
-from tunefleet.gpus import HostGpu
+from tunefleet.host import gpus
+from tunefleet.host.cores import format_cores
+from tunefleet.host.gpus import HostGpu
 from tunefleet.local import devices
-from tunefleet.settings import load_settings
-from tunefleet_workers.measure.runners import runner_options, runtime_nursery
+from tunefleet.protocol.children import Step
+from tunefleet.service.children.handle import Child
+from tunefleet.service.settings import load_settings
+from tunefleet_workers.measure.nurseries import runner_options, runtime_nursery
 from tunefleet_workers.self_check import suite
 from tunefleet_workers.self_check.behaviours import Behaviour, Behaviours, Unexpected
 
@@ -53,7 +54,7 @@ def _behaviours(wanted: str, folder: Path) -> Iterator[Behaviour]:
         gpus.lock(gpu, settings.lock_dir)
     options = runner_options(settings.run_memory_mb, settings.lock_dir, cores, gpu is not None)
     with runtime_nursery(gpu) as nursery, Child(nursery.address, options) as runner:
-        described = _describe(gpu) if gpu else f"cores {host.format_cores(cores)}"
+        described = _describe(gpu) if gpu else f"cores {format_cores(cores)}"
         yield "the device can be used", lambda: described
         if gpu:
             yield "a second worker is refused", lambda: _refusal(runner, gpu, settings.lock_dir)

@@ -14,13 +14,20 @@ from pathlib import Path
 
 import tunefleet
 import tunefleet_workers
-from tunefleet import processes
 from tunefleet.errors import BadInput
+from tunefleet.host import processes
 from tunefleet_workers.self_check import suite
 
 MAX_BYTES = 64 << 20
 
-_RUNNER_NEEDS = ("apache-tvm", "cuda-pathfinder", "ml_dtypes", "psutil", "pydantic-settings")
+_RUNNER_NEEDS = (
+    "apache-tvm",
+    "cuda-pathfinder",
+    "ml_dtypes",
+    "psutil",
+    "pyelftools",
+    "pydantic-settings",
+)
 _INVENTORY = "tunefleet_workers.self_check.inventory"
 _PYTHON = f"python{sysconfig.get_python_version()}"
 _SCRIPT = f"""#!/bin/sh

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from tunefleet.child.handle import Child
-from tunefleet.kernel import Conditions, Outcome, Tolerance
-from tunefleet.measurements import Measured
+from tunefleet.core.conditions import Conditions, Tolerance
+from tunefleet.core.measurements import Measured, Outcome
+from tunefleet.service.children.handle import Child
 from tunefleet_workers.measure import baseline, final_race, messages
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import Setup, TrialRequest

@@ -7,16 +7,17 @@ from dataclasses import replace
 
 import tvm
 
-from tunefleet import gpus
 from tunefleet.compiler import build, scripts
 from tunefleet.compiler.cuda.limits import OverLimit
 from tunefleet.compiler.workloads import parse_function, parse_workload
-from tunefleet.job_files import read_operator
-from tunefleet.kernel import Gpu, Hardware
-from tunefleet.spec import WorkloadSpec, parse
-from tunefleet.steps import ParsedFunction, ParseRequest
-from tunefleet_scheduler.search.messages import SearchRequest
-from tunefleet_scheduler.search.strategy import propose
+from tunefleet.core.hardware import Gpu, Hardware
+from tunefleet.formats.job_files import read_operator
+from tunefleet.host import gpus
+from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.protocol.steps import ParsedFunction, ParseRequest
+from tunefleet.protocol.validation import parse
+from tunefleet.search.messages import SearchRequest
+from tunefleet.search.strategy import propose
 from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.self_check import misbehaving
 from tunefleet_workers.self_check.suite import Case, Suite

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tunefleet import gpus
+from tunefleet.host import gpus
 
 _WITH_LIBRARIES = ("bz2", "ctypes", "hashlib", "lzma", "ssl", "uuid", "zlib")
 

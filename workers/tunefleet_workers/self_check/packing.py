@@ -1,15 +1,17 @@
 """`tunefleet pack-check`."""
 
-from tunefleet import linkers, service
-from tunefleet.child.handle import Child
-from tunefleet.child.protocol import ChildOptions
 from tunefleet.errors import BadInput
-from tunefleet.settings import Settings
+from tunefleet.host import linkers
+from tunefleet.protocol.children import ChildOptions
+from tunefleet.service.children.handle import Child
+from tunefleet.service.launch import Launch, Service
+from tunefleet.service.running import run_service
+from tunefleet.service.settings import Settings
 from tunefleet_workers.build import toolchains
 from tunefleet_workers.self_check import archive, building, suite
 
 
-def main(settings: Settings, launch: service.Launch) -> None:
+def main(settings: Settings, launch: Launch) -> None:
     if (order := launch.pack) is None:
         raise BadInput("run `tunefleet pack-check FILE`")
     functions = building.parse_operators([*building.OPERATORS, *order.operators])
@@ -34,4 +36,4 @@ def main(settings: Settings, launch: service.Launch) -> None:
 
 
 if __name__ == "__main__":
-    service.run_service(service.Service.PACK_CHECK, main, ["tunefleet.compiler.cuda.compilers"])
+    run_service(Service.PACK_CHECK, main, ["tunefleet.compiler.cuda.compilers"])

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tunefleet import gpus
+from tunefleet.host import gpus
 
 
 def take_lock(request: tuple[gpus.HostGpu, Path]) -> None:

@@ -4,7 +4,8 @@ import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefleet.kernel import Library, Signature
+from tunefleet.core.libraries import Library
+from tunefleet.core.signatures import Signature
 
 CPU = "cpu"
 

@@ -1,0 +1,135 @@
+"""Making and cancelling batches, and the trials in them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
+
+from sqlalchemy import bindparam, delete, select
+from sqlalchemy.orm import Session
+
+from tunefleet.core.keys import content_key
+from tunefleet.core.measurements import Outcome
+from tunefleet.core.traces import EMPTY_TRACE, TraceJson
+from tunefleet_db import bulk
+from tunefleet_db.columns import IsAmong, now, unindexed
+from tunefleet_db.prepared import Prepared
+from tunefleet_db.queries import blobs, leases, tallies
+from tunefleet_db.queries.leases import Held
+from tunefleet_db.tables import Batch, Finalist, Job, Link, Origin, Trial
+
+UNFINISHED = (
+    select(Trial).filter_by(batch_id=bindparam("batch"), finished_at=None).order_by(Trial.id)
+)
+_FINALISTS = (
+    select(Trial).join(Finalist).where(Finalist.link_id == bindparam("link")).order_by(Trial.id)
+)
+_UNBUILT = select(Trial.batch_id, Trial.id, Trial.trace).where(
+    unindexed(Trial.binary_blob).is_(None)
+)
+_UNBUILT_IN_BATCHES = Prepared(
+    _UNBUILT.where(IsAmong(Trial.batch_id, "batches"), Trial.finished_at.is_(None))
+)
+_UNBUILT_FINALISTS = _UNBUILT.join(Finalist).where(Finalist.link_id == bindparam("link"))
+_OPEN = select(Batch).where(Batch.finished_at.is_(None)).order_by(Batch.id)
+_OPEN_OF_JOB = _OPEN.join(Link).where(Link.job_id == bindparam("job"))
+
+
+@dataclass(frozen=True)
+class NewTrial:
+    origin: Origin
+    trace: TraceJson
+    trace_hash: str
+    space: str | None = None
+    decisions: dict[str, int] = field(default_factory=dict)
+    features: dict[str, float] = field(default_factory=dict)
+    predicted_s: float | None = None
+
+
+def add_reference(session: Session, link: Link) -> None:
+    """A batch that computes the task's reference, and times the function as submitted."""
+    batch = Batch(link=link, kind="reference", size=1)
+    session.add(batch)
+    session.flush()
+    default = Trial(origin="default", trace=EMPTY_TRACE, trace_hash=content_key(EMPTY_TRACE))
+    default.task_id, default.batch_id = link.task_id, batch.id
+    session.add(default)
+
+
+def add_trials(session: Session, link: Link, trials: Sequence[NewTrial], size: int) -> list[Batch]:
+    """In batches of this size. Reserves their budget, so the job's row must be locked."""
+    groups = [trials[start : start + size] for start in range(0, len(trials), size)]
+    added = [Batch(link=link, kind="trials", size=len(group)) for group in groups]
+    session.add_all(added)
+    _reserve(link, len(trials))
+    session.flush()
+    owners = {"task_id": link.task_id, "job_id": link.job_id, "link_id": link.id}
+    rows = [
+        vars(trial) | owners | {"batch_id": batch.id, "packed": []}
+        for batch, group in zip(added, groups, strict=True)
+        for trial in group
+    ]
+    bulk.insert_rows(session, Trial, rows)
+    return added
+
+
+def add_race(session: Session, link: Link, finalists: Sequence[Trial]) -> None:
+    stage = "measure" if all(trial.binary_blob for trial in finalists) else "build"
+    session.add(Batch(link=link, kind="race", size=len(finalists), stage=stage))
+    session.add_all(Finalist(link_id=link.id, trial_id=trial.id) for trial in finalists)
+
+
+def open_batches(session: Session, job_id: str | None = None) -> Sequence[Batch]:
+    return session.scalars(_OPEN if job_id is None else _OPEN_OF_JOB, {"job": job_id}).all()
+
+
+def members(session: Session, batch: Batch | Held) -> Sequence[Trial]:
+    """The trials that the batch has yet to finish."""
+    if batch.kind == "race":
+        return session.scalars(_FINALISTS, {"link": batch.link_id}).all()
+    return session.scalars(UNFINISHED, {"batch": batch.id}).all()
+
+
+def unbuilt_traces(session: Session, wanted: Sequence[Batch]) -> dict[int, dict[int, TraceJson]]:
+    """By batch, and then by trial, in order."""
+    found: list[Sequence[Any]] = []
+    if ids := [batch.id for batch in wanted if batch.kind != "race"]:
+        found += _UNBUILT_IN_BATCHES.rows(session, batches=ids)
+    for race in (batch for batch in wanted if batch.kind == "race"):
+        finalists = session.execute(_UNBUILT_FINALISTS, {"link": race.link_id})
+        found += [(race.id, trial_id, trace) for _, trial_id, trace in finalists]
+    traces: dict[int, dict[int, TraceJson]] = {batch.id: {} for batch in wanted}
+    for batch_id, trial_id, trace in sorted(found, key=itemgetter(1)):
+        traces[batch_id][trial_id] = trace
+    return traces
+
+
+def end_trial(
+    session: Session, batch: Held, trial: Trial, outcome: Outcome, error: str | None
+) -> None:
+    if trial.origin != "default":
+        count_outcome(session, batch, outcome)
+    trial.finished_at, trial.outcome, trial.error = now(session), outcome, error
+
+
+def count_outcome(session: Session, batch: Held, outcome: Outcome) -> None:
+    tallies.add(session, "trials", outcome, batch.class_name)
+
+
+def cancel(session: Session, batch_id: int) -> None:
+    """Drop its unfinished trials and give their budget back. The job's row must be locked."""
+    batch = leases.lock(session, batch_id)
+    if batch.finished_at is not None:
+        return
+    unfinished = delete(Trial).filter_by(batch_id=batch.id, finished_at=None)
+    binaries = session.scalars(unfinished.returning(Trial.binary_blob)).all()
+    if batch.kind == "trials":
+        _reserve(batch.link(session), -len(binaries))
+    leases.finish(session, batch, "cancelled")
+    blobs.release(session, binaries)
+
+
+def _reserve(link: Link, count: int) -> None:
+    job: Job = link.job
+    link.trials_reserved += count
+    job.trials_reserved += count

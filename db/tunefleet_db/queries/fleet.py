@@ -1,0 +1,175 @@
+"""Device classes, devices, and the workers that are alive."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+
+from sqlalchemy import bindparam, case, delete, exists, select, update
+from sqlalchemy.orm import Session
+
+from tunefleet.core.hardware import DEVICE_KINDS, Hardware
+from tunefleet.errors import BadInput, suggest
+from tunefleet.protocol.validation import NO_TARGETS
+from tunefleet_db.columns import FromNow, Now, now, upsert
+from tunefleet_db.queries import cluster
+from tunefleet_db.tables import Batch, Cluster, Device, DeviceClass, Task, Worker
+
+_BEAT_WEIGHT = 0.1
+"""Of each heartbeat, in the moving average of whether a device is busy."""
+_HEALTHY = select(
+    Worker.queues, Worker.slots, Worker.tvm_version, select(Cluster.tvm_version).scalar_subquery()
+).where(Worker.expires_at > Now(), Worker.fault.is_(None))
+_STAY_ALIVE = update(Worker).filter_by(id=bindparam("worker")).values(expires_at=FromNow("lease_s"))
+_HOLDS = exists().where(Batch.finished_at.is_(None), Batch.worker_id == bindparam("worker"))
+_NOTE_USE = (
+    update(Device)
+    .filter_by(id=bindparam("device"))
+    .values(last_seen_at=Now())
+    .values(
+        utilisation=Device.utilisation * (1 - _BEAT_WEIGHT) + case((_HOLDS, _BEAT_WEIGHT), else_=0)
+    )
+)
+
+
+def register_device(
+    session: Session, class_name: str, hardware: Hardware, host: str, name: str, cores: list[int]
+) -> Device:
+    known = session.get(DeviceClass, class_name, with_for_update={"key_share": True})
+    if known is None:
+        session.add(DeviceClass(name=class_name, kind=hardware.kind, described=hardware))
+        session.flush()
+    elif known.kind != hardware.kind:
+        raise BadInput(f"class '{class_name}' is for {known.kind} devices; give another --class")
+    elif known.described is None:
+        known.described = hardware
+    elif known.hardware.target != hardware.target:
+        raise BadInput(
+            f"class '{class_name}' is for {known.hardware.target}, but this device is "
+            f"{hardware.target}; give it another --class"
+        )
+    elif hardware.gpu and known.hardware.cores != hardware.cores:
+        raise BadInput(
+            f"class '{class_name}' is for GPUs with {known.hardware.cores} multiprocessors, but "
+            f"this one has {hardware.cores}; give it another --class"
+        )
+    identity = {"host": host, "name": name, "class_name": class_name}
+    device = session.scalar(select(Device).filter_by(**identity)) or Device(**identity, cores=cores)
+    session.add(device)
+    session.flush()
+    return device
+
+
+def declare_classes(session: Session, kinds: Mapping[str, str]) -> None:
+    """In place of the earlier declarations that no worker or job has taken up."""
+    for known in device_classes(session):
+        is_used = known.described or session.scalar(
+            select(exists().where(Task.class_name == known.name))
+        )
+        if not is_used and kinds.get(known.name) != known.kind:
+            session.delete(known)
+        elif kinds.get(known.name, known.kind) != known.kind:
+            raise BadInput(f"class '{known.name}' is for {known.kind} devices; choose another name")
+    session.flush()
+    for name, kind in kinds.items():
+        declared = upsert(session, DeviceClass).values(name=name, kind=kind, described=None)
+        session.execute(declared.on_conflict_do_nothing())
+
+
+def device_classes(session: Session) -> Sequence[DeviceClass]:
+    return session.scalars(select(DeviceClass).order_by(DeviceClass.name)).all()
+
+
+def resolve_class(session: Session, wanted: str) -> DeviceClass:
+    """The class with this name, or the only one of this kind."""
+    classes = device_classes(session)
+    names, wanted = [known.name for known in classes], wanted.lower()
+    if wanted not in names:
+        wanted = _without_target(wanted)
+    matches = [known for known in classes if wanted in (known.name, known.kind)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        listed = ", ".join(match.name for match in matches)
+        raise BadInput(f"device '{wanted}' could mean several classes; choose from {listed}")
+    if not names:
+        device = "cuda:0" if wanted.startswith("cuda") else "cpu"
+        remedy = f"start one with `tunefleet worker measure --device {device}`"
+    elif wanted in DEVICE_KINDS:
+        remedy = f"start a measure worker on one, or choose from {', '.join(names)}"
+    else:
+        remedy = suggest(wanted, [*dict.fromkeys(known.kind for known in classes), *names])
+    raise BadInput(f"no worker has ever offered the device '{wanted}' ({remedy})")
+
+
+def _without_target(wanted: str) -> str:
+    """Reads TVM's name for a CPU. A target's options cannot be honoured, so they are refused."""
+    if re.match(r"(llvm|cuda|c) +-|nvidia/|\{", wanted):
+        raise BadInput(f"device '{wanted}' is a TVM target; {NO_TARGETS}")
+    if wanted.startswith("cuda:"):
+        raise BadInput(f"a job names a class and not one GPU; for '{wanted}', write 'cuda'")
+    return "cpu" if wanted == "llvm" else wanted
+
+
+def list_devices(session: Session, after: int, limit: int | None) -> Sequence[Device]:
+    return session.scalars(
+        select(Device).where(Device.id > after).order_by(Device.id).limit(limit)
+    ).all()
+
+
+def beat(session: Session, worker: Worker, lease_s: float) -> None:
+    """Register the worker, or show that it is still alive."""
+    connection = session.connection()
+    if not connection.execute(_STAY_ALIVE, {"worker": worker.id, "lease_s": lease_s}).rowcount:
+        worker.expires_at = now(session) + timedelta(seconds=lease_s)
+        session.merge(worker)
+    if worker.device_id is not None:
+        connection.execute(_NOTE_USE, {"worker": worker.id, "device": worker.device_id})
+
+
+def live_workers(session: Session) -> Sequence[Worker]:
+    return session.scalars(select(Worker).where(Worker.expires_at > Now())).all()
+
+
+def live_slots(session: Session) -> Counter[str]:
+    """How many batches each queue's consumers can work on at once."""
+    slots: Counter[str] = Counter()
+    for queues, count, own, wanted in session.connection().execute(_HEALTHY).all():
+        if version_fault(own, wanted) is None:
+            slots.update(dict.fromkeys(queues, count))
+    return slots
+
+
+def live_faults(session: Session) -> dict[Worker, str | None]:
+    """Each live worker, with the reason why it takes no work, if there is one."""
+    wanted = cluster.tvm_version(session)
+    return {w: w.fault or version_fault(w.tvm_version, wanted) for w in live_workers(session)}
+
+
+def version_fault(own: str | None, wanted: str | None) -> str | None:
+    if None in (own, wanted) or own == wanted:
+        return None
+    return f"it has TVM {own} and the cluster has {wanted}; install the same tunefleet on both"
+
+
+def set_fault(session: Session, worker_id: str, fault: str | None) -> None:
+    session.execute(update(Worker).filter_by(id=worker_id).values(fault=fault))
+
+
+def busy_worker_ids(session: Session) -> set[str | None]:
+    return set(session.scalars(select(Batch.worker_id).where(Batch.finished_at.is_(None))))
+
+
+def workers_on(session: Session, host: str) -> Sequence[Worker]:
+    return session.scalars(select(Worker).filter_by(host=host)).all()
+
+
+def forget_worker(session: Session, worker_id: str) -> None:
+    """End its leases now, so that its batches need not wait for them to expire."""
+    session.execute(delete(Worker).filter_by(id=worker_id))
+    claimed = update(Batch).where(Batch.finished_at.is_(None), Batch.worker_id == worker_id)
+    session.execute(claimed.values(lease_expires_at=Now()))
+
+
+def forget_expired_workers(session: Session) -> None:
+    session.execute(delete(Worker).where(Worker.expires_at <= Now()))

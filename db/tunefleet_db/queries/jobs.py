@@ -1,0 +1,155 @@
+"""Finding, locking and ending jobs."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from sqlalchemy import bindparam, func, select, update
+from sqlalchemy.orm import Session, joinedload, selectinload
+from sqlalchemy.orm.attributes import set_committed_value
+
+from tunefleet.errors import NotFound
+from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK
+from tunefleet.protocol.views import JobError, JobState
+from tunefleet_db.columns import Now, now
+from tunefleet_db.prepared import Prepared
+from tunefleet_db.queries import batches
+from tunefleet_db.tables import Batch, Job, Link, Task
+
+_NAMED = select(Job).filter_by(id=bindparam("job"))
+_LOCKED = _NAMED.with_for_update(key_share=True)
+_ACTIVE = (
+    select(Job)
+    .where(Job.finished_at.is_(None))
+    .options(selectinload(Job.links), joinedload(Job.model))
+    .order_by(Job.priority.desc(), Job.number)
+)
+_ACTIVE_SINCE = _ACTIVE.where(Job.created_at >= bindparam("since"))
+_SERVE = (
+    update(Job)
+    .filter_by(id=bindparam("job"), finished_at=None)
+    .values(state="running", started_at=func.coalesce(Job.started_at, Now()), served_at=Now())
+)
+_IF_FREE = _NAMED.with_only_columns(Job.number).with_for_update(key_share=True, skip_locked=True)
+_SERVE_IF_FREE = Prepared(_SERVE.where(Job.number.in_(_IF_FREE.correlate(None))))
+_START = Prepared(_SERVE.where(Job.state == "queued"))
+
+
+def find(session: Session, job_id: str, lock: bool = False) -> Job:
+    """Every change to a job, its links' states or its budget happens under this lock."""
+    query = _LOCKED if lock else _NAMED
+    job = session.scalar(query, {"job": job_id}) if job_id.isprintable() else None
+    if job is None:
+        raise NotFound(f"there is no job {job_id!r}; `tunefleet jobs` lists them")
+    return job
+
+
+def with_idempotency_key(session: Session, key: str) -> Job | None:
+    return session.scalar(select(Job).filter_by(idempotency_key=key))
+
+
+def newest(session: Session, before: int | None, limit: int) -> Sequence[Job]:
+    query = select(Job).order_by(Job.number.desc()).limit(limit)
+    return session.scalars(query if before is None else query.where(Job.number < before)).all()
+
+
+def active(session: Session, since: datetime | None) -> Sequence[Job]:
+    query = _ACTIVE if since is None else _ACTIVE_SINCE
+    found = session.scalars(query, {"since": since}).all()
+    for job in found:
+        attach_links(job, job.links)
+    return found
+
+
+def attach_links(job: Job, links: Iterable[Link]) -> None:
+    """A link does not name its job by the primary key, so each would ask for it again."""
+    for link in links:
+        set_committed_value(link, "job", job)
+
+
+def link_of(session: Session, job: Job, link_id: int) -> Link:
+    attach_links(job, [link := session.get_one(Link, link_id)])
+    return link
+
+
+def count_active(session: Session) -> int:
+    return session.execute(select(func.count()).where(Job.finished_at.is_(None))).scalar_one()
+
+
+def trials_wanted(job: Job) -> int:
+    """For an active job. The Helm chart's scaling query must agree with this."""
+    if job.trial_budget is None:
+        return DEFAULT_TRIALS_PER_TASK
+    # Even with its budget spent, it needs a device for its last batches and its race.
+    return max(job.trial_budget - job.trials_reserved, 1)
+
+
+def backlogs(session: Session) -> Counter[str]:
+    """By class: the trials that are under way, and those still in the active jobs' budgets."""
+    found: Counter[str] = Counter()
+    for job in active(session, None):
+        unspent = 0 if job.stop_reason else (job.trial_budget or 0) - job.trials_reserved
+        found[job.links[0].task.class_name] += max(unspent, 0)
+    for batch in batches.open_batches(session):
+        found[batch.link.task.class_name] += batch.size * (batch.kind == "trials")
+    return found
+
+
+def answered_by(session: Session, job: Job) -> Job | None:
+    """A succeeded job with the same tasks and at least this one's budget."""
+
+    def covers(had: float | None, wanted: float | None) -> bool:
+        return had is None or (wanted is not None and had >= wanted)
+
+    query = select(Job).filter_by(task_set=job.task_set, state="succeeded")
+    for earlier in session.scalars(query.order_by(Job.trials_reserved.desc(), Job.number.desc())):
+        # A model's kernel that cannot be tuned has its answer: the default.
+        errors = [k.error for k in earlier.links if not (k.kernel and k.state == "failed")]
+        if earlier.stop_reason == "reused" or any(errors):
+            continue
+        if covers(earlier.trials_reserved, job.trial_budget) or (
+            covers(earlier.trial_budget, job.trial_budget) and covers(earlier.seconds, job.seconds)
+        ):
+            return earlier
+    return None
+
+
+def mark_served(session: Session, job_id: str) -> None:
+    """Once it has started, this only decides turns, and is not worth waiting for the job's lock."""
+    if not _SERVE_IF_FREE.run(session, job=job_id):
+        _START.run(session, job=job_id)
+
+
+def ahead_of(session: Session, job: Job) -> str | None:
+    """A job of a higher priority that has work out on the same class, while this one has none."""
+    out = (
+        select(Job.id)
+        .select_from(Batch)
+        .join(Link)
+        .join(Job)
+        .join(Task, Task.id == Link.task_id)
+        .where(Batch.finished_at.is_(None), Task.class_name == job.links[0].task.class_name)
+    )
+    ahead = session.scalar(out.where(Job.priority > job.priority).limit(1))
+    own = out.where(Job.id == job.id, Batch.state != "waiting").limit(1)
+    return None if ahead is None or session.scalar(own) else ahead
+
+
+def end(session: Session, job: Job, state: JobState, error: JobError | None = None) -> None:
+    # Again, since a batch may have been split meanwhile.
+    while unwanted := batches.open_batches(session, job.id):
+        for batch in unwanted:
+            batches.cancel(session, batch.id)
+    job.finished_at, job.state = now(session), state
+    if state == "succeeded" and job.started_at is None:
+        job.started_at = job.finished_at
+    if error is not None:
+        job.error_code, job.error_message = error.code, error.message
+
+
+def cancel(session: Session, job_id: str) -> None:
+    """Does nothing to a job that has ended."""
+    job = find(session, job_id, lock=True)
+    if job.finished_at is None:
+        job.stop_reason = "cancelled"
+        end(session, job, "cancelled")

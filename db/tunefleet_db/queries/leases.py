@@ -1,0 +1,196 @@
+"""Claiming a batch, holding it, and moving it on: waiting, sent, claimed, through both stages.
+
+Rows are locked in the order job, batch, link or task, trial.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Text, and_, bindparam, select, update
+from sqlalchemy.orm import Session
+
+from tunefleet.protocol.queues import BatchKind
+from tunefleet_db.columns import FromNow, Now, note_time, now
+from tunefleet_db.prepared import Prepared
+from tunefleet_db.queries import blobs, cluster, tallies
+from tunefleet_db.tables import Batch, BatchState, Link, Stage, Task, Worker
+
+_CHANGING = ("stage", "state", "losses", "binary_blob", "sent_at", "finished_at")
+
+_ONE = update(Batch).where(Batch.id == bindparam("batch"))
+_IF_FREE = (
+    select(Batch.id)
+    .filter_by(id=bindparam("batch"))
+    .with_for_update(key_share=True, skip_locked=True)
+)
+_SEND = Prepared(
+    _ONE.filter_by(stage=bindparam("in_stage"), state=bindparam("was"))
+    .where(Batch.id.in_(_IF_FREE.correlate(None)))
+    .where(Batch.sent_at.is_not_distinct_from(bindparam("last_sent")))
+    .values(state="sent", sent_at=Now())
+)
+_CLAIM = Prepared(
+    _ONE.filter_by(stage=bindparam("in_stage"), state="sent")
+    .where(Batch.link_id.in_(select(Link.id).filter_by(job_id=bindparam("of_job"))))
+    .where(cluster.accepts_tvm(bindparam("own_tvm", type_=Text)))
+    .values(state="claimed", attempt=Batch.attempt + 1, worker_id=bindparam("worker"))
+    .values(claimed_at=Now(), lease_expires_at=FromNow("lease_s"))
+    .returning(Batch.attempt, Batch.claimed_at)
+)
+_IS_STILL_CLAIMED = and_(
+    Batch.state == "claimed",
+    Batch.attempt == bindparam("held_attempt"),
+    Batch.claimed_at == bindparam("held_since"),
+)
+_RENEW = Prepared(_ONE.where(_IS_STILL_CLAIMED).values(lease_expires_at=FromNow("lease_s")))
+_MOVE = Prepared(
+    _ONE.values({name: bindparam(f"new_{name}") for name in _CHANGING}).values(
+        worker_id=None, lease_expires_at=None
+    )
+)
+_LOCKED = (
+    select(Now(), Batch.id, Batch.kind, Batch.among_rivals, Batch.attempt, Batch.claimed_at)
+    .add_columns(Batch.link_id, Link.job_id, Link.task_id, Task.class_name)
+    .add_columns(select(Worker.device_id).where(Worker.id == Batch.worker_id).scalar_subquery())
+    .add_columns(*(getattr(Batch, name) for name in _CHANGING))
+    .select_from(Batch)
+    .join(Link)
+    .join(Task)
+    .where(Batch.id == bindparam("batch"))
+    .with_for_update(key_share=True, of=Batch)
+)
+_LOCK, _HOLD = Prepared(_LOCKED), Prepared(_LOCKED.where(_IS_STILL_CLAIMED))
+
+
+class LeaseLost(Exception):
+    """The batch was cancelled, or has passed to another worker."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    batch_id: int
+    attempt: int
+    claimed_at: datetime
+    """SQLite gives a deleted batch's id to the next one, so the attempt alone may repeat."""
+
+
+@dataclass
+class Held:
+    """A batch that this transaction has locked. Moving it writes the fields from `stage` on."""
+
+    id: int
+    kind: BatchKind
+    among_rivals: bool
+    attempt: int
+    claimed_at: datetime | None
+    link_id: int
+    job_id: str
+    task_id: int
+    class_name: str
+    device_id: int | None
+    stage: Stage
+    state: BatchState
+    losses: int
+    binary_blob: str | None
+    sent_at: datetime | None
+    finished_at: datetime | None
+
+    def link(self, session: Session) -> Link:
+        return session.get_one(Link, self.link_id)
+
+
+def mark_sent(session: Session, seen: Batch) -> bool:
+    """False if someone has moved the batch since it was read, or is moving it now.
+
+    A sender may lack the job's lock, so if it waited for a batch it could deadlock with a cancel.
+    """
+    was = {"in_stage": seen.stage, "was": seen.state, "last_sent": seen.sent_at}
+    return _SEND.run(session, batch=seen.id, **was) == 1
+
+
+def claim(
+    session: Session,
+    job_id: str,
+    batch_id: int,
+    stage: Stage,
+    worker_id: str,
+    lease_s: float,
+    tvm_version: str | None = None,
+) -> Claim | None:
+    """None for a message that is late or a duplicate, and for a worker with another TVM."""
+    terms = {"worker": worker_id, "lease_s": lease_s, "own_tvm": tvm_version}
+    claimed = _CLAIM.rows(session, batch=batch_id, of_job=job_id, in_stage=stage, **terms)
+    return Claim(batch_id, *claimed[0]) if claimed else None
+
+
+def renew(session: Session, own: Claim, lease_s: float) -> None:
+    if not _RENEW.run(session, lease_s=lease_s, **_naming(own)):
+        raise LeaseLost
+
+
+def hold(session: Session, own: Claim) -> Held:
+    """Lock the batch for a write by the worker that claimed it."""
+    return _held(session, _HOLD.rows(session, **_naming(own)))
+
+
+def lock(session: Session, batch_id: int) -> Held:
+    """Whoever has claimed it. Raises `LeaseLost` if it has been deleted."""
+    session.flush()
+    return _held(session, _LOCK.rows(session, batch=batch_id))
+
+
+def pass_to_measure(session: Session, batch: Held) -> None:
+    _end_claim(session, batch)
+    batch.stage, batch.state, batch.sent_at = "measure", "waiting", None
+    _write(session, batch)
+
+
+def put_back(session: Session, batch: Held) -> None:
+    _end_claim(session, batch)
+    batch.state = "waiting"
+    _write(session, batch)
+
+
+def finish(session: Session, batch: Held, state: BatchState = "done") -> None:
+    _end_claim(session, batch)
+    binary, batch.binary_blob = batch.binary_blob, None
+    batch.state, batch.finished_at = state, now(session)
+    _write(session, batch)
+    blobs.release(session, [binary])
+
+
+def _naming(own: Claim) -> dict[str, object]:
+    return {"batch": own.batch_id, "held_attempt": own.attempt, "held_since": own.claimed_at}
+
+
+def _held(session: Session, rows: Sequence[Any]) -> Held:
+    if not rows:
+        raise LeaseLost
+    moment, *fields = rows[0]
+    note_time(session, moment)
+    return Held(*fields)
+
+
+def _write(session: Session, batch: Held) -> None:
+    _MOVE.run(session, batch=batch.id, **{f"new_{n}": getattr(batch, n) for n in _CHANGING})
+    if loaded := session.identity_map.get(session.identity_key(Batch, batch.id)):
+        session.expire(loaded)
+
+
+def _end_claim(session: Session, batch: Held) -> None:
+    """Counts the time that it has waited and been held, if it is claimed."""
+    if batch.state != "claimed" or batch.claimed_at is None:
+        return
+    labels = batch.stage, batch.class_name
+    waited_s = (batch.claimed_at - (batch.sent_at or batch.claimed_at)).total_seconds()
+    held_s = max(0, (now(session) - batch.claimed_at).total_seconds())
+    tallies.add(session, "queue_waits", *labels)
+    tallies.add(session, "queue_wait_s", *labels, amount=waited_s)
+    tallies.add_stage(session, *labels, held_s)
+    tallies.add_to_job(session, batch.job_id, "queue", waited_s)
+    work = batch.stage if batch.kind == "trials" else batch.kind
+    tallies.add_to_job(session, batch.job_id, work, held_s)
+    if batch.stage == "measure" and batch.device_id:
+        tallies.add(session, "device_s", str(batch.device_id), amount=held_s)

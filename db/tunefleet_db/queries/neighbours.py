@@ -1,0 +1,61 @@
+"""What a new task can learn from the tuned tasks that resemble it."""
+
+import math
+
+from sqlalchemy import bindparam, func, select
+from sqlalchemy.orm import Session, contains_eager
+
+from tunefleet.core.signatures import Signature
+from tunefleet_db.columns import unindexed
+from tunefleet_db.queries.trials import LESSONS, Lesson, as_lessons
+from tunefleet_db.tables import Finalist, Task, Trial, Workload
+
+_NEIGHBOURS = 3
+_LESSONS_EACH = 128
+_CANDIDATES = 200
+
+_RANKED = LESSONS.where(Trial.anchor_ratio.is_not(None))
+_RACED = select(func.max(Finalist.link_id)).join(Trial).where(Trial.task_id == bindparam("task"))
+_FINALISTS = (
+    _RANKED.join(Finalist)
+    .where(
+        Finalist.link_id == _RACED.correlate(None).scalar_subquery(),
+        Finalist.latency_s.is_not(None),
+    )
+    .order_by(Finalist.latency_s)
+)
+_FASTEST = _RANKED.order_by(Trial.anchor_ratio).limit(_LESSONS_EACH // 2)
+_EARLIEST = _RANKED.order_by(unindexed(Trial.id)).limit(_LESSONS_EACH // 2)
+"""They are the most varied, and show what is slow."""
+
+
+def nearest_tasks(session: Session, task: Task) -> list[Task]:
+    """Tasks of the same class and family that have results, nearest in shape first."""
+    query = (
+        select(Task)
+        .join(Workload)
+        .options(contains_eager(Task.workload))
+        .where(Workload.family == task.workload.family, Task.class_name == task.class_name)
+        .where(
+            Task.id != task.id,
+            select(Trial.id).where(Trial.task_id == Task.id, Trial.is_anchor).exists(),
+        )
+    )
+    family = session.scalars(query.order_by(Task.id.desc()).limit(_CANDIDATES))
+    ours = task.workload.signature
+    return sorted(family, key=lambda other: _distance(ours, other.workload.signature))[:_NEIGHBOURS]
+
+
+def lessons(session: Session, task: Task) -> list[Lesson]:
+    """Its latest race's finalists in their order, then its other searched trials, fastest first."""
+    found: dict[int, Lesson] = {}
+    for query in (_FINALISTS, _FASTEST, _EARLIEST):
+        for lesson in as_lessons(session.connection().execute(query, {"task": task.id})):
+            found.setdefault(lesson.id, lesson)
+    return list(found.values())
+
+
+def _distance(ours: Signature, theirs: Signature) -> float:
+    pairs = zip(ours.arguments, theirs.arguments, strict=True)
+    sizes = (pair for a, b in pairs for pair in zip(a.shape, b.shape, strict=True))
+    return sum(abs(math.log(a / b)) for a, b in sizes)

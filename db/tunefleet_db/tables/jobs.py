@@ -1,0 +1,171 @@
+"""Users' requests, and what each of them links to."""
+
+from datetime import datetime
+from typing import Literal
+
+from sqlalchemy import (
+    JSON,
+    CheckConstraint,
+    ForeignKey,
+    Text,
+    UniqueConstraint,
+    false,
+)
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from tunefleet.core.conditions import Tolerance
+from tunefleet.core.model_plan import Plan, Recipe
+from tunefleet.core.signatures import Signature
+from tunefleet.core.traces import TraceJson
+from tunefleet.protocol.access import ADMIN_NAME
+from tunefleet.protocol.spec import JobSpec
+from tunefleet.protocol.views import JobState, StopReason
+from tunefleet_db.columns import Document, Now, RowId
+from tunefleet_db.tables.base import Row, one_of, partial_index
+from tunefleet_db.tables.tasks import Task
+
+LinkState = Literal["searching", "stopped", "racing", "done", "failed"]
+ModelState = Literal["tuning", "starting", "building", "checked", "failed"]
+"""`starting` is while its untried kernels are given their first schedules."""
+
+
+class Job(Row):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        one_of("state", JobState),
+        one_of("stop_reason", StopReason),
+        CheckConstraint(
+            "trials_reserved >= 0 AND (trial_budget IS NULL OR trials_reserved <= trial_budget)",
+            name="budget_is_a_ceiling",
+        ),
+        CheckConstraint(
+            "(state IN ('queued', 'running')) = (finished_at IS NULL)", name="ended_has_a_time"
+        ),
+        CheckConstraint("(state = 'failed') = (error_code IS NOT NULL)", name="failed_says_why"),
+        partial_index("jobs_active", "number", where="finished_at IS NULL"),
+    )
+
+    number: Mapped[int] = mapped_column(RowId, primary_key=True)
+    """The order of submission."""
+    id: Mapped[str] = mapped_column(unique=True)
+    name: Mapped[str]
+    token_name: Mapped[str] = mapped_column(server_default=ADMIN_NAME)
+    spec: Mapped[JobSpec] = mapped_column(Document(JobSpec), deferred=True)
+    idempotency_key: Mapped[str | None] = mapped_column(unique=True)
+    task_set: Mapped[str] = mapped_column(index=True)
+    """Equal for jobs that ask the same question, whatever their budgets."""
+    priority: Mapped[int]
+    trial_budget: Mapped[int | None]
+    seconds: Mapped[float | None]
+    rtol: Mapped[float | None]
+    atol: Mapped[float]
+    build_timeout_s: Mapped[float]
+    run_timeout_s: Mapped[float]
+    batch_size: Mapped[int | None]
+    checking: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Its plugins have yet to pass their check, and nothing else is done meanwhile."""
+    state: Mapped[JobState] = mapped_column(Text, default="queued")
+    stop_reason: Mapped[StopReason | None] = mapped_column(Text)
+    trials_reserved: Mapped[int] = mapped_column(default=0)
+    trials_reused: Mapped[int] = mapped_column(default=0)
+    warnings: Mapped[list[str]] = mapped_column(JSON, default=list)
+    error_code: Mapped[str | None]
+    error_message: Mapped[str | None]
+    created_at: Mapped[datetime] = mapped_column(default=Now())
+    started_at: Mapped[datetime | None]
+    served_at: Mapped[datetime | None]
+    """When one of its batches was last sent."""
+    finished_at: Mapped[datetime | None]
+
+    links: Mapped[list["Link"]] = relationship(back_populates="job", order_by="Link.id")
+    model: Mapped["Model | None"] = relationship(back_populates="job")
+    plugins: Mapped[list["JobPlugin"]] = relationship(order_by="JobPlugin.position")
+
+    @property
+    def turn(self) -> float:
+        """Lowest for the job that has waited longest, and for one that has had nothing yet."""
+        return self.served_at.timestamp() if self.served_at else 0
+
+
+class JobPlugin(Row):
+    __tablename__ = "job_plugins"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    position: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+
+
+class Link(Row):
+    """A job's use of a task."""
+
+    __tablename__ = "job_tasks"
+    __table_args__ = (
+        UniqueConstraint("job_id", "name"),
+        one_of("state", LinkState),
+        CheckConstraint("state <> 'failed' OR error IS NOT NULL", name="failed_says_why"),
+    )
+
+    id: Mapped[int] = mapped_column(RowId, primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"))
+    task_id: Mapped[int] = mapped_column(RowId, ForeignKey("tasks.id"), index=True)
+    name: Mapped[str]
+    weight: Mapped[float]
+    alternatives: Mapped[int]
+    """Links of one job with the same number are implementations of one operator."""
+    kernel: Mapped[str | None]
+    """Its function's name in the job's model, if it comes from there."""
+    argument_names: Mapped[list[str]] = mapped_column(JSON)
+    own_traces: Mapped[list[TraceJson]] = mapped_column(JSON, deferred=True)
+    state: Mapped[LinkState] = mapped_column(Text, default="searching")
+    stop_reason: Mapped[StopReason | None] = mapped_column(Text)
+    error: Mapped[str | None]
+    trial_budget: Mapped[int | None]
+    trials_reserved: Mapped[int] = mapped_column(default=0)
+
+    job: Mapped[Job] = relationship(back_populates="links")
+    task: Mapped[Task] = relationship(lazy="joined", innerjoin=True)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        rtol = self.task.default_rtol if self.job.rtol is None else self.job.rtol
+        return Tolerance(rtol=rtol or 0, atol=self.job.atol)
+
+    def affordable(self, trials: int) -> int:
+        """As many of them as its own ceiling leaves room for."""
+        room = trials if self.trial_budget is None else self.trial_budget - self.trials_reserved
+        return min(trials, room)
+
+
+class Model(Row):
+    """A job's model: lowered once when it is submitted, then built and checked at the job's end."""
+
+    __tablename__ = "models"
+    __table_args__ = (
+        one_of("state", ModelState),
+        CheckConstraint("(state = 'checked') = (latency_s IS NOT NULL)", name="checked_is_timed"),
+        CheckConstraint("state <> 'failed' OR error IS NOT NULL", name="failed_says_why"),
+    )
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+    onnx_blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+    inputs_blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+    module_blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
+    library_blob: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+    signature: Mapped[Signature] = mapped_column(Document(Signature), deferred=True)
+    """Its inputs."""
+    plan: Mapped[Plan] = mapped_column(Document(Plan), deferred=True)
+    recipe: Mapped[Recipe | None] = mapped_column(Document(Recipe), nullable=False, deferred=True)
+    """JSON's null until its kernels have been tuned."""
+    state: Mapped[ModelState] = mapped_column(Text, default="tuning")
+    error: Mapped[str | None]
+    latency_s: Mapped[float | None]
+    onnxruntime_latency_s: Mapped[float | None]
+    relative_error: Mapped[float | None]
+
+    job: Mapped[Job] = relationship(back_populates="model")
+
+    @property
+    def links(self) -> dict[str, Link]:
+        """By kernel."""
+        return {link.kernel: link for link in self.job.links if link.kernel}

@@ -1,0 +1,62 @@
+"""What can be tuned, whichever job asks for it."""
+
+from datetime import datetime
+
+from sqlalchemy import (
+    CheckConstraint,
+    ForeignKey,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from tunefleet.core.conditions import Conditions
+from tunefleet.core.signatures import Signature
+from tunefleet_db.columns import Document, Now, RowId
+from tunefleet_db.tables.base import Row
+from tunefleet_db.tables.fleet import DeviceClass
+
+
+class Workload(Row):
+    """One TIR function, as first seen. Traces name its blocks, so they replay on this module."""
+
+    __tablename__ = "workloads"
+    __table_args__ = (UniqueConstraint("structural_hash", "tvm_version", "plugin_set", "ordinal"),)
+
+    id: Mapped[int] = mapped_column(RowId, primary_key=True)
+    structural_hash: Mapped[str]
+    tvm_version: Mapped[str]
+    plugin_set: Mapped[str] = mapped_column(default="")
+    ordinal: Mapped[int]
+    """Tells apart unequal functions with one hash."""
+    family: Mapped[str] = mapped_column(index=True)
+    """Equal for functions with one outline, such as two shapes of an operator."""
+    module_json: Mapped[str] = mapped_column(deferred=True)
+    signature: Mapped[Signature] = mapped_column(Document(Signature))
+    created_at: Mapped[datetime] = mapped_column(default=Now())
+
+
+class Task(Row):
+    """A workload on a device class, under given conditions. It belongs to no job."""
+
+    __tablename__ = "tasks"
+    __table_args__ = (
+        UniqueConstraint("workload_id", "class_name", "conditions_key"),
+        CheckConstraint(
+            "(reference_blob IS NULL) = (default_rtol IS NULL)", name="reference_sets_tolerance"
+        ),
+    )
+
+    id: Mapped[int] = mapped_column(RowId, primary_key=True)
+    workload_id: Mapped[int] = mapped_column(RowId, ForeignKey("workloads.id"))
+    class_name: Mapped[str] = mapped_column(ForeignKey("device_classes.name"))
+    conditions_key: Mapped[str]
+    conditions: Mapped[Conditions] = mapped_column(Document(Conditions))
+    inputs_blob: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+    reference_blob: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+    default_rtol: Mapped[float | None]
+    leased_by: Mapped[str | None]
+    """The scheduler that is searching it."""
+    lease_expires_at: Mapped[datetime | None]
+
+    workload: Mapped[Workload] = relationship()
+    device_class: Mapped[DeviceClass] = relationship()

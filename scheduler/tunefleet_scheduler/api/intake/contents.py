@@ -1,0 +1,120 @@
+"""Reads what a job holds, in a child, before anything is stored."""
+
+from dataclasses import dataclass, field
+
+from tunefleet.core.limits import MAX_PLUGIN_BYTES, MAX_TASKS, MODEL_COPIES
+from tunefleet.errors import BadInput, suggest
+from tunefleet.protocol import steps
+from tunefleet.protocol.children import Fault
+from tunefleet.protocol.plugin_files import PluginFile, PluginSet
+from tunefleet.protocol.spec import JobSpec, PluginFields, WorkloadSpec
+from tunefleet.service.children.handle import Child
+from tunefleet_db.queries import blobs
+from tunefleet_scheduler.api.context import Services
+
+PARSE_LIMIT_S = 60
+_MODEL_LIMIT_S = 400
+
+
+@dataclass(frozen=True)
+class Entry:
+    workload: WorkloadSpec
+    function: steps.ParsedFunction
+
+
+@dataclass
+class Contents:
+    plugins: PluginSet
+    entries: list[Entry] = field(default_factory=list)
+    model: tuple[str, steps.ParsedModel] | None = None
+    """With the id of its upload."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_plugins(context: Services, spec: PluginFields) -> PluginSet:
+    plugins = []
+    for number, key in enumerate(dict.fromkeys(spec.plugins), start=1):
+        name = spec.plugin_names.get(key) or f"plugin_{number}.py"
+        content = read_upload(context, key, "'plugins'", ".py")
+        if len(content) > MAX_PLUGIN_BYTES:
+            raise BadInput(
+                f"plugin {name} is over the limit of {MAX_PLUGIN_BYTES >> 20} MiB; "
+                "send its data as the workload's inputs"
+            )
+        plugins.append(PluginFile(name, content))
+    return tuple(plugins)
+
+
+def read_contents(context: Services, child: Child, spec: JobSpec, plugins: PluginSet) -> Contents:
+    """Raises `PluginFailed` too."""
+    contents = Contents(plugins)
+    sample_names: set[str] = set()
+    dims: set[str] = set()
+    parameters: set[str] = set()
+    for position, workload in enumerate(spec.workloads):
+        label = workload.filename or workload.name or workload.op or f"workloads[{position}]"
+        parsed = _parse_workload(context, child, workload, label)
+        contents.entries += [Entry(workload, function) for function in parsed.functions]
+        sample_names.update(parsed.sample_names)
+        if workload.onnx and parsed.model:
+            contents.model = workload.onnx, parsed.model
+            contents.warnings += parsed.model.warnings
+            dims.update(parsed.model.dims)
+            parameters.update(argument.name for argument in parsed.model.arguments)
+        else:
+            dims.update(name for function in parsed.functions for name in function.dims)
+            parameters.update(a.name for f in parsed.functions for a in f.signature.arguments)
+        if len(contents.entries) > MAX_TASKS:
+            raise BadInput(f"the job has over {MAX_TASKS} tasks; split it into several jobs")
+    # Job-wide, because --dim and --inputs go to every workload of a command.
+    _refuse_unused("symbolic dimension", {n for w in spec.workloads for n in w.dims}, dims)
+    _refuse_unused("parameter for the sample input", sample_names, parameters)
+    if plugins:
+        used = {
+            name
+            for e in contents.entries
+            for name in (e.function.generator, e.function.reference)
+            if name
+        }
+        found = steps.JobContents(contents.model is not None, used)
+        contents.warnings += child.run(steps.CHECK_JOB, found, PARSE_LIMIT_S)
+    return contents
+
+
+def _parse_workload(
+    context: Services, child: Child, workload: WorkloadSpec, label: str
+) -> steps.Parsed:
+    samples, model = (
+        None if key is None else read_upload(context, key, f"{label}: '{name}'", suffix)
+        for key, name, suffix in (
+            (workload.inputs, "inputs", ".npz"),
+            (workload.onnx, "onnx", ".onnx"),
+        )
+    )
+    limit_s = _MODEL_LIMIT_S if model is not None else PARSE_LIMIT_S
+    try:
+        if model is None:
+            return child.run(steps.PARSE, steps.ParseRequest(workload, label, samples), limit_s)
+        with child.with_room(MODEL_COPIES * len(model)):
+            request = steps.ModelRequest(workload, label, samples, model)
+            return child.run(steps.PARSE_MODEL, request, limit_s)
+    except Fault as fault:
+        cause = f"it ran for over {limit_s} s" if fault.kind == "timeout" else fault
+        raise BadInput(f"{label} could not be read: {cause}") from None
+
+
+def read_upload(context: Services, key: str, where: str, suffix: str) -> bytes:
+    with context.database.read() as session:
+        content = blobs.get_upload(session, key)
+    if content is None:
+        raise BadInput(
+            f"{where} names no upload ('{key}'); "
+            f"send the {suffix} file to POST /v1/uploads, and give the id that comes back"
+        )
+    return content
+
+
+def _refuse_unused(what: str, given: set[str], known: set[str]) -> None:
+    for name in sorted(given - known):
+        remedy = suggest(name, sorted(known)) if known else "they have none, so leave it out"
+        raise BadInput(f"the workloads have no {what} '{name}' ({remedy})")

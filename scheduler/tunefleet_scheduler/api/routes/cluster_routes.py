@@ -1,0 +1,108 @@
+"""Routes for everything but jobs: health, devices, operators and uploads."""
+
+from typing import IO
+
+from fastapi import APIRouter, Depends, Request
+from fastapi.concurrency import run_in_threadpool
+
+import tunefleet
+from tunefleet.core import catalog
+from tunefleet.core.limits import MAX_UPLOAD_BYTES
+from tunefleet.errors import BadInput, Unreachable
+from tunefleet.protocol.views import ClusterView, DeviceView, Page, Upload
+from tunefleet.service.settings import FLOWER_PORT
+from tunefleet_db import schema
+from tunefleet_db.queries import blobs, cluster, fleet, jobs
+from tunefleet_db.tables import Device
+from tunefleet_scheduler.api import bodies, callers
+from tunefleet_scheduler.api.context import Context, Paged
+
+health = APIRouter(tags=["health"])
+router = APIRouter(tags=["cluster"])
+
+
+@health.get("/healthz")
+async def is_alive() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@health.get("/readyz")
+def is_ready(context: Context) -> dict[str, str]:
+    """Whether jobs can be accepted, which needs only the database."""
+    if not schema.is_current(context.database):
+        raise Unreachable("the database's schema is old; run `tunefleet migrate`")
+    return {"status": "ok"}
+
+
+@router.get("/cluster")
+def describe_cluster(context: Context) -> ClusterView:
+    settings = context.settings
+    with context.database.read() as session:
+        return ClusterView(
+            version=tunefleet.__version__,
+            tvm_version=cluster.tvm_version(session),
+            flower_url=settings.flower_url or f":{settings.flower_port or FLOWER_PORT}",
+        )
+
+
+@router.get("/devices")
+def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
+    with context.database.read() as session:
+        live, busy = fleet.live_faults(session), fleet.busy_worker_ids(session)
+        backlogs = jobs.backlogs(session)
+
+        def view(device: Device) -> DeviceView:
+            faults = {w.id: fault for w, fault in live.items() if w.device_id == device.id}
+            fit = {worker_id for worker_id, fault in faults.items() if fault is None}
+            hardware = device.device_class.hardware
+            return DeviceView(
+                id=str(device.id),
+                name=device.name,
+                device_class=device.class_name,
+                kind=device.device_class.kind,
+                host=device.host,
+                cores=device.cores,
+                target=hardware.target,
+                multiprocessors=hardware.cores if hardware.gpu else None,
+                state="busy"
+                if fit & busy
+                else "idle"
+                if fit
+                else "faulty"
+                if faults
+                else "offline",
+                fault=None if fit else next(iter(faults.values()), None),
+                utilisation=device.utilisation if faults else 0,
+                backlog=backlogs[device.class_name],
+                last_seen_at=device.last_seen_at,
+            )
+
+        devices = fleet.list_devices(session, paging.cursor or 0, paging.limit + 1)
+        return paging.page(devices, lambda device: device.id, view)
+
+
+@router.get("/operators")
+async def list_operators(paging: Paged) -> Page[catalog.Operator]:
+    numbered = list(enumerate(catalog.OPERATORS.values(), start=1))[paging.cursor or 0 :]
+    return paging.page(numbered, lambda row: row[0], lambda row: row[1])
+
+
+@router.post(
+    "/uploads",
+    status_code=201,
+    dependencies=[Depends(callers.submitter)],
+    openapi_extra=bodies.described_as(None),
+)
+async def upload(context: Context, request: Request) -> Upload:
+    """The body is the file itself. Its id is the SHA-256 of its content."""
+
+    def store(body: IO[bytes]) -> str:
+        with context.database.write(notify=False) as session:
+            return blobs.put_file(session, body, uploaded=True)
+
+    async with bodies.received(request, MAX_UPLOAD_BYTES) as body:
+        if not (size := body.tell()):
+            raise BadInput(
+                "the upload is empty; send the file as the body, as with --data-binary @FILE"
+            )
+        return Upload(id=await run_in_threadpool(store, body), size=size)

@@ -1,0 +1,113 @@
+"""Routes for watching a job, and for seeing how it went."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Path
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from tunefleet.errors import Conflict, NotFound, TunefleetError, suggest
+from tunefleet.protocol import steps
+from tunefleet.protocol.children import Fault
+from tunefleet.protocol.views import JobSummary, KernelView, TaskProgress
+from tunefleet_db.queries import histories, job_plugins, jobs, records
+from tunefleet_db.tables import Task, Trial
+from tunefleet_scheduler.api import insights
+from tunefleet_scheduler.api.context import Context
+from tunefleet_scheduler.api.routes.job_routes import get_job
+
+_EVENTS = "text/event-stream"
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 5.0
+_PAUSE_PER_SECOND_OF_WORK = 20
+_PRINT_LIMIT_S = 60
+
+router = APIRouter(tags=["jobs"])
+
+
+@router.get(
+    "/jobs/{job_id}/events",
+    response_class=StreamingResponse,
+    responses={200: {"content": {_EVENTS: {}}}},
+)
+def watch_job(context: Context, job_id: str) -> StreamingResponse:
+    """Server-sent events: `job`, with the job object, whenever that changes, and then `end`."""
+    first = get_job(context, job_id)
+
+    async def events() -> AsyncIterator[str]:
+        job, sent, pause_s = first, None, _SHORTEST_PAUSE_S
+        while True:
+            # A comment keeps proxies from closing a quiet stream.
+            yield ":\n\n" if job == sent else f"event: job\ndata: {job.model_dump_json()}\n\n"
+            if (sent := job).finished:
+                break
+            await asyncio.sleep(pause_s)
+            asked = time.monotonic()
+            try:
+                job = await run_in_threadpool(get_job, context, job_id)
+            except NotFound:
+                break
+            except TunefleetError:
+                continue
+            pause_s = _PAUSE_PER_SECOND_OF_WORK * (time.monotonic() - asked)
+            pause_s = min(max(pause_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
+        yield "event: end\ndata: {}\n\n"
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events(), media_type=_EVENTS, headers=headers)
+
+
+@router.get("/jobs/{job_id}/summary")
+def summarise_job(context: Context, job_id: str) -> JobSummary:
+    """Its failures by cause, and the time that each stage spent on it."""
+    with context.database.read() as session:
+        return insights.summary_of(session, jobs.find(session, job_id))
+
+
+@router.get("/jobs/{job_id}/tasks/{name}/progress")
+def task_progress(context: Context, job_id: str, name: str) -> TaskProgress:
+    with context.database.read() as session:
+        links = {link.name: link for link in jobs.find(session, job_id).links}
+        if name not in links:
+            raise NotFound(f"job {job_id} has no task {name!r} ({suggest(name, links)})")
+        return insights.progress_of(session, links[name])
+
+
+@router.get("/kernels/{trial_id}", tags=["records"])
+def get_kernel(context: Context, trial_id: Annotated[int, Path(ge=0, lt=2**63)]) -> KernelView:
+    """A verified trial, such as a task's `best_trial` or a record's `id`, in readable form."""
+    with context.database.read() as session:
+        if (trial := session.get(Trial, trial_id)) is None or trial.latency_s is None:
+            raise NotFound(f"no timed trial has the id {trial_id}; /v1/records lists the best")
+        task = session.get_one(Task, trial.task_id)
+        latest = records.latest_link(session, task)
+        if task.workload.plugin_set and latest is None:
+            raise Conflict("this kernel needs plugins that were deleted with its last job")
+        plugins = job_plugins.of_job(session, latest.job_id) if latest else ()
+        measurement, target = (
+            histories.latest_samples(session, trial),
+            task.device_class.hardware.target,
+        )
+        request = steps.BuildRequest(task.workload.module_json, target, trial.trace)
+        facts = {
+            "id": str(trial.id),
+            "name": records.name_of(session, task),
+            "job": trial.job_id,
+            "origin": trial.origin,
+            "device_class": task.class_name,
+            "arguments": task.workload.signature.arguments,
+            "flop_count": task.workload.signature.flop_count,
+            "samples_s": measurement.samples_s if measurement else [trial.latency_s],
+            "raced": measurement is not None and measurement.kind == "race",
+            "relative_error": trial.relative_error,
+            "absolute_error": trial.absolute_error,
+            "default_rtol": task.default_rtol,
+        }
+    with context.child(plugins) as child:
+        try:
+            facts["python"], facts["tir"] = child.run(steps.PRINT, request, _PRINT_LIMIT_S)
+        except Fault as fault:
+            raise TunefleetError(f"trial {trial_id} could not be printed: {fault}") from None
+    return KernelView.model_validate(facts)

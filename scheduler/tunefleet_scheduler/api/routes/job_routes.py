@@ -1,0 +1,103 @@
+"""Routes under /v1/jobs."""
+
+import logging
+from collections.abc import Callable
+from typing import IO, Annotated
+
+from fastapi import APIRouter, Header, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from tunefleet.core.limits import MAX_JOB_BYTES
+from tunefleet.protocol.spec import parse_job
+from tunefleet.protocol.views import JobView, Page, TrialView
+from tunefleet.service import logs
+from tunefleet_db.queries import jobs, trials
+from tunefleet_scheduler.api import bodies, export, presentation
+from tunefleet_scheduler.api.callers import Caller, Submitter
+from tunefleet_scheduler.api.context import Context, Paged, Services
+from tunefleet_scheduler.api.intake import submission
+
+router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+log = logging.getLogger(__name__)
+
+
+@router.post("", status_code=201, openapi_extra=bodies.described_as("JobSpec"))
+async def submit_job(
+    context: Context,
+    caller: Submitter,
+    request: Request,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> JobView:
+    """The body is read as JSON whatever its Content-Type."""
+
+    def submit(body: IO[bytes]) -> str:
+        spec = parse_job(bodies.as_json(body, "the job"))
+        if spec.is_code:
+            caller.require("code", "sending TVMScript, IR JSON, traces or plugins")
+        return submission.submit(context, submission.Request(spec, caller.name, idempotency_key))
+
+    return await accept(context, caller, request, response, submit)
+
+
+async def accept(
+    context: Services,
+    caller: Caller,
+    request: Request,
+    response: Response,
+    submit: Callable[[IO[bytes]], str],
+) -> JobView:
+    """For each route that starts a job. `submit` turns the request's body into the job's id."""
+    async with bodies.received(request, MAX_JOB_BYTES) as body:
+        job = await run_in_threadpool(lambda: get_job(context, submit(body)))
+    with logs.about(job=job.id, token=caller.name):
+        log.info("the job was accepted")
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return job
+
+
+@router.get("")
+def list_jobs(context: Context, paging: Paged) -> Page[JobView]:
+    """Newest first."""
+    with context.database.read() as session:
+        found = jobs.newest(session, paging.cursor, paging.limit + 1)
+        return paging.page(found, lambda j: j.number, lambda j: presentation.job_view(session, j))
+
+
+@router.get("/{job_id}")
+def get_job(context: Context, job_id: str) -> JobView:
+    with context.database.read() as session:
+        return presentation.job_view(session, jobs.find(session, job_id))
+
+
+@router.get("/{job_id}/trials")
+def list_trials(context: Context, job_id: str, paging: Paged) -> Page[TrialView]:
+    """The finished trials that the job paid for, oldest first."""
+    with context.database.read() as session:
+        job = jobs.find(session, job_id)
+        found = trials.finished_by_job(session, job.id, paging.cursor or 0, paging.limit + 1)
+        return paging.page(found, lambda trial: trial.id, presentation.trial_view)
+
+
+@router.get(
+    "/{job_id}/export",
+    response_class=Response,
+    responses={200: {"content": {"application/zip": {}}}},
+)
+def export_job(context: Context, job_id: str) -> Response:
+    """A zip of the output files: the best so far, or 409 if there is none."""
+    archive = export.build_archive(context, job_id)
+    disposition = {"Content-Disposition": f'attachment; filename="tunefleet-{job_id}.zip"'}
+    return Response(archive, media_type="application/zip", headers=disposition)
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(context: Context, caller: Submitter, job_id: str) -> JobView:
+    """Keeps what was measured. A job that has ended stays as it is."""
+    with context.database.write() as session:
+        caller.require_control_of(jobs.find(session, job_id, lock=True))
+        jobs.cancel(session, job_id)
+    with logs.about(job=job_id, token=caller.name):
+        log.info("the job was told to stop")
+    return get_job(context, job_id)

@@ -1,0 +1,163 @@
+"""Moves a job through its phases: references, search, final races, the verdict."""
+
+import logging
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+
+from sqlalchemy.orm import Session
+
+from tunefleet.protocol.views import JobError, StopReason
+from tunefleet_db.columns import now
+from tunefleet_db.queries import batches, jobs, playoffs, trials
+from tunefleet_db.tables import Batch, Job, Link, Trial
+from tunefleet_scheduler.control import model_phases, verdict
+
+_FEWEST_FINALISTS, _MOST_FINALISTS = 6, 14
+_TRIALS_PER_FINALIST = 50
+_FINALISTS_BY_RAW_TIME = 3
+_PATIENCE = 160
+_WORTHWHILE_GAIN = 0.01
+_FAILURES_TO_GIVE_UP = 16
+_DEFAULT_MAY_WIN_WITHIN = 3.0
+
+log = logging.getLogger(__name__)
+
+
+def deadline_of(job: Job) -> datetime | None:
+    """When the search must stop, if it is running and has a limit in seconds."""
+    if job.seconds is None or job.started_at is None or job.stop_reason is not None:
+        return None
+    return job.started_at + timedelta(seconds=job.seconds)
+
+
+def advance(session: Session, job_id: str, quiet: Collection[int] = ()) -> None:
+    """Make every change that is due. Doing it twice, or on two schedulers, changes nothing.
+
+    The `quiet` links have had no results since the last call, so their trials need no reading.
+    """
+    job = jobs.find(session, job_id, lock=True)
+    if job.finished_at is not None:
+        return
+    # Read before the links, so that a batch seen as finished has left its marks on them.
+    in_flight = list(batches.open_batches(session, job.id))
+    if job.checking:
+        if not in_flight:
+            _end_check(session, job)
+        return
+    jobs.attach_links(job, job.links)
+    for link in job.links:
+        if link.id not in quiet or link.error is not None:
+            _check_health(session, link, [b for b in in_flight if b.link_id == link.id])
+    if job.stop_reason is None:
+        job.stop_reason = _stop_reason(session, job, in_flight)
+    if job.stop_reason is not None:
+        _end_searches(session, job, in_flight)
+    if (
+        all(link.state in ("done", "failed") for link in job.links)
+        and playoffs.are_over(session, job)
+        and (job.model is None or model_phases.advance(session, job.model))
+    ):
+        verdict.conclude(session, job)
+        log.info("the job %s%s", job.state, f": {job.error_message}" if job.error_message else "")
+
+
+def _end_check(session: Session, job: Job) -> None:
+    job.checking = False
+    if (error := job.links[0].error) is not None:
+        jobs.end(session, job, "failed", JobError(code="plugin_failed", message=error))
+        log.info("the job's plugins failed their check")
+
+
+def _end_searches(session: Session, job: Job, in_flight: Sequence[Batch]) -> None:
+    contenders = None
+    for link in job.links:
+        own = [batch for batch in in_flight if batch.link_id == link.id and not batch.finished_at]
+        if link.state == "racing" and not own:
+            link.state = "done"
+        if link.state not in ("searching", "stopped"):
+            continue
+        _cancel(session, [batch for batch in own if batch.kind == "trials"])
+        if link.kernel is not None and job.model is not None:
+            if contenders is None:
+                contenders = model_phases.contenders(session, job.model)
+            if link not in contenders or link.task.reference_blob is None:
+                _cancel(session, own)
+                link.state = "done"
+                continue
+        if not any(batch.kind == "reference" for batch in own) and link.task.reference_blob:
+            _start_race(session, link)
+
+
+def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
+    if link.state not in ("searching", "stopped"):
+        return
+    if link.error is not None:
+        link.state = "failed"
+        _cancel(session, own)
+    elif link.state == "searching":
+        searches = [batch for batch in own if batch.kind == "trials"]
+        pending = sum(batch.size for batch in searches)
+        finished = link.trials_reserved - pending
+        if finished == link.trial_budget:
+            link.state, link.stop_reason = "stopped", "trials"
+            return
+        if finished < max(_FAILURES_TO_GIVE_UP, len(link.own_traces)):
+            return
+        if not (leaders := trials.leaders(session, link, 1)):
+            if finished >= _FAILURES_TO_GIVE_UP + len(link.own_traces):
+                link.state, link.stop_reason = "stopped", "exhausted"
+                _cancel(session, searches)
+        elif _has_converged(session, link, leaders[0], pending):
+            link.state, link.stop_reason = "stopped", "converged"
+
+
+def _has_converged(session: Session, link: Link, leader: Trial, pending: int) -> bool:
+    """Whether the later half of a long search has gained next to nothing.
+
+    That half must well outnumber the trials in flight, or it was chosen blind to the earlier one.
+    """
+    if (finished := link.trials_reserved - pending) < 2 * max(_PATIENCE, 2 * pending):
+        return False
+    before = trials.best_before_latest(session, link, pending + finished // 2)
+    return before is not None and (leader.anchor_ratio or 0) > before * (1 - _WORTHWHILE_GAIN)
+
+
+def _stop_reason(session: Session, job: Job, in_flight: Sequence[Batch]) -> StopReason | None:
+    if not any(batch.kind == "trials" and not batch.finished_at for batch in in_flight):
+        if job.trials_reserved == job.trial_budget:
+            return "trials"
+        if not any(link.state == "searching" for link in job.links):
+            reasons = {link.stop_reason for link in job.links}
+            if reasons == {"trials"}:
+                return "trials"
+            return "converged" if "converged" in reasons else "exhausted"
+    deadline = deadline_of(job)
+    return "seconds" if deadline is not None and now(session) >= deadline else None
+
+
+def _cancel(session: Session, unwanted: Sequence[Batch]) -> None:
+    for batch in unwanted:
+        batches.cancel(session, batch.id)
+
+
+def _start_race(session: Session, link: Link) -> None:
+    count = min(_FEWEST_FINALISTS + link.trials_reserved // _TRIALS_PER_FINALIST, _MOST_FINALISTS)
+    # A model has dozens of races to run, and each decides only a small part of its time.
+    divisor = 2 if link.kernel else 1
+    finalists: list[Trial] = list(trials.leaders(session, link, count // divisor))
+    if not finalists:
+        link.state = "done"
+        return
+    # On a contended machine ratios mislead too, and the best raw times come from quiet spells.
+    quickest = trials.quickest(session, link, _FINALISTS_BY_RAW_TIME // divisor)
+    finalists += [trial for trial in quickest if trial not in finalists]
+    # The anchor's ratio is exact while the others' are lucky, so it may be better than it ranks.
+    anchor = trials.anchor_of(session, link.task_id)
+    if anchor and anchor not in finalists and link.tolerance.accepts(*anchor.errors):
+        finalists.append(anchor)
+    default = trials.acceptable_default(session, link)
+    slowest_s = max(trial.latency_s or 0 for trial in finalists)
+    if default and (default.latency_s or 0) <= _DEFAULT_MAY_WIN_WITHIN * slowest_s:
+        finalists.append(default)
+    batches.add_race(session, link, finalists)
+    link.state = "racing"

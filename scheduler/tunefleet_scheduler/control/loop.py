@@ -1,0 +1,191 @@
+"""The search loop. It keeps nothing between passes that the rows could not give back."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from tunefleet.errors import NotFound, Unreachable
+from tunefleet.host.cores import usable_cores
+from tunefleet.protocol.children import ChildOptions
+from tunefleet.protocol.views import JobError
+from tunefleet.service import logs
+from tunefleet.service.broker import create_app
+from tunefleet.service.children.handle import Child
+from tunefleet.service.running import show_alive
+from tunefleet.service.settings import Settings
+from tunefleet_db import schema
+from tunefleet_db.changes import ChangeWatcher
+from tunefleet_db.columns import now
+from tunefleet_db.engine import Database
+from tunefleet_db.queries import batches, cluster, fleet, jobs, losses, tasks
+from tunefleet_db.tables import Link
+from tunefleet_scheduler.control import allocation, lifecycle, proposer
+from tunefleet_scheduler.control.dispatch import dispatch
+from tunefleet_scheduler.control.job_changes import JobChanges
+from tunefleet_scheduler.control.snapshot import Snapshot
+
+_PASS_AT_LEAST_EVERY_S = 1.0
+_CORES_PER_SEARCH_CHILD = 4
+_MAX_SEARCH_CHILDREN = 8
+_SEARCH_MEMORY_BYTES = 4 << 30
+
+_Work = Callable[[Child, allocation.Order], None]
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        settings: Settings,
+        nursery: str,
+        jobs_since: datetime | None,
+        find: proposer.Finder = proposer.find,
+    ) -> None:
+        self._find = find
+        self._settings = settings
+        self._name = uuid.uuid4().hex
+        self._jobs_since = jobs_since
+        self._lease = timedelta(seconds=settings.lease_s)
+        self._database = Database(settings.database, unattended=True)
+        self._watcher = ChangeWatcher(self._database)
+        self._app = create_app(settings.broker)
+        options = ChildOptions(_SEARCH_MEMORY_BYTES, settings.lock_dir, turn="shared")
+        count = min(1 + len(usable_cores()) // _CORES_PER_SEARCH_CHILD, _MAX_SEARCH_CHILDREN)
+        self._children = [Child(nursery, options) for _ in range(settings.search_children or count)]
+        self._searches: dict[Child, allocation.Order] = {}
+        self._changes = JobChanges()
+        self._next_upkeep = 0.0
+        self._blameless_before: datetime | None = None
+
+    def run(self) -> None:
+        schema.wait_until_current(self._database)
+        log.info("the scheduler is running")
+        while True:
+            show_alive(self._settings)
+            try:
+                # A job may be cancelled and deleted in the middle of a pass.
+                with suppress(NotFound):
+                    self._watcher.wait(self.one_pass())
+            except Unreachable as error:
+                log.warning("%s", error)
+                self._blameless_before = None
+                time.sleep(_PASS_AT_LEAST_EVERY_S)
+
+    def one_pass(self) -> float:
+        """Returns how long the next pass can wait if nothing is written meanwhile."""
+        if time.monotonic() >= self._next_upkeep:
+            self._upkeep()
+        searches = self._searches.copy()
+        with self._database.read() as session:
+            snapshot = Snapshot.take(session, self._jobs_since)
+            dispatch(self._database, self._app, snapshot)
+            self._advance_jobs(snapshot)
+            self._order_references(snapshot)
+            self._start_searches(snapshot, searches)
+            deadlines = filter(None, map(lifecycle.deadline_of, snapshot.jobs))
+            waits = [(deadline - snapshot.now).total_seconds() for deadline in deadlines]
+        return max(0.01, min([_PASS_AT_LEAST_EVERY_S, *waits]))
+
+    def _upkeep(self) -> None:
+        with self._database.write(notify=False) as session:
+            if self._blameless_before is None:
+                # Nobody could renew a lease while the database, or the whole cluster, was down.
+                self._blameless_before = now(session) + self._lease
+            for batch in losses.expire_leases(session, self._blameless_before):
+                with logs.about(job=batch.job_id, task=batch.task_id, batch=batch.id):
+                    log.warning("the batch's worker stopped answering in the %s stage", batch.stage)
+            fleet.forget_expired_workers(session)
+            cluster.note_scheduler(session)
+        if leased := [order.task_id for order in self._searches.copy().values()]:
+            with self._database.write(notify=False) as session:
+                tasks.renew_leases(session, leased, self._name)
+        self._next_upkeep = time.monotonic() + _PASS_AT_LEAST_EVERY_S
+
+    def _advance_jobs(self, snapshot: Snapshot) -> None:
+        for job_id, quiet in self._changes.due(snapshot):
+            with logs.about(job=job_id):
+                self._advance(job_id, quiet)
+
+    def _advance(self, job_id: str, quiet: set[int]) -> None:
+        try:
+            with self._database.write() as session:
+                lifecycle.advance(session, job_id, quiet)
+        except (Unreachable, NotFound):
+            raise
+        except Exception as error:
+            # A job that cannot be advanced must not stop all the others.
+            log.exception("the job could not be advanced")
+            message = f"the scheduler failed on it ({type(error).__name__}); see its log"
+            with self._database.write() as session:
+                job = jobs.find(session, job_id, lock=True)
+                jobs.end(session, job, "failed", JobError(code="internal", message=message))
+
+    def _order_references(self, snapshot: Snapshot) -> None:
+        coming = {batch.link.task_id for batch in snapshot.batches if batch.kind == "reference"}
+        for job in snapshot.jobs:
+            needy = {link.task_id: link.id for link in job.links if _needs_reference(link)}
+            if not (link_ids := [needy[task_id] for task_id in needy if task_id not in coming]):
+                continue
+            coming.update(needy)
+            with self._database.write() as session:
+                locked = jobs.find(session, job.id, lock=True)
+                ordered = {
+                    batch.link_id
+                    for batch in batches.open_batches(session, job.id)
+                    if batch.kind == "reference"
+                }
+                for link in locked.links if locked.finished_at is None else ():
+                    if link.id in link_ids and link.id not in ordered and _needs_reference(link):
+                        batches.add_reference(session, link)
+
+    def _start_searches(self, snapshot: Snapshot, searches: dict[Child, allocation.Order]) -> None:
+        idle = [child for child in self._children if child not in searches]
+        for job in snapshot.jobs:
+            is_served = any(order.job_id == job.id for order in searches.values())
+            if idle and job.model and job.model.state == "starting" and not is_served:
+                # An order for no trials, which only marks the child as busy with this job.
+                link = job.links[0]
+                no_trials = allocation.Order(
+                    job.id, link.id, link.task_id, link.task.class_name, 0, 1
+                )
+                self._run_beside(self._start_model, idle.pop(), no_trials)
+        orders = allocation.next_orders(snapshot, searches.values())
+        while idle and (order := next(orders, None)):
+            with self._database.write(notify=False) as session:
+                if not tasks.lease(session, order.task_id, self._name):
+                    continue
+            self._run_beside(self._search, idle.pop(), order)
+
+    def _search(self, child: Child, order: allocation.Order) -> None:
+        proposer.store(self._database, self._name, order, self._find(self._database, child, order))
+
+    def _start_model(self, child: Child, order: allocation.Order) -> None:
+        proposer.find_starters(self._database, child, order.job_id)
+
+    def _run_beside(self, work: _Work, child: Child, order: allocation.Order) -> None:
+        self._searches[child] = order
+        threading.Thread(target=self._run, args=(work, child, order), daemon=True).start()
+
+    def _run(self, work: _Work, child: Child, order: allocation.Order) -> None:
+        with logs.about(job=order.job_id, task=order.task_id):
+            try:
+                work(child, order)
+            except Exception as error:
+                log.warning("no batch was made: %s", error)
+                time.sleep(_PASS_AT_LEAST_EVERY_S)
+            finally:
+                del self._searches[child]
+                self._watcher.wake()
+
+
+def _needs_reference(link: Link) -> bool:
+    is_open = link.state in ("searching", "stopped") and not (link.error or link.job.checking)
+    has_target = link.task.device_class.described is not None
+    # A short budget reaches few of a model's kernels, and must not go on the others' references.
+    is_open = is_open and (link.kernel is None or link.trials_reserved > 0)
+    return is_open and link.task.reference_blob is None and has_target

@@ -1,0 +1,182 @@
+"""Fills an order: reads the task's rows, searches in a child, and stores the batches."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from sqlalchemy.orm import Session
+
+from tunefleet.core.conditions import Tolerance
+from tunefleet.core.keys import content_key
+from tunefleet.core.traces import TraceJson
+from tunefleet.errors import PluginFailed
+from tunefleet.protocol.children import Fault
+from tunefleet.search.messages import (
+    LOCATE,
+    PROPOSE,
+    LocateRequest,
+    Observation,
+    Point,
+    Proposal,
+    SearchRequest,
+)
+from tunefleet.service.children.handle import Child
+from tunefleet_db.engine import Database
+from tunefleet_db.queries import batches, job_plugins, jobs, neighbours, tallies, tasks, trials
+from tunefleet_db.queries.trials import Lesson
+from tunefleet_db.tables import Link, Origin, Task
+from tunefleet_scheduler.control import model_phases
+from tunefleet_scheduler.control.allocation import Order
+
+_SEARCH_LIMIT_S = 120
+_SEARCH_ATTEMPTS = 3
+_ENOUGH_OF_ITS_OWN = 128
+"""Past this many trials, related tasks teach a task too little to be worth reading."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Found:
+    proposals: list[Proposal]
+    search_s: float | None = None
+    fault: Exception | None = None
+
+
+Finder = Callable[[Database, Child, Order], Found]
+
+
+def find(database: Database, child: Child, order: Order) -> Found:
+    """The user's own traces while any are left, and then the search's."""
+    with database.read() as session:
+        link = session.get_one(Link, order.link_id)
+        child.use_plugins(job_plugins.of_job(session, link.job_id))
+        request = search_request(session, link, order.count)
+        own = {content_key(trace): trace for trace in link.own_traces}
+        untried = [trace for key, trace in own.items() if key not in request.known_traces]
+        if not untried and not link.job.spec.search:
+            return Found([])
+    try:
+        if untried:
+            return Found(_own_proposals(child, request, untried[: order.count]))
+        return Found(_search(child, request), child.last_step_s)
+    except (Fault, PluginFailed) as fault:
+        # The job's warning has all of it.
+        log.warning("the search failed: %s", str(fault).partition("\n")[0])
+        return Found([], fault=fault)
+
+
+def _own_proposals(child: Child, request: SearchRequest, own: list[TraceJson]) -> list[Proposal]:
+    """Those that stock's rules wrote get their points, so that the search can go on from them."""
+    points: Sequence[Point | None] = [None] * len(own)
+    with suppress(Fault):
+        located = LocateRequest(request.module_json, request.hardware, own)
+        points = child.run(LOCATE, located, _SEARCH_LIMIT_S)
+    return [Proposal(*pair, is_users=True) for pair in zip(own, points, strict=True)]
+
+
+def store(database: Database, scheduler: str, order: Order, found: Found) -> None:
+    """The scheduler must hold the task's lease, which this gives up."""
+    proposed = [_trial(proposal) for proposal in found.proposals[: order.count]]
+    with database.write() as session:
+        job = jobs.find(session, order.job_id, lock=True)
+        link = jobs.link_of(session, job, order.link_id)
+        if found.search_s is not None:
+            tallies.add_stage(session, "search", order.class_name, found.search_s)
+            tallies.add_to_job(session, job.id, "search", found.search_s)
+        is_wanted = (
+            job.finished_at is None and job.stop_reason is None and link.state == "searching"
+        )
+        if not tasks.release(session, order.task_id, scheduler) or not is_wanted:
+            return
+        if not proposed:
+            link.state, link.stop_reason = "stopped", "exhausted"
+            if found.fault is not None:
+                warning = f"{link.name}: its search ended early: {found.fault}"
+                job.warnings = [*job.warnings, warning]
+        if job.trial_budget is not None:
+            proposed = proposed[: job.trial_budget - job.trials_reserved]
+        proposed = proposed[: link.affordable(len(proposed))]
+        batches.add_trials(session, link, proposed, order.batch_size)
+
+
+def find_starters(database: Database, child: Child, job_id: str) -> None:
+    """Give each untried kernel of a model the search's first guess, and order the library."""
+    with database.read() as session:
+        model = jobs.find(session, job_id).model
+        child.use_plugins(job_plugins.of_job(session, job_id))
+        links = model_phases.untried(model) if model else []
+        requests = {str(link.kernel): search_request(session, link, 1) for link in links}
+    starters: dict[str, TraceJson] = {}
+    for kernel, request in requests.items():
+        with suppress(Fault, PluginFailed):
+            for proposal in _search(child, request):
+                starters[kernel] = proposal.trace
+    with database.write() as session:
+        if model := jobs.find(session, job_id, lock=True).model:
+            model_phases.store_starters(session, model, starters)
+
+
+def search_request(session: Session, link: Link, count: int) -> SearchRequest:
+    """Everything that the search knows about a task, from rows alone."""
+    history = trials.history(session, link)
+    finished = [trial for trial in history if trial.outcome is not None]
+    related = []
+    if len(finished) < _ENOUGH_OF_ITS_OWN:
+        for task in neighbours.nearest_tasks(session, link.task):
+            tolerance = Tolerance(rtol=task.default_rtol or 0)
+            related.append(_observe(session, task, neighbours.lessons(session, task), tolerance))
+    return SearchRequest(
+        module_json=link.task.workload.module_json,
+        hardware=link.task.device_class.hardware,
+        constants=link.task.conditions.constants,
+        count=count,
+        seed=link.job.spec.seed,
+        observations=_observe(session, link.task, finished, link.tolerance),
+        pending=[_point(trial) for trial in history if trial.outcome is None],
+        known_traces=trials.known_traces(session, link),
+        related=related,
+    )
+
+
+def _observe(
+    session: Session, task: Task, finished: Sequence[Lesson], tolerance: Tolerance
+) -> list[Observation]:
+    anchor = trials.anchor_of(session, task.id)
+    scale = (anchor and anchor.latency_s) or 0
+
+    # The task's tolerance goes with its reference, which may have been freed.
+    has_tolerance = task.reference_blob is not None
+
+    def latency_of(trial: Lesson) -> float | None:
+        errors = trial.relative_error, trial.absolute_error
+        is_right = tolerance.accepts(*errors) if has_tolerance else trial.outcome == "ok"
+        return trial.anchor_ratio * scale if is_right and trial.anchor_ratio is not None else None
+
+    return [Observation(_point(trial), latency_of(trial)) for trial in finished]
+
+
+def _point(trial: Lesson) -> Point:
+    return Point(trial.space, trial.decisions, trial.features)
+
+
+def _search(child: Child, request: SearchRequest) -> list[Proposal]:
+    """A candidate that takes TVM down would do so again, so each attempt has another seed."""
+    for attempt in range(1, _SEARCH_ATTEMPTS):
+        try:
+            return child.run(PROPOSE, request, _SEARCH_LIMIT_S)
+        except Fault as fault:
+            log.info("searching again after a fault: %s", str(fault).partition("\n")[0])
+            request = replace(request, seed=request.seed + attempt)
+    return child.run(PROPOSE, request, _SEARCH_LIMIT_S)
+
+
+def _trial(proposal: Proposal) -> batches.NewTrial:
+    trace, point, key = proposal.trace, proposal.point, proposal.key or content_key(proposal.trace)
+    if point is None:
+        return batches.NewTrial("user", trace, key)
+    origin: Origin = "user" if proposal.is_users else "search"
+    return batches.NewTrial(
+        origin, trace, key, point.space, point.decisions, point.features, proposal.predicted_s
+    )

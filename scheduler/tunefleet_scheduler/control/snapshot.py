@@ -1,0 +1,50 @@
+"""What one pass of the scheduler sees: the active jobs, their open batches, and the consumers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+
+from sqlalchemy.orm import Session
+
+from tunefleet.protocol import queues
+from tunefleet_db.columns import now
+from tunefleet_db.queries import batches, fleet, jobs, trials
+from tunefleet_db.tables import Batch, Job, Link, Stage
+
+
+@dataclass
+class Snapshot:
+    session: Session
+    now: datetime
+    jobs: Sequence[Job]
+    """By priority, then age."""
+    slots: Counter[str]
+    batches: list[Batch]
+    by_job: dict[str, list[Batch]] = field(default_factory=lambda: defaultdict(list))
+
+    @classmethod
+    def take(cls, session: Session, jobs_since: datetime | None) -> "Snapshot":
+        active = jobs.active(session, jobs_since)
+        link_ids = {link.id for job in active for link in job.links}
+        ours = [batch for batch in batches.open_batches(session) if batch.link_id in link_ids]
+        snapshot = cls(session, now(session), active, fleet.live_slots(session), ours)
+        for batch in ours:
+            snapshot.by_job[batch.link.job_id].append(batch)
+        return snapshot
+
+    @cached_property
+    def anchored(self) -> set[int]:
+        """The tasks with a batch out that have an anchor."""
+        return trials.with_anchors(self.session, [batch.link.task_id for batch in self.batches])
+
+    def can_run(self, link: Link) -> bool:
+        # In this order, as a class that has never had a device has no toolchain either.
+        return all(self.slots[queue_of(link, stage)] for stage in ("measure", "build"))
+
+
+def queue_of(link: Link, stage: Stage) -> str:
+    if stage == "build":
+        return queues.build_queue(link.task.device_class.hardware.toolchain)
+    return queues.measure_queue(link.task.class_name)

@@ -1,0 +1,194 @@
+"""A connection to the HTTP API."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel
+
+from tunefleet import errors
+from tunefleet.core.catalog import Operator
+from tunefleet.formats.job_files import Submission
+from tunefleet.protocol.access import TokenSpec
+from tunefleet.protocol.spec import ImportSpec, JobSpec
+from tunefleet.protocol.views import (
+    DeviceView,
+    JobView,
+    NewToken,
+    Pruned,
+    RecordView,
+    TokenView,
+    Upload,
+    Withdrawal,
+    WorkloadView,
+)
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+_ERRORS: dict[int, type[errors.TunefleetError]] = {
+    401: errors.TokenRefused,
+    403: errors.Forbidden,
+    404: errors.NotFound,
+    409: errors.Conflict,
+    429: errors.TooMany,
+    502: errors.Unreachable,
+    503: errors.Unreachable,
+    504: errors.Unreachable,
+}
+_TIMEOUT = httpx.Timeout(600, connect=5)
+_POLL_TIMEOUT_S = 30
+
+
+class Connection:
+    """Raises the `TunefleetError` that matches the server's answer."""
+
+    def __init__(self, url: str, token: str | None, use_proxy: bool = True) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        if token and not (token.isascii() and token.isprintable()):
+            raise errors.TokenRefused("the token has characters that no token has; copy it again")
+        try:
+            self._http = httpx.Client(
+                base_url=self.url,
+                headers={"Authorization": f"Bearer {token}"} if token else {},
+                timeout=_TIMEOUT,
+                trust_env=use_proxy,
+                # Loading certificates takes longer than most commands, and http needs none.
+                verify=not self.url.startswith("http://"),
+            )
+        except httpx.InvalidURL as error:
+            raise errors.BadInput(
+                f"'{url}' is not a server's address ({error}); give one like http://HOST:8000"
+            ) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def is_ready(self, timeout_s: float) -> bool:
+        try:
+            self._request("GET", "/readyz", timeout=timeout_s)
+        except errors.Unreachable:
+            return False
+        return True
+
+    def upload(self, content: bytes) -> Upload:
+        return self._get(Upload, "POST", "/v1/uploads", content=content)
+
+    def submit(self, spec: JobSpec) -> JobView:
+        body = spec.model_dump(mode="json", exclude_defaults=True)
+        key = {"Idempotency-Key": uuid.uuid4().hex}
+        return self._get(JobView, "POST", "/v1/jobs", json=body, headers=key)
+
+    def send(self, submission: Submission[JobSpec] | Submission[ImportSpec]) -> JobView:
+        for content in submission.uploads:
+            self.upload(content)
+        if isinstance(submission.spec, JobSpec):
+            return self.submit(submission.spec)
+        body = submission.spec.model_dump(mode="json", exclude_defaults=True)
+        return self._get(JobView, "POST", "/v1/imports", json=body)
+
+    def job(self, job_id: str) -> JobView:
+        return self._get(JobView, "GET", _job_path(job_id), timeout=_POLL_TIMEOUT_S)
+
+    def cancel(self, job_id: str) -> JobView:
+        return self._get(JobView, "POST", f"{_job_path(job_id)}/cancel", timeout=_POLL_TIMEOUT_S)
+
+    def delete(self, job_id: str) -> None:
+        self._request("DELETE", _job_path(job_id))
+
+    def prune(self, days: float, jobs: bool, dry_run: bool) -> Pruned:
+        query = {"days": days, "jobs": jobs, "dry_run": dry_run}
+        return self._get(Pruned, "POST", "/v1/prune", params=query)
+
+    def withdraw(self, device_id: int) -> Withdrawal:
+        return self._get(Withdrawal, "POST", f"/v1/devices/{device_id}/withdraw")
+
+    def export(self, job_id: str) -> bytes:
+        """A zip of the output files."""
+        return self._request("GET", f"{_job_path(job_id)}/export").content
+
+    def jobs(self) -> Iterator[JobView]:
+        return self._list(JobView, "/v1/jobs", 20)
+
+    def records(self, **filters: object) -> Iterator[RecordView]:
+        return self._list(RecordView, "/v1/records", 50, filters)
+
+    def workload(self, workload_id: str) -> WorkloadView:
+        return self._get(WorkloadView, "GET", f"/v1/workloads/{int(workload_id)}")
+
+    def devices(self) -> Iterator[DeviceView]:
+        return self._list(DeviceView, "/v1/devices")
+
+    def operators(self) -> Iterator[Operator]:
+        return self._list(Operator, "/v1/operators")
+
+    def tokens(self) -> Iterator[TokenView]:
+        return self._list(TokenView, "/v1/tokens")
+
+    def create_token(self, spec: TokenSpec) -> NewToken:
+        return self._get(NewToken, "POST", "/v1/tokens", json=spec.model_dump())
+
+    def revoke_token(self, name: str) -> None:
+        self._request("DELETE", _path("token", name, "token list"))
+
+    def _list(
+        self,
+        model: type[_Model],
+        path: str,
+        page_size: int = 500,
+        filters: Mapping[str, object] = {},
+    ) -> Iterator[_Model]:
+        query = {"limit": page_size, **filters}
+        while True:
+            page = self._get(_AnyPage, "GET", path, params=query)
+            yield from (model.model_validate(item) for item in page.items)
+            if page.next is None:
+                return
+            query["cursor"] = page.next
+
+    def _get(self, model: type[_Model], method: str, path: str, **options: Any) -> _Model:
+        content = self._request(method, path, **options).content
+        try:
+            return model.model_validate_json(content)
+        except ValueError:
+            raise self._not_tunefleet("its answer cannot be read") from None
+
+    def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            response = self._http.request(method, path, **options)
+        except httpx.HTTPError as error:
+            raise errors.Unreachable(
+                f"the server at {self.url} does not answer ({error or type(error).__name__}); "
+                "start it with `tunefleet up`, or correct --server or TUNEFLEET_SERVER"
+            ) from None
+        if response.is_success:
+            return response
+        if not response.headers.get("content-type", "").startswith("application/problem+json"):
+            raise self._not_tunefleet(f"HTTP {response.status_code}")
+        otherwise = errors.BadInput if response.is_client_error else errors.TunefleetError
+        raise _ERRORS.get(response.status_code, otherwise)(response.json()["detail"])
+
+    def _not_tunefleet(self, cause: str) -> errors.Unreachable:
+        return errors.Unreachable(
+            f"{self.url} does not answer like a tunefleet server ({cause}); "
+            "check --server or TUNEFLEET_SERVER"
+        )
+
+
+class _AnyPage(BaseModel):
+    items: list[Any]
+    next: str | None
+
+
+def _job_path(job_id: str) -> str:
+    return _path("job", job_id, "jobs")
+
+
+def _path(kind: str, name: str, listing: str) -> str:
+    if not name.strip(". "):
+        raise errors.NotFound(f"there is no {kind} {name!r}; `tunefleet {listing}` lists them")
+    return f"/v1/{kind}s/{quote(name.strip(), safe='')}"

@@ -1,0 +1,226 @@
+"""How jobs and lists look in a terminal. Users' text is never read as markup."""
+
+import importlib
+import io
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from pydantic import BaseModel
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tunefleet.core.signatures import Argument
+from tunefleet.protocol.views import JobView, TaskView
+
+_PLAIN_LINE_EVERY_S = 2.0
+_PIPE_WIDTH = 200
+_NUMERIC = {
+    "trials",
+    "failed",
+    "default",
+    "best",
+    "speed-up",
+    "GFLOP/s",
+    "tasks",
+    "busy",
+    "backlog",
+}
+_BAR_WIDTH = 24
+_LINES_BESIDE_THE_TABLE = 6
+
+
+def console(stderr: bool = False) -> Console:
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    width = None if is_terminal else _PIPE_WIDTH
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
+    """A list has the form of the API's."""
+    if isinstance(value, BaseModel):
+        print(json.dumps(value.model_dump(mode="json"), indent=2))
+    else:
+        items = [item.model_dump(mode="json") for item in value]
+        print(json.dumps({"items": items, "next": None}, indent=2))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        grid.add_column(header, justify="right" if header in _NUMERIC else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(str(cell)) for cell in row))
+    return grid
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    units = (("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9))
+    unit, size = next((pair for pair in units if seconds >= 0.9995 * pair[1]), units[-1])
+    return f"{seconds / size:.3g} {unit}" if seconds < 100 else f"{seconds:.0f} s"
+
+
+def moment(at: datetime | None) -> str:
+    return "-" if at is None else f"{at.astimezone():%F %R}"
+
+
+def speed_up(task: TaskView) -> str:
+    if not task.default_latency_s or not task.best_latency_s:
+        return "-"
+    return times(task.default_latency_s / task.best_latency_s)
+
+
+def times(ratio: float | None) -> str:
+    return "-" if not ratio else f"{ratio:.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+
+
+def tensor(argument: Argument) -> str:
+    return f"{argument.dtype}[{','.join(map(str, argument.shape))}]"
+
+
+def time_left(job: JobView) -> str:
+    if (seconds := job.seconds_left) is None:
+        return "time left unknown"
+    if seconds < 1:
+        return "finishing"
+    size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
+    return f"{seconds / size:.0f} {unit} left"
+
+
+def _elapsed_s(job: JobView) -> float:
+    end = job.finished_at or datetime.now(UTC)
+    return max(0, (end - (job.started_at or end)).total_seconds())
+
+
+def headline(job: JobView) -> str:
+    budget = f" of {job.trial_budget}" if job.trial_budget and not job.finished else ""
+    line = f"Job {job.id} ({job.name}) {job.state}: {job.trials}{budget} trials"
+    if job.started_at is not None:
+        line += f" in {_elapsed_s(job):.0f} s"
+    if job.stop_reason == "reused":
+        return f"{line}, answered by an earlier job (--no-reuse tunes again)"
+    if job.stop_reason not in (None, "cancelled"):
+        return f"{line} (stop reason: {job.stop_reason})"
+    return f"{line}, waiting for {job.waiting_for}" if job.waiting_for else line
+
+
+def show(job: JobView, as_json: bool = False) -> None:
+    if as_json:
+        print_json(job)
+    else:
+        console().print(describe_job(job))
+
+
+def describe_job(job: JobView, most_rows: int | None = None) -> RenderableType:
+    """With too many tasks for `most_rows`, it shows those that take the most time."""
+    headers = ("task", "trials", "failed", "default", "best", "speed-up", "GFLOP/s", "source")
+    notes = [Text(f"warning: {warning}", style="yellow") for warning in job.warnings]
+    tasks = [task for task in job.tasks if task.calls != 0]
+    lines = [Text(line) for line in _model_lines(job)]
+    if most_rows is not None and len(tasks) > most_rows:
+        tasks.sort(key=lambda task: -task.weight * (task.best_latency_s or 0))
+        lines.insert(0, Text(f"and {len(tasks) - most_rows} more tasks", style="dim"))
+    grid = [table(headers, map(_task_row, tasks[:most_rows]))] if tasks else []
+    pace = [] if job.finished else [_progress_bar(job)]
+    return Group(Text(headline(job)), *pace, *grid, *lines, *notes)
+
+
+def _progress_bar(job: JobView) -> RenderableType:
+    spent_s, left_s = _elapsed_s(job), job.seconds_left
+    share = 0 if left_s is None else spent_s / (spent_s + left_s or 1)
+    line = Table.grid(padding=(0, 1))
+    bar = ProgressBar(1, share, _BAR_WIDTH, complete_style="cyan", finished_style="cyan")
+    line.add_row(bar, time_left(job))
+    return line
+
+
+def as_text(job: JobView) -> str:
+    page = Console(file=(text := io.StringIO()), force_jupyter=False, width=_PIPE_WIDTH)
+    page.print(describe_job(job))
+    return text.getvalue().rstrip()
+
+
+def _model_lines(job: JobView) -> Iterator[str]:
+    for task in job.tasks:
+        if task.chosen:
+            yield f"{task.name} is the fastest implementation of its operator."
+    if unused := sum(task.calls == 0 for task in job.tasks):
+        yield f"The model does not call {unused} other implementations; --json lists them."
+    if (model := job.model) and model.latency_s:
+        rival_s = model.onnxruntime_latency_s
+        against = f", against onnxruntime's {duration(rival_s)}" if rival_s else ""
+        yield (
+            f"Model: {duration(model.latency_s)} end to end{against}; "
+            f"relative error {model.relative_error:.1e}"
+        )
+
+
+def _task_row(task: TaskView) -> Sequence[object]:
+    best_s = task.best_latency_s
+    return (
+        task.name,
+        task.trials,
+        task.trials - task.outcomes["ok"],
+        duration(task.default_latency_s),
+        duration(best_s),
+        speed_up(task),
+        f"{task.flop_count / best_s / 1e9:.1f}" if best_s and task.flop_count else "-",
+        task.source if best_s or task.calls else "-",
+    )
+
+
+class Progress:
+    """A live table in a terminal or a notebook, and elsewhere a line now and then on stderr."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._shown: object = None
+        self._shown_at = 0.0
+        self._cell: Any = None
+
+    def __enter__(self) -> Self:
+        if self._console.is_jupyter:
+            # Rich's own live display would need ipywidgets there.
+            notebook = importlib.import_module("IPython.display")
+            self._cell = notebook.display({"text/plain": ""}, raw=True, display_id=True)
+        elif self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def end_with(self, job: JobView) -> None:
+        if self._cell is not None:
+            self.show(job)
+        else:
+            self._live.stop()
+            self._console.print(describe_job(job))
+
+    def show(self, job: JobView) -> None:
+        if self._cell is not None:
+            self._cell.update({"text/plain": as_text(job)}, raw=True)
+            return
+        if self._console.is_terminal:
+            most_rows = max(1, self._console.height - _LINES_BESIDE_THE_TABLE - len(job.warnings))
+            self._live.update(describe_job(job, most_rows), refresh=True)
+            return
+        news = job.trials, job.waiting_for
+        if news != self._shown and time.monotonic() - self._shown_at >= _PLAIN_LINE_EVERY_S:
+            self._shown, self._shown_at = news, time.monotonic()
+            task = job.tasks[0]
+            best = f", best {duration(task.best_latency_s)} ({speed_up(task)})"
+            if len(job.tasks) > 1:
+                best = f", speed-up {times(job.speed_up)}"
+            line = headline(job) + best * bool(job.speed_up)
+            line += f", {time_left(job)}" * (job.seconds_left is not None)
+            print(line, file=sys.stderr, flush=True)

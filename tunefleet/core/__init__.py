@@ -1,0 +1,1 @@
+"""Values with no I/O: signatures, types, tensors, hardware, measurements, plans and the catalog."""

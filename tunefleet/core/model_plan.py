@@ -1,0 +1,111 @@
+"""The ways to run a lowered model, and the choice of the fastest."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tunefleet.core.traces import TraceJson
+
+Layout = Literal["plain", "channels_last"]
+"""`plain` is the model's own order of axes, which for an image is NCHW."""
+
+_Held = frozenset[tuple[int, Layout]]
+
+_PLAIN: Layout = "plain"
+_STATES_KEPT = 256
+
+
+class Implementation(BaseModel, frozen=True):
+    kernel: str
+    reads: tuple[Layout, ...]
+    writes: Layout
+    winograd_tile: int = 0
+    """If set, the kernel takes its weights transformed for tiles of this size."""
+
+
+class Site(BaseModel, frozen=True):
+    """One call of a fused operator. Tensors go by number."""
+
+    inputs: tuple[int, ...]
+    output: int
+    implementations: tuple[Implementation, ...]
+    needed_plain: bool = False
+    """Whether something other than a site reads the output."""
+
+
+class Plan(BaseModel, frozen=True):
+    sites: tuple[Site, ...]
+    layout_changes: dict[int, dict[Layout, str]]
+    """By tensor, the kernel that gives it each layout. None is needed if both are alike."""
+    other_calls: dict[str, int]
+    """The kernels of operators that have only TVM's own implementation."""
+    guessed_s: dict[str, float]
+    """Stands in for a kernel's time until it has been measured."""
+
+
+class Recipe(BaseModel, frozen=True):
+    """All that a build of the model follows. Everything goes by kernel name, never by position."""
+
+    choices: tuple[int, ...]
+    """For each site, one of its implementations."""
+    calls: dict[str, int]
+    trials: dict[str, int]
+    """The verified trial of each kernel that has one."""
+    starters: dict[str, TraceJson] = {}
+    """For kernels that got no trial: the search's first guess, checked only with the model."""
+    cautious: bool = False
+    """Whether this is the second try, after a library that failed its check."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    implementations: tuple[int, ...] = ()
+    kernels: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+    @property
+    def calls(self) -> dict[str, int]:
+        return dict(Counter(self.kernels))
+
+
+def choose(plan: Plan, measured_s: Mapping[str, float], winograd: bool = True) -> Choice:
+    """The least sum of kernels and layout changes.
+
+    Site by site, it keeps the best way to each combination of layouts of the tensors still needed.
+    """
+    seconds = plan.guessed_s | dict(measured_s)
+    last_use = {tensor: n for n, site in enumerate(plan.sites) for tensor in site.inputs}
+    made = {site.output for site in plan.sites}
+    others = tuple(Counter(plan.other_calls).elements())
+    best: dict[_Held, Choice] = {frozenset(): Choice((), others, sum(seconds[k] for k in others))}
+    for position, site in enumerate(plan.sites):
+        following: dict[_Held, Choice] = {}
+        for held, so_far in best.items():
+            at_hand = held | {(t, _PLAIN) for t in site.inputs if t not in made}
+            for number in _contenders(site, measured_s, winograd):
+                option = site.implementations[number]
+                produced = at_hand | {(site.output, option.writes)}
+                wanted = set(zip(site.inputs, option.reads, strict=True))
+                wanted |= {(site.output, _PLAIN)} if site.needed_plain else set()
+                changes = [
+                    plan.layout_changes[tensor][layout]
+                    for tensor, layout in sorted(wanted - produced)
+                    if tensor in plan.layout_changes
+                ]
+                total = so_far.seconds + sum(seconds[k] for k in (option.kernel, *changes))
+                kept = frozenset(e for e in produced | wanted if last_use.get(e[0], 0) > position)
+                if total < (following[kept].seconds if kept in following else math.inf):
+                    kernels = (*so_far.kernels, option.kernel, *changes)
+                    following[kept] = Choice((*so_far.implementations, number), kernels, total)
+        best = dict(sorted(following.items(), key=lambda item: item[1].seconds)[:_STATES_KEPT])
+    return next(iter(best.values()))
+
+
+def _contenders(site: Site, measured_s: Mapping[str, float], winograd: bool) -> list[int]:
+    """A guess never beats a measurement."""
+    allowed = [n for n, one in enumerate(site.implementations) if winograd or not one.winograd_tile]
+    return [n for n in allowed if site.implementations[n].kernel in measured_s] or allowed

@@ -1,0 +1,1 @@
+"""The files that users bring and get: documents, job files, ONNX, stock databases, exports."""

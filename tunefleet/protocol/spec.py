@@ -1,0 +1,146 @@
+"""A job, as users write it."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from pydantic import (
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from tunefleet.core import catalog
+from tunefleet.core.limits import MAX_PLUGINS, MAX_TASKS, MAX_TRIALS
+from tunefleet.core.traces import TraceJson, is_trace
+from tunefleet.errors import BadInput
+from tunefleet.protocol.fields import DimValues, Label, Number, Priority, Seconds, Shape, Source
+from tunefleet.protocol.validation import Strict, parse
+
+DEFAULT_TRIALS_PER_TASK = 256
+
+
+class ToleranceSpec(Strict):
+    rtol: Number[float] | None = Field(None, ge=0)
+    atol: Number[float] = Field(0, ge=0)
+
+
+class WorkloadSpec(Strict):
+    """Exactly one of `op`, `tvmscript`, `ir_json` and `onnx`."""
+
+    op: Label | None = None
+    params: dict[Label, catalog.Value] = {}
+    dtype: Label | None = None
+    tvmscript: Source | None = None
+    ir_json: Source | None = None
+    onnx: Label | None = Field(None, description="The id of an uploaded ONNX model.")
+    shapes: dict[Label, Shape] = Field({}, description="For a model's inputs, by name.")
+    filename: Label | None = Field(None, description="Names the script or model in errors.")
+    name: Label | None = None
+    weight: Number[float] = Field(1, gt=0, le=1e12)
+    dims: dict[Label, DimValues] = {}
+    inputs: Label | None = Field(None, description="The id of an uploaded .npz file.")
+    input_ranges: dict[Label, tuple[float, float]] = Field(
+        {}, description="For each parameter, [low, high), where its values are drawn from."
+    )
+    constants: list[Label] = Field([], description="Parameters that may be packed ahead of time.")
+    traces: list[TraceJson] = Field([], description="Your own schedules, measured first.")
+    trials: Number[int] | None = Field(
+        None, ge=1, le=MAX_TRIALS, description="A ceiling for each of its tasks."
+    )
+
+    @property
+    def is_code(self) -> bool:
+        """Scripts are run as Python, and TIR and traces can call any C function."""
+        return (self.op is None and self.onnx is None) or bool(self.traces)
+
+    @field_validator("input_ranges")
+    @classmethod
+    def _ranges_rise(cls, ranges: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+        for name, (low, high) in ranges.items():
+            if low >= high:
+                raise ValueError(f"'{name}' is empty; give [low, high), with high left out")
+        return ranges
+
+    @field_validator("traces")
+    @classmethod
+    def _traces_have_their_shape(cls, traces: list[TraceJson]) -> list[TraceJson]:
+        for position, trace in enumerate(traces):
+            if not is_trace(trace):
+                raise ValueError(
+                    f"trace {position} is not [instructions, decisions], as Trace.as_json gives it"
+                )
+        return traces
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        sources = self.op, self.tvmscript, self.ir_json, self.onnx
+        if sum(source is not None for source in sources) != 1:
+            raise ValueError("give exactly one of 'op', 'tvmscript', 'ir_json' and 'onnx'")
+        if self.onnx is None and self.shapes:
+            raise ValueError("'shapes' goes only with 'onnx'; give a script's sizes in 'dims'")
+        if self.onnx is not None and (self.traces or self.constants):
+            raise ValueError("a model takes no 'traces' or 'constants'; its weights are constant")
+        if self.op is None and (self.params or self.dtype):
+            raise ValueError("'params' and 'dtype' go only with 'op'; a script states its own")
+        if self.op is not None and self.op.lower() in catalog.OPERATORS:
+            call = catalog.resolve(self.op, self.params, self.dtype)
+            self.op, self.dtype = call.name, call.dtype
+            self.params = {name: call.params[name] for name in self.params}
+        return self
+
+
+class PluginFields(Strict):
+    plugins: list[Label] = Field([], max_length=MAX_PLUGINS, description="The ids of uploads.")
+    plugin_names: dict[Label, Label] = Field({}, description="By id. They name plugins in errors.")
+
+
+class JobSpec(PluginFields):
+    workloads: list[WorkloadSpec] = Field(min_length=1, max_length=MAX_TASKS)
+    device: Label = "cpu"
+    trials: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS)
+    seconds: Seconds | None = None
+    seed: Number[int] = Field(0, ge=0, lt=2**63)
+    priority: Priority = 0
+    name: Label | None = None
+    reuse: bool = True
+    tolerance: ToleranceSpec | None = None
+    build_timeout_s: Seconds = 30
+    run_timeout_s: Seconds = 10
+    flush_cache: bool = False
+    search: bool = Field(True, description="If false, only the workloads' traces are measured.")
+    batch_size: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="A ceiling.")
+
+    @property
+    def is_code(self) -> bool:
+        return bool(self.plugins) or any(workload.is_code for workload in self.workloads)
+
+    @model_validator(mode="after")
+    def _operators_are_known(self) -> Self:
+        """With plugins, only running them can tell."""
+        for workload in () if self.plugins else self.workloads:
+            if workload.op is not None:
+                catalog.find_operator(workload.op)
+        return self
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if sum(workload.onnx is not None for workload in self.workloads) > 1:
+            raise ValueError("a job gives one model.so; send each model in a job of its own")
+        return self
+
+
+class ImportSpec(PluginFields):
+    workloads: Label = Field(description="The id of an uploaded database_workload.json.")
+    records: Label = Field(description="The id of an uploaded database_tuning_record.json.")
+    device: Label | None = Field(None, description="By default, the kind that the records are for.")
+    best: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="For each workload.")
+    name: Label = "import"
+    priority: Priority = 0
+
+
+def parse_job(data: object) -> JobSpec:
+    if not isinstance(data, Mapping):
+        raise BadInput('a job is an object with a "workloads" list')
+    if isinstance(workloads := data.get("workloads"), list) and len(workloads) > MAX_TASKS:
+        raise BadInput(f"the job has over {MAX_TASKS} workloads; split it into several jobs")
+    return parse(JobSpec, data)

@@ -1,0 +1,173 @@
+"""The compiler's steps that services run in their children, with what goes in and comes out."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tunefleet.core.hardware import Hardware
+from tunefleet.core.libraries import Library
+from tunefleet.core.model_plan import Plan
+from tunefleet.core.signatures import Argument, Signature
+from tunefleet.core.traces import TraceJson
+from tunefleet.protocol.children import Step
+from tunefleet.protocol.plugin_files import PluginSet
+from tunefleet.protocol.spec import WorkloadSpec
+
+
+@dataclass(frozen=True)
+class ParseRequest:
+    workload: WorkloadSpec
+    label: str
+    """Names the workload in errors."""
+    samples: bytes | None
+
+
+@dataclass(frozen=True)
+class ParsedFunction:
+    name: str
+    dims: dict[str, int]
+    module_json: str
+    structural_hash: str
+    family: str
+    tvm_version: str
+    signature: Signature
+    sample_names: dict[int, str] = field(default_factory=dict)
+    ranges: dict[int, tuple[float, float]] = field(default_factory=dict)
+    constants: tuple[int, ...] = ()
+    cold_constants: bool = False
+    calls: int = 1
+    """How often its model or Relax module calls it."""
+    rivals: str | None = None
+    """Equal for the implementations of one operator. Outside a model, the first is trusted."""
+    generator: str | None = None
+    reference: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelRequest(ParseRequest):
+    onnx: bytes
+
+
+@dataclass(frozen=True)
+class ParsedModel:
+    module_json: bytes
+    plan: Plan
+    arguments: list[Argument]
+    inputs: bytes
+    """An `.npz` file with an array for each argument, in their order."""
+    dims: dict[str, int]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Parsed:
+    functions: list[ParsedFunction]
+    sample_names: list[str]
+    model: ParsedModel | None = None
+
+
+@dataclass(frozen=True)
+class JobContents:
+    has_model: bool
+    names_used: set[str]
+    """Of the inputs and references that the plugins supply."""
+
+
+@dataclass(frozen=True)
+class MatchRequest:
+    module_json: str
+    stored: dict[int, str]
+    """The workloads with the same structural hash, by id."""
+    traces: list[TraceJson]
+
+
+@dataclass(frozen=True)
+class Match:
+    workload_id: int | None
+    traces: list[TraceJson]
+    """The user's traces, with the stored workload's block names."""
+
+
+CudaCompiler = Literal["nvrtc", "nvcc"]
+
+
+@dataclass(frozen=True)
+class CudaBuild:
+    compiler: CudaCompiler
+    shared_bytes: int
+    """The GPU's limit for one block."""
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    module_json: str
+    target: dict[str, Any]
+    trace: TraceJson
+    constants: tuple[int, ...] = ()
+    linker: str | None = None
+    """By default, this host's own compiler."""
+    cuda: CudaBuild | None = None
+    """Needed for a CUDA target."""
+    is_rivals: bool = False
+    """For a reference: the module is another implementation's than the task's own."""
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    module_json: bytes
+    plan: Plan
+    choices: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelBuild:
+    choice: ModelChoice
+    kernels: dict[str, BuildRequest]
+    """By name. Any other kernel is built as it was lowered."""
+    target: dict[str, Any]
+    linker: str | None = None
+    cuda: CudaBuild | None = None
+
+
+@dataclass(frozen=True)
+class Records:
+    """One task's verified traces, each with its time in seconds."""
+
+    module_json: str
+    target: dict[str, Any]
+    timed_traces: list[tuple[TraceJson, float]]
+
+
+@dataclass(frozen=True)
+class ImportRequest:
+    workloads: bytes
+    records: bytes
+    device_kind: str | None
+    best: int | None
+
+
+@dataclass(frozen=True)
+class Imported:
+    device_kind: str
+    workloads: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+READ_DATABASE = Step[ImportRequest, Imported]("tunefleet.compiler.imports", "read_database")
+PARSE = Step[ParseRequest, Parsed]("tunefleet.compiler.workloads", "parse_workload")
+MATCH = Step[MatchRequest, Match]("tunefleet.compiler.workloads", "match_workload")
+BUILD = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_candidate")
+BUILD_REFERENCE = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_reference")
+INSTALL_PLUGINS = Step[PluginSet, None]("tunefleet.plugins.loading", "install")
+CHECK_BUILDER = Step[BuildRequest, None]("tunefleet.plugins.checks", "check_for_building")
+CHECK_RUNNER = Step[None, None]("tunefleet.plugins.checks", "check_for_measuring")
+CHECK_JOB = Step[JobContents, list[str]]("tunefleet.plugins.checks", "check_for_job")
+DESCRIBE_CPU = Step[tuple[int, ...], Hardware]("tunefleet.compiler.targets", "describe_cpu")
+TRY_CUDA_COMPILER = Step[CudaCompiler, None]("tunefleet.compiler.cuda.compilers", "try_compiler")
+PRINT = Step[BuildRequest, tuple[str, str]]("tunefleet.compiler.export", "print_schedule")
+WRITE_DATABASE = Step[list[Records], dict[str, bytes]](
+    "tunefleet.compiler.export", "write_database"
+)
+PARSE_MODEL = Step[ModelRequest, Parsed]("tunefleet.models.parsing", "parse_model")
+BUILD_MODEL = Step[ModelBuild, bytes]("tunefleet.models.assembly", "build_model")
+WRITE_LOWERED = Step[ModelChoice, bytes]("tunefleet.models.assembly", "write_lowered")

@@ -1,0 +1,239 @@
+"""The objects that the HTTP API returns."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from tunefleet.core.measurements import Outcome
+from tunefleet.core.signatures import Argument
+from tunefleet.core.traces import TraceJson
+from tunefleet.protocol.access import Scope
+
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+StopReason = Literal["trials", "seconds", "converged", "exhausted", "cancelled", "reused"]
+ACTIVE_STATES: tuple[JobState, ...] = ("queued", "running")
+
+PRUNE_DAYS, MAX_PRUNE_DAYS = 30, 36_500
+
+Item = TypeVar("Item")
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: str | None
+
+
+class Problem(BaseModel):
+    """RFC 9457 problem details."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+
+
+class JobError(BaseModel):
+    code: str
+    message: str
+
+
+class TaskView(BaseModel):
+    id: str
+    name: str
+    workload: str | None = None
+    device_class: str
+    target: dict[str, Any]
+    weight: float
+    source: Literal["tuned", "reused", "default"]
+    file: str | None
+    trials: int
+    flop_count: int
+    default_latency_s: float | None
+    best_latency_s: float | None
+    spread: float | None
+    best_trial: str | None = None
+    outcomes: dict[Outcome, int]
+    calls: int | None = None
+    """How often the built model calls it: 0 if another implementation won."""
+    chosen: bool | None = None
+    """Whether it is the fastest, if it is one of several implementations of a plugin's operator."""
+
+
+class ModelView(BaseModel):
+    """From the check of the finished library, end to end. Null until then."""
+
+    latency_s: float | None
+    onnxruntime_latency_s: float | None
+    relative_error: float | None
+
+
+class JobView(BaseModel):
+    id: str
+    name: str
+    token_name: str | None = None
+    spec: dict[str, Any]
+    state: JobState
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    waiting_for: str | None
+    warnings: list[str]
+    error: JobError | None
+    stop_reason: StopReason | None
+    trial_budget: int | None
+    trials: int
+    trials_reused: int
+    seconds_left: float | None = None
+    """Of its search: a guess from its budget and its pace so far."""
+    speed_up: float | None = None
+    """Over the defaults, of the weighted sum of those tasks' times that are known."""
+    tasks: list[TaskView]
+    model: ModelView | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ACTIVE_STATES
+
+
+class TrialView(BaseModel):
+    id: str
+    task: str
+    trace: TraceJson
+    origin: str
+    outcome: Outcome
+    latency_s: float | None
+    anchor_ratio: float | None
+    relative_error: float | None
+    error: str | None
+    device: str | None = None
+    withdrawn: bool = False
+    finished_at: datetime
+
+
+class FailureGroup(BaseModel):
+    outcome: Outcome
+    count: int
+    example: str
+
+
+class JobSummary(BaseModel):
+    stages_s: dict[str, float]
+    failures: list[FailureGroup]
+
+
+class TaskProgress(BaseModel):
+    """Pairs of seconds. Of very many trials, those that would cover each other share one."""
+
+    task: str
+    trials: int
+    timed: list[list[float]]
+    """Since the job started, and the latency without the machine's drift."""
+    best: list[list[float]]
+    failed_at_s: list[float]
+    predictions: list[list[float]]
+    """The cost model's, and the measured latency."""
+    rank_correlation: float | None
+
+
+class KernelView(BaseModel):
+    id: str
+    name: str
+    job: str | None
+    origin: str
+    device_class: str
+    arguments: list[Argument]
+    flop_count: int
+    samples_s: list[float]
+    raced: bool
+    """Whether the samples are from a final race."""
+    relative_error: float | None
+    absolute_error: float | None
+    default_rtol: float | None
+    python: str
+    tir: str
+
+
+class ClusterView(BaseModel):
+    version: str
+    tvm_version: str | None
+    flower_url: str
+    """Only a `:PORT` if it is on the API's own host."""
+
+
+class RecordView(BaseModel):
+    """A verified trial, with the time that it is served by."""
+
+    id: str
+    task: str
+    name: str
+    workload: str
+    plugin_set: str
+    arguments: list[Argument]
+    constants: list[int]
+    """The arguments whose packing is not part of the time."""
+    flop_count: int
+    device_class: str
+    target: dict[str, Any]
+    job: str | None
+    trace: TraceJson
+    latency_s: float
+    default_latency_s: float | None
+    spread: float | None
+    relative_error: float | None
+
+
+class WorkloadView(BaseModel):
+    id: str
+    tvm_version: str
+    ir_json: str
+
+
+class DeviceView(BaseModel):
+    id: str
+    name: str
+    device_class: str
+    kind: str
+    host: str
+    cores: list[int]
+    target: dict[str, Any]
+    multiprocessors: int | None = None
+    """Of a GPU."""
+    state: Literal["idle", "busy", "faulty", "offline"]
+    fault: str | None = None
+    utilisation: float = 0
+    """The share of the last minute or so in which it had a batch."""
+    backlog: int = 0
+    """The trials that its class's jobs have yet to get."""
+    last_seen_at: datetime
+
+
+class TokenView(BaseModel):
+    id: str
+    name: str
+    scopes: list[Scope]
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class NewToken(TokenView):
+    token: str
+    """Shown only this once."""
+
+
+class Upload(BaseModel):
+    id: str
+    size: int
+
+
+class Pruned(BaseModel):
+    jobs: int
+    uploads: int
+    bytes: int | None
+    """Null after a dry run."""
+
+
+class Withdrawal(BaseModel):
+    trials: int
+    jobs: list[str]
+    """Those that had used the device's records."""

@@ -1,0 +1,61 @@
+"""What the scheduler tells its search child, and what it gets back."""
+
+from dataclasses import dataclass, field
+
+from tunefleet.core.hardware import Hardware
+from tunefleet.core.traces import TraceJson
+from tunefleet.protocol.children import Step
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where a trace lies in a schedule space."""
+
+    space: str
+    decisions: dict[str, int]
+    features: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Observation:
+    point: Point
+    latency_s: float | None
+    """Scaled by the anchor, so free of drift. None if the trial failed."""
+
+
+@dataclass(frozen=True)
+class SearchRequest:
+    """All that a search knows: it keeps no state that the rows could not give back."""
+
+    module_json: str
+    hardware: Hardware
+    count: int
+    seed: int
+    constants: tuple[int, ...] = field(default=(), kw_only=True)
+    observations: list[Observation] = field(default_factory=list)
+    pending: list[Point] = field(default_factory=list)
+    known_traces: frozenset[str] = frozenset()
+    related: list[list[Observation]] = field(default_factory=list)
+    """The trials of similar tasks on this device class: nearest task first, and its best first."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    trace: TraceJson
+    point: Point | None
+    """None for a trace of the user's own that lies in no space."""
+    predicted_s: float | None = None
+    is_users: bool = False
+    key: str | None = None
+    """The trace's `content_key`, if the search has worked it out."""
+
+
+@dataclass(frozen=True)
+class LocateRequest:
+    module_json: str
+    hardware: Hardware
+    traces: list[TraceJson]
+
+
+PROPOSE = Step[SearchRequest, list[Proposal]]("tunefleet.search.strategy", "propose")
+LOCATE = Step[LocateRequest, list[Point | None]]("tunefleet.search.strategy", "locate")

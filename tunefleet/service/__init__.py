@@ -1,0 +1,1 @@
+"""What every service shares: its launch, settings, logs, broker and supervised children."""

@@ -1,0 +1,175 @@
+"""The tensors that kernels run on, and the stored form of a reference."""
+
+import ctypes
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+
+from tunefleet.compiler.extensions import supplied
+from tunefleet.core import dtypes, tensors
+from tunefleet.core.tensors import Array
+from tunefleet_workers.measure.messages import Setup, Verdict
+from tunefleet_workers.measure.runner import accuracy, custom_values, supplied_values
+
+_SEED = 20_000
+_INTEGER_POISON = 0x5A
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the seeded inputs are drawn."""
+
+    positive: bool = False
+    """For functions such as `log`, which negative inputs would turn into NaN."""
+    fill_outputs: bool = False
+    """For functions that leave part of an output alone, or read it after all."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    recipe: Recipe
+    outputs: dict[int, Array]
+
+    def to_bytes(self) -> bytes:
+        stream = io.BytesIO()
+        arrays = {f"output{position}": array for position, array in self.outputs.items()}
+        recipe = np.array([self.recipe.positive, self.recipe.fill_outputs])
+        np.savez(stream, allow_pickle=False, recipe=recipe, **arrays)
+        return stream.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Reference":
+        with np.load(io.BytesIO(content)) as archive:
+            names = [name for name in archive.files if name.startswith("output")]
+            outputs = {int(name.removeprefix("output")): archive[name] for name in names}
+            return cls(Recipe(*archive["recipe"].tolist()), outputs)
+
+
+class Buffers:
+    """One tensor for each parameter. `widened` makes the floats float64, with the same values."""
+
+    def __init__(self, setup: Setup, recipe: Recipe, widened: bool = False) -> None:
+        self.conditions = setup.conditions
+        self.device = tvm.cpu()
+        self._arguments = setup.signature.arguments
+        samples = tensors.read_samples(setup.samples, "inputs") if setup.samples else {}
+        given = supplied_values.generate_inputs(setup, _SEED) | {
+            position: samples[name] for position, name in setup.conditions.sample_names.items()
+        }
+        self._initial = [
+            _initial_value(setup, position, recipe, given.get(position))
+            for position in range(len(self._arguments))
+        ]
+        types = [
+            "float64"
+            if widened and argument.dtype in dtypes.FLOATS
+            else dtypes.storage(argument.dtype)
+            for argument in self._arguments
+        ]
+        shapes = [argument.shape for argument in self._arguments]
+        self.tensors = [tvm.runtime.empty(*pair) for pair in zip(shapes, types, strict=True)]
+        self._views = [_view(*pair) for pair in zip(self.tensors, types, strict=True)]
+        self.constants = [self.tensors[position] for position in setup.conditions.constants]
+        self.reset("input", "inout", "output")
+
+    def reset(self, *roles: str) -> None:
+        """Restore the initial values, and poison what has none."""
+        for argument, view, initial in zip(
+            self._arguments, self._views, self._initial, strict=True
+        ):
+            if argument.role not in roles:
+                continue
+            if initial is not None:
+                view[...] = initial
+            elif supplied.datatype_of(argument.dtype):
+                view.reshape(-1).view(np.uint8)[:] = _INTEGER_POISON
+            else:
+                view[...] = np.nan if argument.dtype in dtypes.FLOATS else _INTEGER_POISON
+
+    def inputs(self) -> list[Array]:
+        """Copies, as numbers."""
+        read = (n for n, argument in enumerate(self._arguments) if argument.role != "output")
+        return [self._numbers(position).copy() for position in read]
+
+    def take(self, results: Mapping[int, Array]) -> None:
+        """As if a kernel had written them."""
+        for position, values in results.items():
+            custom = supplied.datatype_of(self._arguments[position].dtype)
+            self._views[position][...] = custom_values.encode(custom, values) if custom else values
+
+    def outputs(self) -> dict[int, Array]:
+        """Copies of the results, with 16-bit floats as float32 so as not to round them again."""
+        return {
+            position: _stored(self._numbers(position))
+            for position, argument in enumerate(self._arguments)
+            if argument.role != "input"
+        }
+
+    def check(self, reference: Reference) -> Verdict:
+        return self._check_inputs() or self._check_outputs(reference)
+
+    def _check_inputs(self) -> Verdict | None:
+        for argument, view, initial in zip(
+            self._arguments, self._views, self._initial, strict=True
+        ):
+            if argument.role == "input" and initial is not None and differ(view, initial):
+                return Verdict(None, None, f"it overwrote its input {argument.name}")
+        return None
+
+    def _check_outputs(self, reference: Reference) -> Verdict:
+        return accuracy.worst_of(
+            [
+                accuracy.compare(self._arguments[position], self._numbers(position), expected)
+                for position, expected in reference.outputs.items()
+            ]
+        )
+
+    def _numbers(self, position: int) -> Array:
+        custom, view = supplied.datatype_of(self._arguments[position].dtype), self._views[position]
+        return custom_values.decode(custom, view) if custom else view
+
+
+def _initial_value(
+    setup: Setup, position: int, recipe: Recipe, given: Array | None
+) -> Array | None:
+    argument = setup.signature.arguments[position]
+    # A bool has no value to spare as poison.
+    if argument.role == "output" and not recipe.fill_outputs and argument.dtype != "bool":
+        return None
+    custom = supplied.datatype_of(argument.dtype)
+    if argument.role != "output" and given is not None:
+        if custom:
+            return custom_values.encode(custom, given)
+        return given.astype(tensors.numpy_type(argument.dtype), order="C")
+    ranges, seed = setup.conditions.ranges, _SEED + position
+    low, high = ranges.get(position) or tensors.default_range(argument, recipe.positive)
+    if custom is None:
+        return tensors.random_array(argument, seed, low, high)
+    as_floats = argument.model_copy(update={"dtype": "float64"})
+    values = tensors.random_array(as_floats, seed, low, high)
+    if custom_values.is_complex(custom):
+        values = values + 1j * tensors.random_array(as_floats, seed + _SEED, low, high)
+    return custom_values.encode(custom, values)
+
+
+def _view(tensor: tvm.runtime.Tensor, dtype: str) -> Array:
+    """DLPack would do, but NumPy does not accept bfloat16 through it."""
+    element, shape = tensors.numpy_type(dtype), tuple(tensor.shape)
+    size = int(np.prod(shape, dtype=np.int64)) * element.itemsize
+    memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    return np.ndarray(shape, element, memoryview(memory))
+
+
+def _stored(values: Array) -> Array:
+    return values.astype(
+        "float32" if values.dtype.name in ("float16", "bfloat16") else values.dtype
+    )
+
+
+def differ(left: Array, right: Array) -> bool:
+    """By their bits, so that a NaN equals itself."""
+    bits = f"u{left.itemsize}"
+    return not np.array_equal(left.reshape(-1).view(bits), right.reshape(-1).view(bits))

@@ -1,0 +1,52 @@
+"""Tensors and kernels on a GPU."""
+
+import tvm
+
+from tunefleet.core.tensors import Array
+from tunefleet_workers.measure.messages import Setup, Verdict
+from tunefleet_workers.measure.runner import timing
+from tunefleet_workers.measure.runner.buffers import Buffers, Recipe, Reference, differ
+from tunefleet_workers.measure.runner.gpu.cuda_runtime import runtime
+
+
+class GpuBuffers(Buffers):
+    """Each tensor has a twin on the host, where it is filled and checked as a CPU's would be."""
+
+    def __init__(self, setup: Setup, recipe: Recipe) -> None:
+        self._twins: list[tuple[str, tvm.runtime.Tensor, tvm.runtime.Tensor]] = []
+        super().__init__(setup, recipe)
+        self.device = runtime().device
+        for position, (argument, on_host) in enumerate(
+            zip(self._arguments, self.tensors, strict=True)
+        ):
+            self.tensors[position] = on_host.copyto(self.device)
+            self._twins.append((argument.role, on_host, self.tensors[position]))
+        self._judged: tuple[list[Array], Verdict] | None = None
+
+    def reset(self, *roles: str) -> None:
+        super().reset(*roles)
+        for role, on_host, on_device in self._twins:
+            if role in roles:
+                on_host.copyto(on_device)
+        self.device.sync()
+
+    def check(self, reference: Reference) -> Verdict:
+        for _, on_host, on_device in self._twins:
+            on_device.copyto(on_host)
+        self.device.sync()
+        return super().check(reference)
+
+    def _check_outputs(self, reference: Reference) -> Verdict:
+        """Comparing takes far longer than a GPU's kernel, and most schedules give equal bits."""
+        outputs = [self._views[position] for position in reference.outputs]
+        if self._judged is None or any(map(differ, outputs, self._judged[0])):
+            self._judged = [output.copy() for output in outputs], super()._check_outputs(reference)
+        return self._judged[1]
+
+
+class GpuKernel(timing.Kernel):
+    def run(self) -> float:
+        if self._cold:
+            runtime().flush_l2()
+        self.latest_s = runtime().time(lambda: self._function(*self._tensors))
+        return self.latest_s
