@@ -13,7 +13,6 @@ from tunefleet.service.launch import Service
 from tunefleet_db.engine import Database
 from tunefleet_db.tables import Batch
 from tunefleet_scheduler.control.dispatch import messages_for
-from tunefleet_scheduler.control.snapshot import queue_of
 
 FAULTS = {}
 
@@ -142,7 +141,7 @@ def deliver_messages_twice_and_late(rig):
                 ("measure", queues.MEASURE_TASK),
             ):
                 message = messages_for(session, [batch])[0].model_dump(mode="json")
-                app.send_task(task, [message], queue=queue_of(batch.link, batch.stage))
+                app.send_task(task, [message], queue=batch.queue)
 
 
 @fault

@@ -22,6 +22,7 @@ from tunefleet.service.settings import load_settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import jobs
+from tunefleet_scheduler.api import backlog
 
 
 @pytest.fixture(scope="module")
@@ -179,7 +180,7 @@ def test_keda_scales_on_the_same_backlog_as_the_metric(postgres):
 
     with database.write() as session:
         jobs.cancel(session, "ended")
-        wanted = sum(map(jobs.trials_wanted, jobs.active(session, None)))
+        wanted = sum(map(backlog.trials_wanted, jobs.active(session, None)))
         backlogs = {
             name: session.scalar(text(o["spec"]["triggers"][0]["metadata"]["query"]))
             for (kind, name), o in objects.items()

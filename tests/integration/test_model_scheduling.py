@@ -7,9 +7,10 @@ from tunefleet.core.model_plan import Implementation, Plan, Site
 from tunefleet.protocol import steps
 from tunefleet_db.queries import batches, blobs, job_models, jobs, losses
 from tunefleet_db.tables import Job, Link
-from tunefleet_scheduler.control import lifecycle, model_phases
+from tunefleet_scheduler.control import lifecycle
 from tunefleet_scheduler.control.allocation import next_orders
 from tunefleet_scheduler.control.snapshot import Snapshot
+from tunefleet_scheduler.kinds import model_phases
 
 SITES = {"large": {"direct": 64, "lean": 48}, "small": {"only": 16}}
 """The size of the matmul that stands for each implementation."""

@@ -23,7 +23,8 @@ from tunefleet_db.queries import (
     withdrawal,
 )
 from tunefleet_db.tables import Blob, Job, Link, Measurement, Trial
-from tunefleet_scheduler.control.proposer import search_request
+from tunefleet_scheduler.api.intake import reuse
+from tunefleet_scheduler.control.search_requests import search_request
 
 FIRST, SECOND = 1, 2
 
@@ -182,7 +183,7 @@ def test_withdrawn_trials_are_not_served_or_reused_and_can_be_measured_again(dat
     with database.write() as session:
         earlier, job = jobs.find(session, "job"), jobs.find(session, "later")
         job.task_set = earlier.task_set
-        assert jobs.answered_by(session, job) is None
+        assert reuse.answer_to(session, job) is None
         assert "device 2 were withdrawn" in earlier.warnings[0]
         request = search_request(session, job.links[0], 1)
         assert (len(request.observations), len(request.known_traces)) == (2, 2)

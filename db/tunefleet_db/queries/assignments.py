@@ -10,7 +10,7 @@ from tunefleet.core.libraries import Library
 from tunefleet.protocol.queues import BatchKind
 from tunefleet_db.columns import ONE
 from tunefleet_db.prepared import Prepared
-from tunefleet_db.queries import batches, blobs, playoffs, trials
+from tunefleet_db.queries import batches, blobs, trials
 from tunefleet_db.queries.leases import LeaseLost
 from tunefleet_db.tables import Batch, Blob, Job, Link, Task, Trial
 
@@ -70,5 +70,6 @@ def libraries_in(session: Session, batch_id: int, kind: BatchKind) -> dict[int, 
         }
     race = session.get_one(Batch, batch_id)
     if race.among_rivals:
-        return trials.libraries_of(session, list(playoffs.entrants(session, race.link).values()))
+        winners = trials.winners_of(session, race.link.rivals)
+        return trials.libraries_of(session, list(winners.values()))
     return trials.libraries_of(session, batches.members(session, race))

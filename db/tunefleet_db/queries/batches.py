@@ -79,6 +79,19 @@ def add_race(session: Session, link: Link, finalists: Sequence[Trial]) -> None:
     session.add_all(Finalist(link_id=link.id, trial_id=trial.id) for trial in finalists)
 
 
+def add_playoff(session: Session, link: Link, size: int) -> Batch:
+    """A race between the winners of the link's rivals, which all have their binaries."""
+    session.add(
+        batch := Batch(link=link, kind="race", among_rivals=True, size=size, stage="measure")
+    )
+    return batch
+
+
+def playoffs_of(session: Session, job_id: str) -> Sequence[Batch]:
+    query = select(Batch).join(Link).where(Link.job_id == job_id, Batch.among_rivals)
+    return session.scalars(query).all()
+
+
 def open_batches(session: Session, job_id: str | None = None) -> Sequence[Batch]:
     return session.scalars(_OPEN if job_id is None else _OPEN_OF_JOB, {"job": job_id}).all()
 

@@ -1,6 +1,5 @@
 """Device classes, devices, and the workers that are alive."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -8,9 +7,8 @@ from datetime import timedelta
 from sqlalchemy import bindparam, case, delete, exists, select, update
 from sqlalchemy.orm import Session
 
-from tunefleet.core.hardware import DEVICE_KINDS, Hardware
-from tunefleet.errors import BadInput, suggest
-from tunefleet.protocol.validation import NO_TARGETS
+from tunefleet.core.hardware import Hardware
+from tunefleet.errors import BadInput
 from tunefleet_db.columns import FromNow, Now, now, upsert
 from tunefleet_db.queries import cluster
 from tunefleet_db.tables import Batch, Cluster, Device, DeviceClass, Task, Worker
@@ -78,37 +76,6 @@ def declare_classes(session: Session, kinds: Mapping[str, str]) -> None:
 
 def device_classes(session: Session) -> Sequence[DeviceClass]:
     return session.scalars(select(DeviceClass).order_by(DeviceClass.name)).all()
-
-
-def resolve_class(session: Session, wanted: str) -> DeviceClass:
-    """The class with this name, or the only one of this kind."""
-    classes = device_classes(session)
-    names, wanted = [known.name for known in classes], wanted.lower()
-    if wanted not in names:
-        wanted = _without_target(wanted)
-    matches = [known for known in classes if wanted in (known.name, known.kind)]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        listed = ", ".join(match.name for match in matches)
-        raise BadInput(f"device '{wanted}' could mean several classes; choose from {listed}")
-    if not names:
-        device = "cuda:0" if wanted.startswith("cuda") else "cpu"
-        remedy = f"start one with `tunefleet worker measure --device {device}`"
-    elif wanted in DEVICE_KINDS:
-        remedy = f"start a measure worker on one, or choose from {', '.join(names)}"
-    else:
-        remedy = suggest(wanted, [*dict.fromkeys(known.kind for known in classes), *names])
-    raise BadInput(f"no worker has ever offered the device '{wanted}' ({remedy})")
-
-
-def _without_target(wanted: str) -> str:
-    """Reads TVM's name for a CPU. A target's options cannot be honoured, so they are refused."""
-    if re.match(r"(llvm|cuda|c) +-|nvidia/|\{", wanted):
-        raise BadInput(f"device '{wanted}' is a TVM target; {NO_TARGETS}")
-    if wanted.startswith("cuda:"):
-        raise BadInput(f"a job names a class and not one GPU; for '{wanted}', write 'cuda'")
-    return "cpu" if wanted == "llvm" else wanted
 
 
 def list_devices(session: Session, after: int, limit: int | None) -> Sequence[Device]:

@@ -42,7 +42,7 @@ def build_request(
     if recipe is None:
         raise leases.LeaseLost
     traces = {name: session.get_one(Trial, key).trace for name, key in recipe.trials.items()}
-    target = model.job.links[0].task.device_class.hardware.target
+    target = model.job.device_class.hardware.target
     kernels = {
         # The stored workload, since the trace names its blocks.
         name: steps.BuildRequest(

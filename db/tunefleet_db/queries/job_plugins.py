@@ -1,18 +1,12 @@
 """A job's plugins, and the check that they get on real workers."""
 
-from collections.abc import Callable
-from functools import lru_cache
-
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tunefleet.protocol.plugin_files import PluginFile, PluginSet
-from tunefleet_db.engine import Database
 from tunefleet_db.queries import blobs, leases
 from tunefleet_db.queries.leases import Held
 from tunefleet_db.tables import Batch, Job, JobPlugin
-
-_REMEMBERED_JOBS = 16
 
 
 def rows_for(plugins: PluginSet) -> list[JobPlugin]:
@@ -24,21 +18,9 @@ def of_job(session: Session, job_id: str) -> PluginSet:
     return tuple(PluginFile(row.name, blobs.get(session, row.blob)) for row in rows.all())
 
 
-def reader(database: Database) -> Callable[[str], PluginSet]:
-    """`of_job`, for a worker, which would otherwise ask at each batch."""
-
-    @lru_cache(_REMEMBERED_JOBS)
-    def read(job_id: str) -> PluginSet:
-        with database.read() as session:
-            return of_job(session, job_id)
-
-    return read
-
-
 def add_check(session: Session, job: Job) -> None:
-    """Any link will do to route it."""
     job.checking = True
-    session.add(Batch(link=job.links[0], kind="check", size=1))
+    session.add(Batch(link=job.carrier, kind="check", size=1))
 
 
 def record_check(session: Session, batch: Held, error: str | None) -> None:

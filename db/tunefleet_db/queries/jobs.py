@@ -1,6 +1,5 @@
 """Finding, locking and ending jobs."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -9,7 +8,6 @@ from sqlalchemy.orm import Session, joinedload, selectinload
 from sqlalchemy.orm.attributes import set_committed_value
 
 from tunefleet.errors import NotFound
-from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK
 from tunefleet.protocol.views import JobError, JobState
 from tunefleet_db.columns import Now, now
 from tunefleet_db.prepared import Prepared
@@ -76,42 +74,10 @@ def count_active(session: Session) -> int:
     return session.execute(select(func.count()).where(Job.finished_at.is_(None))).scalar_one()
 
 
-def trials_wanted(job: Job) -> int:
-    """For an active job. The Helm chart's scaling query must agree with this."""
-    if job.trial_budget is None:
-        return DEFAULT_TRIALS_PER_TASK
-    # Even with its budget spent, it needs a device for its last batches and its race.
-    return max(job.trial_budget - job.trials_reserved, 1)
-
-
-def backlogs(session: Session) -> Counter[str]:
-    """By class: the trials that are under way, and those still in the active jobs' budgets."""
-    found: Counter[str] = Counter()
-    for job in active(session, None):
-        unspent = 0 if job.stop_reason else (job.trial_budget or 0) - job.trials_reserved
-        found[job.links[0].task.class_name] += max(unspent, 0)
-    for batch in batches.open_batches(session):
-        found[batch.link.task.class_name] += batch.size * (batch.kind == "trials")
-    return found
-
-
-def answered_by(session: Session, job: Job) -> Job | None:
-    """A succeeded job with the same tasks and at least this one's budget."""
-
-    def covers(had: float | None, wanted: float | None) -> bool:
-        return had is None or (wanted is not None and had >= wanted)
-
-    query = select(Job).filter_by(task_set=job.task_set, state="succeeded")
-    for earlier in session.scalars(query.order_by(Job.trials_reserved.desc(), Job.number.desc())):
-        # A model's kernel that cannot be tuned has its answer: the default.
-        errors = [k.error for k in earlier.links if not (k.kernel and k.state == "failed")]
-        if earlier.stop_reason == "reused" or any(errors):
-            continue
-        if covers(earlier.trials_reserved, job.trial_budget) or (
-            covers(earlier.trial_budget, job.trial_budget) and covers(earlier.seconds, job.seconds)
-        ):
-            return earlier
-    return None
+def succeeded_with(session: Session, task_set: str) -> Sequence[Job]:
+    """Those that spent most come first, and of those the newest."""
+    query = select(Job).filter_by(task_set=task_set, state="succeeded")
+    return session.scalars(query.order_by(Job.trials_reserved.desc(), Job.number.desc())).all()
 
 
 def mark_served(session: Session, job_id: str) -> None:
@@ -128,7 +94,7 @@ def ahead_of(session: Session, job: Job) -> str | None:
         .join(Link)
         .join(Job)
         .join(Task, Task.id == Link.task_id)
-        .where(Batch.finished_at.is_(None), Task.class_name == job.links[0].task.class_name)
+        .where(Batch.finished_at.is_(None), Task.class_name == job.class_name)
     )
     ahead = session.scalar(out.where(Job.priority > job.priority).limit(1))
     own = out.where(Job.id == job.id, Batch.state != "waiting").limit(1)

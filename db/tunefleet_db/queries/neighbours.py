@@ -1,16 +1,14 @@
 """What a new task can learn from the tuned tasks that resemble it."""
 
-import math
+from collections.abc import Sequence
 
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session, contains_eager
 
-from tunefleet.core.signatures import Signature
 from tunefleet_db.columns import unindexed
 from tunefleet_db.queries.trials import LESSONS, Lesson, as_lessons
 from tunefleet_db.tables import Finalist, Task, Trial, Workload
 
-_NEIGHBOURS = 3
 _LESSONS_EACH = 128
 _CANDIDATES = 200
 
@@ -29,8 +27,8 @@ _EARLIEST = _RANKED.order_by(unindexed(Trial.id)).limit(_LESSONS_EACH // 2)
 """They are the most varied, and show what is slow."""
 
 
-def nearest_tasks(session: Session, task: Task) -> list[Task]:
-    """Tasks of the same class and family that have results, nearest in shape first."""
+def relatives(session: Session, task: Task) -> Sequence[Task]:
+    """The latest tasks of the same class and family that have results."""
     query = (
         select(Task)
         .join(Workload)
@@ -41,9 +39,7 @@ def nearest_tasks(session: Session, task: Task) -> list[Task]:
             select(Trial.id).where(Trial.task_id == Task.id, Trial.is_anchor).exists(),
         )
     )
-    family = session.scalars(query.order_by(Task.id.desc()).limit(_CANDIDATES))
-    ours = task.workload.signature
-    return sorted(family, key=lambda other: _distance(ours, other.workload.signature))[:_NEIGHBOURS]
+    return session.scalars(query.order_by(Task.id.desc()).limit(_CANDIDATES)).all()
 
 
 def lessons(session: Session, task: Task) -> list[Lesson]:
@@ -53,9 +49,3 @@ def lessons(session: Session, task: Task) -> list[Lesson]:
         for lesson in as_lessons(session.connection().execute(query, {"task": task.id})):
             found.setdefault(lesson.id, lesson)
     return list(found.values())
-
-
-def _distance(ours: Signature, theirs: Signature) -> float:
-    pairs = zip(ours.arguments, theirs.arguments, strict=True)
-    sizes = (pair for a, b in pairs for pair in zip(a.shape, b.shape, strict=True))
-    return sum(abs(math.log(a / b)) for a, b in sizes)

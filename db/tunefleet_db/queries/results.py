@@ -12,7 +12,7 @@ from tunefleet.core.measurements import Measured, Outcome, Placing
 from tunefleet_db import bulk
 from tunefleet_db.columns import IsAmong, now
 from tunefleet_db.prepared import Prepared
-from tunefleet_db.queries import batches, blobs, leases, playoffs, trials
+from tunefleet_db.queries import batches, blobs, leases, trials
 from tunefleet_db.queries.leases import Held
 from tunefleet_db.tables import Finalist, Measurement, Task, Trial
 
@@ -140,21 +140,25 @@ def record_no_reference(
 
 
 def record_race(session: Session, batch: Held, device_id: int, placings: Sequence[Placing]) -> None:
-    record = playoffs.record if batch.among_rivals else _place_finalists
-    record(session, batch, device_id, placings)
+    for placing in placings:
+        place(session, batch.link_id, device_id, placing)
+    end_race(session, batch, device_id, placings)
+
+
+def place(session: Session, link_id: int, device_id: int, placing: Placing) -> None:
+    """Give a link's finalist its time, or the reason why it has none."""
+    trial_id = placing.measured.trial_id
+    if (finalist := session.get(Finalist, (link_id, trial_id))) is None:
+        session.add(finalist := Finalist(link_id=link_id, trial_id=trial_id))
+    finalist.latency_s, finalist.spread = placing.latency_s, placing.spread
+    finalist.device_id = device_id
+    if placing.measured.outcome != "run_timeout":
+        finalist.error = placing.measured.error
+
+
+def end_race(session: Session, batch: Held, device_id: int, placings: Sequence[Placing]) -> None:
     _add_measurements(session, batch, device_id, [placing.measured for placing in placings])
     leases.finish(session, batch)
-
-
-def _place_finalists(
-    session: Session, batch: Held, device_id: int, placings: Sequence[Placing]
-) -> None:
-    for placing in placings:
-        finalist = session.get_one(Finalist, (batch.link_id, placing.measured.trial_id))
-        finalist.latency_s, finalist.spread = placing.latency_s, placing.spread
-        finalist.device_id = device_id
-        if placing.measured.outcome != "run_timeout":
-            finalist.error = placing.measured.error
 
 
 def _lock_task(session: Session, task_id: int) -> None:

@@ -208,6 +208,12 @@ def standings(session: Session, link: Link) -> list[Standing]:
     return sorted(found, key=lambda standing: standing.latency_s)
 
 
+def winners_of(session: Session, links: Sequence[Link]) -> dict[Link, Trial]:
+    """For those that have ended with one."""
+    found = {link: standings(session, link) for link in links if link.state == "done"}
+    return {link: ranked[0].trial for link, ranked in found.items() if ranked}
+
+
 def finalists_of(session: Session, link: Link) -> Sequence[Finalist]:
     if link.state not in ("racing", "done"):
         return []

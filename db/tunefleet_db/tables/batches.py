@@ -63,3 +63,7 @@ class Batch(Row):
     finished_at: Mapped[datetime | None]
 
     link: Mapped[Link] = relationship()
+
+    @property
+    def queue(self) -> str:
+        return self.link.task.queue(self.stage)

@@ -22,6 +22,7 @@ from tunefleet.protocol.spec import JobSpec
 from tunefleet.protocol.views import JobState, StopReason
 from tunefleet_db.columns import Document, Now, RowId
 from tunefleet_db.tables.base import Row, one_of, partial_index
+from tunefleet_db.tables.fleet import DeviceClass, Stage
 from tunefleet_db.tables.tasks import Task
 
 LinkState = Literal["searching", "stopped", "racing", "done", "failed"]
@@ -82,6 +83,22 @@ class Job(Row):
     plugins: Mapped[list["JobPlugin"]] = relationship(order_by="JobPlugin.position")
 
     @property
+    def carrier(self) -> "Link":
+        """A job's tasks share one class, so any link can carry a batch that is the whole job's."""
+        return self.links[0]
+
+    @property
+    def class_name(self) -> str:
+        return self.carrier.task.class_name
+
+    @property
+    def device_class(self) -> DeviceClass:
+        return self.carrier.task.device_class
+
+    def queue(self, stage: Stage) -> str:
+        return self.carrier.task.queue(stage)
+
+    @property
     def turn(self) -> float:
         """Lowest for the job that has waited longest, and for one that has had nothing yet."""
         return self.served_at.timestamp() if self.served_at else 0
@@ -97,7 +114,7 @@ class JobPlugin(Row):
 
 
 class Link(Row):
-    """A job's use of a task."""
+    """A job's use of a task: what the job calls it, how much it weighs, and how far it has got."""
 
     __tablename__ = "job_tasks"
     __table_args__ = (
@@ -118,7 +135,7 @@ class Link(Row):
     argument_names: Mapped[list[str]] = mapped_column(JSON)
     own_traces: Mapped[list[TraceJson]] = mapped_column(JSON, deferred=True)
     state: Mapped[LinkState] = mapped_column(Text, default="searching")
-    stop_reason: Mapped[StopReason | None] = mapped_column(Text)
+    stop_reason: Mapped[StopReason | Literal["search_failed"] | None] = mapped_column(Text)
     error: Mapped[str | None]
     trial_budget: Mapped[int | None]
     trials_reserved: Mapped[int] = mapped_column(default=0)
@@ -130,6 +147,11 @@ class Link(Row):
     def tolerance(self) -> Tolerance:
         rtol = self.task.default_rtol if self.job.rtol is None else self.job.rtol
         return Tolerance(rtol=rtol or 0, atol=self.job.atol)
+
+    @property
+    def rivals(self) -> list["Link"]:
+        """The implementations of its operator, with itself among them."""
+        return [link for link in self.job.links if link.alternatives == self.alternatives]
 
     def affordable(self, trials: int) -> int:
         """As many of them as its own ceiling leaves room for."""

@@ -11,9 +11,10 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from tunefleet.core.conditions import Conditions
 from tunefleet.core.signatures import Signature
+from tunefleet.protocol import queues
 from tunefleet_db.columns import Document, Now, RowId
 from tunefleet_db.tables.base import Row
-from tunefleet_db.tables.fleet import DeviceClass
+from tunefleet_db.tables.fleet import DeviceClass, Stage
 
 
 class Workload(Row):
@@ -60,3 +61,9 @@ class Task(Row):
 
     workload: Mapped[Workload] = relationship()
     device_class: Mapped[DeviceClass] = relationship()
+
+    def queue(self, stage: Stage) -> str:
+        """A class that has never had a device has no build queue yet."""
+        if stage == "build":
+            return queues.build_queue(self.device_class.hardware.toolchain)
+        return queues.measure_queue(self.class_name)

@@ -4,23 +4,19 @@ import io
 import json
 import zipfile
 
-from sqlalchemy.orm import Session
-
 from tunefleet.core.libraries import Library
-from tunefleet.core.limits import MODEL_COPIES
 from tunefleet.errors import Conflict, TunefleetError
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
-from tunefleet_db.queries import blobs, job_plugins, jobs, trials
-from tunefleet_db.tables import Link, Model
+from tunefleet_db.queries import job_plugins, jobs, trials
+from tunefleet_db.tables import Link
 from tunefleet_scheduler.api import insights
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.presentation import job_view
-from tunefleet_scheduler.control import model_phases
 from tunefleet_scheduler.dashboard.report import write_report
+from tunefleet_scheduler.kinds import kind_of
 
 _WRITE_LIMIT_S = 600
-_MODEL_FILE, _LOWERED_FILE = "model.so", "lowered.json"
 _REPORT_FILE = "report.html"
 
 
@@ -43,50 +39,38 @@ def build_archive(context: Services, job_id: str) -> bytes:
                 link.task.device_class.hardware.target,
                 [(standing.trial.trace, standing.latency_s) for standing in standings],
             )
-        choice = _model_choice(session, job.model) if job.model else None
-        if job.model is not None and job.model.state == "checked" and job.model.library_blob:
-            files[_MODEL_FILE] = blobs.get(session, job.model.library_blob)
-        if not files:
+        own = kind_of(job).exports(session)
+        if not (files or own.files):
             remedy = "wait for its first results" if job.finished_at is None else "see its status"
             raise Conflict(f"job {job.id} is {job.state} and has no verified kernel; {remedy}")
         result = (view := job_view(session, job)).model_dump(mode="json")
         result |= {
-            "tvm_version": job.links[0].task.workload.tvm_version,
+            "tvm_version": job.carrier.task.workload.tvm_version,
             "plugins": [{"id": plugin.id, "name": plugin.name} for plugin in plugins],
             "kernels": kernels,
         }
-        if job.model is not None:
-            inputs = job.model.signature.arguments
-            result["model"] |= {
-                "file": _MODEL_FILE if _MODEL_FILE in files else None,
-                "inputs": [each.model_dump(include={"name", "shape", "dtype"}) for each in inputs],
-            }
+        for name, facts in own.facts.items():
+            result[name] |= facts
         plots = [insights.progress_of(session, link) for link in job.links]
-        hardware = job.links[0].task.device_class.hardware
+        hardware = job.device_class.hardware
         summary = insights.summary_of(session, job)
     files[_REPORT_FILE] = write_report(view, result, hardware, summary, plots)
     with context.child(plugins) as child:
         try:
             files |= child.run(steps.WRITE_DATABASE, list(records.values()), _WRITE_LIMIT_S)
-            if choice is not None:
-                with child.with_room(MODEL_COPIES * len(choice.module_json)):
-                    files[_LOWERED_FILE] = child.run(steps.WRITE_LOWERED, choice, _WRITE_LIMIT_S)
+            own_files = own.files | own.write(child)
         except Fault as fault:
             raise TunefleetError(f"the records of job {job_id} were not written: {fault}") from None
+    files |= own_files
     files["result.json"] = json.dumps(result, indent=2).encode() + b"\n"
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             # These hardly shrink, and with weights, trying takes many seconds.
-            is_dense = name in (_MODEL_FILE, _LOWERED_FILE, _REPORT_FILE)
+            is_dense = name == _REPORT_FILE or name in own_files
             method = zipfile.ZIP_STORED if is_dense else None
             archive.writestr(name, content, method)
     return stream.getvalue()
-
-
-def _model_choice(session: Session, model: Model) -> steps.ModelChoice:
-    recipe = model.recipe or model_phases.draft_recipe(session, model)
-    return steps.ModelChoice(blobs.get(session, model.module_blob), model.plan, recipe.choices)
 
 
 def _describe_kernel(link: Link, library: Library) -> dict[str, object]:

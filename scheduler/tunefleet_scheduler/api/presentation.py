@@ -8,25 +8,20 @@ from typing import get_args
 from sqlalchemy.orm import Session
 
 from tunefleet.core.measurements import Outcome
-from tunefleet.protocol.views import JobError, JobView, ModelView, RecordView, TaskView, TrialView
+from tunefleet.protocol.views import JobError, JobView, RecordView, TaskView, TrialView
 from tunefleet_db.columns import now
-from tunefleet_db.queries import cluster, fleet, jobs, playoffs, records, trials
+from tunefleet_db.queries import cluster, fleet, jobs, records, trials
 from tunefleet_db.queries.trials import Standing
 from tunefleet_db.tables import Job, Link, Task, Trial, Worker
-from tunefleet_scheduler.control.snapshot import queue_of
+from tunefleet_scheduler.kinds import kind_of
+from tunefleet_scheduler.kinds.interface import JobKind
 
 
 def job_view(session: Session, job: Job) -> JobView:
     counts = trials.outcome_counts(session, job.links)
     tasks = [_task_view(session, link, counts[link.id]) for link in job.links]
-    if job.model is not None and job.model.recipe is not None:
-        for link, task in zip(job.links, tasks, strict=True):
-            task.calls = job.model.recipe.calls.get(link.kernel, 0) if link.kernel else None
-    for group in playoffs.rival_groups(job):
-        rivals = [tasks[job.links.index(link)] for link in group]
-        fastest = min(rivals, key=lambda task: task.best_latency_s or math.inf)
-        for task in rivals:
-            task.chosen = task is fastest and task.best_latency_s is not None
+    kind = kind_of(job)
+    kind.annotate(dict(zip(job.links, tasks, strict=True)))
     error = None
     if job.error_code is not None:
         error = JobError(code=job.error_code, message=job.error_message or "")
@@ -39,7 +34,7 @@ def job_view(session: Session, job: Job) -> JobView:
         created_at=job.created_at,
         started_at=job.started_at,
         finished_at=job.finished_at,
-        waiting_for=_waiting_for(session, job),
+        waiting_for=_waiting_for(session, job, kind),
         warnings=job.warnings,
         error=error,
         # The row has it from the end of the search, but users take it for the end of the job.
@@ -50,7 +45,7 @@ def job_view(session: Session, job: Job) -> JobView:
         seconds_left=_seconds_left(session, job, sum(task.trials for task in tasks)),
         speed_up=_speed_up(tasks),
         tasks=tasks,
-        model=job.model and ModelView.model_validate(job.model, from_attributes=True),
+        model=kind.model_view(),
     )
 
 
@@ -156,14 +151,14 @@ def _task_view(session: Session, link: Link, outcomes: Counter[Outcome]) -> Task
     return view
 
 
-def _waiting_for(session: Session, job: Job) -> str | None:
+def _waiting_for(session: Session, job: Job, kind: JobKind) -> str | None:
     if job.finished_at is not None:
         return None
-    workers, link = fleet.live_faults(session), job.links[0]
-    if cause := _why_nobody_takes(queue_of(link, "measure"), workers):
-        return f"a measure worker of class {link.task.class_name}; {cause}"
-    if cause := _why_nobody_takes(queue_of(link, "build"), workers):
-        hardware = link.task.device_class.hardware
+    workers = fleet.live_faults(session)
+    if cause := _why_nobody_takes(job.queue("measure"), workers):
+        return f"a measure worker of class {job.class_name}; {cause}"
+    if cause := _why_nobody_takes(job.queue("build"), workers):
+        hardware = job.device_class.hardware
         needs = ", with a CUDA compiler" if hardware.gpu else ""
         return f"a build worker for {hardware.architecture}{needs}; {cause}"
     if not cluster.has_scheduler(session):
@@ -172,8 +167,8 @@ def _waiting_for(session: Session, job: Job) -> str | None:
         return "its plugins to be checked"
     if ahead := jobs.ahead_of(session, job):
         return f"job {ahead}, which has a higher priority"
-    if job.model is not None and job.model.state != "tuning":
-        return "its model to be built and checked"
+    if last_steps := kind.waiting_for():
+        return last_steps
     return "the scheduler to send its first batch" if job.state == "queued" else None
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from tunefleet_db.queries import trials
 from tunefleet_db.tables import Job, Link
-from tunefleet_scheduler.control.model_phases import fastest_rivals
-from tunefleet_scheduler.control.snapshot import Snapshot, queue_of
+from tunefleet_scheduler.control.snapshot import Snapshot
+from tunefleet_scheduler.kinds import kind_of
 
 _FIRST_BATCH = 4
 """Small, so that the first result and the anchor come soon."""
@@ -16,11 +16,6 @@ _SMALLEST_LATER_BATCH = 8
 _LARGEST_BATCH = 16
 _MOST_BATCHES = 8
 """Of one search. Reading the rows and training take as long for many batches as for one."""
-_GAIN_HALVES_AFTER = 16
-"""Trials. The more a task has had, the less the next one is likely to gain."""
-_BEYOND_THE_BEST_RATE = 1.1
-_RIVALRY = 3
-"""An implementation that is a quarter behind its rival gets about half the attention."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Or
                 by_job[batch.link.job_id] += 1
                 by_class[batch.link.task.class_name] += 1
         rooms = {
-            job: _room(snapshot, job.links[0], by_class[job.links[0].task.class_name])
+            job: _room(snapshot, job, by_class[job.class_name])
             for job in snapshot.jobs
             if job.id not in hopeless and job.stop_reason is None and not job.checking
         }
@@ -69,15 +64,15 @@ def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Or
             yield order
 
 
-def _room(snapshot: Snapshot, link: Link, in_flight: int) -> int:
+def _room(snapshot: Snapshot, job: Job, in_flight: int) -> int:
     """For more batches of the class. Any beyond would only be chosen on staler knowledge.
 
     Each builder and device should have one. Many devices get a stock besides, which is refilled
     only when it has run out, so that one search makes several batches.
     """
-    if not snapshot.can_run(link):
+    if not snapshot.can_run(job):
         return 0
-    builders, devices = (snapshot.slots[queue_of(link, stage)] for stage in ("build", "measure"))
+    builders, devices = (snapshot.slots[job.queue(stage)] for stage in ("build", "measure"))
     if in_flight >= builders + devices:
         return 0
     return builders + devices + min(devices - 1, _MOST_BATCHES - 1) - in_flight
@@ -105,7 +100,7 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> 
         size = min(max(_SMALLEST_LATER_BATCH, link.trials_reserved // 4), _LARGEST_BATCH)
         # No search more than doubles a task's trials, or takes others' share of a small budget.
         affordable = min(link.trials_reserved, remaining // len(links)) // size
-        devices = snapshot.slots[queue_of(link, "measure")]
+        devices = snapshot.slots[job.queue("measure")]
         count = min(size * max(1, min(room, devices, affordable, _MOST_BATCHES)), remaining)
     count, size = link.affordable(count), min(size, job.batch_size or size)
     return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
@@ -126,21 +121,12 @@ def _with_most_to_gain(snapshot: Snapshot, job: Job, links: list[Link]) -> Link:
     """More may be saved where much time is spent and little has been tried."""
     if len(links) == 1:
         return links[0]
-    timed = trials.best_times(snapshot.session, job.links)
-    rivals_s = fastest_rivals(timed)
-    rates = [_flops(link) / seconds for link, seconds in timed.items()] if job.model else []
-    best_rate = max(rates, default=0) or 1
+    gains = kind_of(job).gains(trials.best_times(snapshot.session, job.links))
 
     def gain(link: Link) -> float:
-        if link not in timed:
-            # While its first results are still out, a second batch would be chosen blind.
-            return 0.0 if any(batch.link is link for batch in snapshot.batches) else math.inf
-        tried, seconds = 1 + link.trials_reserved / _GAIN_HALVES_AFTER, timed[link]
-        chance = math.pow(rivals_s[link.alternatives] / seconds, _RIVALRY)
-        if job.model is None:
-            return link.weight * math.sqrt(seconds) * chance / tried
-        # Only the sum counts, and no kernel will compute much faster than the best one does.
-        room_s = seconds - _flops(link) / (best_rate * _BEYOND_THE_BEST_RATE)
-        return link.weight * room_s * chance / math.pow(tried, 1.5)
+        if link in gains:
+            return gains[link]
+        # While its first results are still out, a second batch would be chosen blind.
+        return 0.0 if any(batch.link is link for batch in snapshot.batches) else math.inf
 
     return max(links, key=gain)

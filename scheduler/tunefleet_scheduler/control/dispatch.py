@@ -15,7 +15,7 @@ from tunefleet.service import logs
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, jobs, leases
 from tunefleet_db.tables import Batch
-from tunefleet_scheduler.control.snapshot import Snapshot, queue_of
+from tunefleet_scheduler.control.snapshot import Snapshot
 
 _BATCHES_PER_CONSUMER = 2
 _RESEND_AFTER = timedelta(seconds=3)
@@ -41,7 +41,7 @@ def _send(app: Celery, batch: Batch, message: queues.BatchMessage) -> None:
     app.send_task(
         queues.BUILD_TASK if batch.stage == "build" else queues.MEASURE_TASK,
         [dict(message)],
-        queue=queue_of(batch.link, batch.stage),
+        queue=batch.queue,
         argsrepr=f"job {message.job}, task {batch.link.name}, {batch.kind} × {batch.size}",
     )
 
@@ -49,7 +49,7 @@ def _send(app: Celery, batch: Batch, message: queues.BatchMessage) -> None:
 def due_batches(snapshot: Snapshot) -> Iterator[Batch]:
     by_queue: dict[str, list[Batch]] = defaultdict(list)
     for batch in snapshot.batches:
-        by_queue[queue_of(batch.link, batch.stage)].append(batch)
+        by_queue[batch.queue].append(batch)
     for queue, queued in by_queue.items():
         slots, states = snapshot.slots[queue], Counter(batch.state for batch in queued)
         unclaimed = [
@@ -81,7 +81,7 @@ def _rank(batch: Batch, shares: Counter[str]) -> tuple[float, ...]:
 
 def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
     if batch.stage == "build":
-        return snapshot.can_run(batch.link)
+        return snapshot.can_run(batch.link.job)
     if batch.kind != "trials":
         return True
     task = batch.link.task

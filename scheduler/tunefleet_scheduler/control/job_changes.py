@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler.control import lifecycle
 from tunefleet_scheduler.control.snapshot import Snapshot
+from tunefleet_scheduler.kinds import kind_of
 
 _EARLY_TRIALS = 32
 """A task's first results are looked at as they come, since all of them may be failures."""
@@ -69,7 +70,7 @@ def _phase(snapshot: Snapshot, job: Job, finished: dict[int, int]) -> object:
         job.stop_reason,
         job.checking,
         job.trials_reserved == job.trial_budget,
-        job.model and (job.model.state, job.links[0].task.device_class.described is None),
+        kind_of(job).phase(),
         deadline is not None and snapshot.now >= deadline,
         any(batch.kind == "trials" for batch in in_flight),
         [batch.id for batch in in_flight if batch.kind != "trials" or job.stop_reason],

@@ -8,9 +8,10 @@ from sqlalchemy.orm import Session
 
 from tunefleet.protocol.views import JobError, StopReason
 from tunefleet_db.columns import now
-from tunefleet_db.queries import batches, jobs, playoffs, trials
+from tunefleet_db.queries import batches, jobs, trials
 from tunefleet_db.tables import Batch, Job, Link, Trial
-from tunefleet_scheduler.control import model_phases, verdict
+from tunefleet_scheduler.kinds import kind_of
+from tunefleet_scheduler.kinds.interface import JobKind
 
 _FEWEST_FINALISTS, _MOST_FINALISTS = 6, 14
 _TRIALS_PER_FINALIST = 50
@@ -45,31 +46,28 @@ def advance(session: Session, job_id: str, quiet: Collection[int] = ()) -> None:
             _end_check(session, job)
         return
     jobs.attach_links(job, job.links)
+    kind = kind_of(job)
     for link in job.links:
         if link.id not in quiet or link.error is not None:
             _check_health(session, link, [b for b in in_flight if b.link_id == link.id])
     if job.stop_reason is None:
         job.stop_reason = _stop_reason(session, job, in_flight)
     if job.stop_reason is not None:
-        _end_searches(session, job, in_flight)
-    if (
-        all(link.state in ("done", "failed") for link in job.links)
-        and playoffs.are_over(session, job)
-        and (job.model is None or model_phases.advance(session, job.model))
-    ):
-        verdict.conclude(session, job)
+        _end_searches(session, job, kind, in_flight)
+    if all(link.state in ("done", "failed") for link in job.links):
+        kind.finish(session)
+    if job.finished_at is not None:
         log.info("the job %s%s", job.state, f": {job.error_message}" if job.error_message else "")
 
 
 def _end_check(session: Session, job: Job) -> None:
     job.checking = False
-    if (error := job.links[0].error) is not None:
+    if (error := job.carrier.error) is not None:
         jobs.end(session, job, "failed", JobError(code="plugin_failed", message=error))
         log.info("the job's plugins failed their check")
 
 
-def _end_searches(session: Session, job: Job, in_flight: Sequence[Batch]) -> None:
-    contenders = None
+def _end_searches(session: Session, job: Job, kind: JobKind, in_flight: Sequence[Batch]) -> None:
     for link in job.links:
         own = [batch for batch in in_flight if batch.link_id == link.id and not batch.finished_at]
         if link.state == "racing" and not own:
@@ -77,15 +75,11 @@ def _end_searches(session: Session, job: Job, in_flight: Sequence[Batch]) -> Non
         if link.state not in ("searching", "stopped"):
             continue
         _cancel(session, [batch for batch in own if batch.kind == "trials"])
-        if link.kernel is not None and job.model is not None:
-            if contenders is None:
-                contenders = model_phases.contenders(session, job.model)
-            if link not in contenders or link.task.reference_blob is None:
-                _cancel(session, own)
-                link.state = "done"
-                continue
-        if not any(batch.kind == "reference" for batch in own) and link.task.reference_blob:
-            _start_race(session, link)
+        if kind.skips_race(session, link):
+            _cancel(session, own)
+            link.state = "done"
+        elif not any(batch.kind == "reference" for batch in own) and link.task.reference_blob:
+            _start_race(session, link, kind.race_divisor(link))
 
 
 def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
@@ -140,10 +134,8 @@ def _cancel(session: Session, unwanted: Sequence[Batch]) -> None:
         batches.cancel(session, batch.id)
 
 
-def _start_race(session: Session, link: Link) -> None:
+def _start_race(session: Session, link: Link, divisor: int) -> None:
     count = min(_FEWEST_FINALISTS + link.trials_reserved // _TRIALS_PER_FINALIST, _MOST_FINALISTS)
-    # A model has dozens of races to run, and each decides only a small part of its time.
-    divisor = 2 if link.kernel else 1
     finalists: list[Trial] = list(trials.leaders(session, link, count // divisor))
     if not finalists:
         link.state = "done"

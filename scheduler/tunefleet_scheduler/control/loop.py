@@ -22,11 +22,12 @@ from tunefleet_db.changes import ChangeWatcher
 from tunefleet_db.columns import now
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, cluster, fleet, jobs, losses, tasks
-from tunefleet_db.tables import Link
+from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler.control import allocation, lifecycle, proposer
 from tunefleet_scheduler.control.dispatch import dispatch
 from tunefleet_scheduler.control.job_changes import JobChanges
 from tunefleet_scheduler.control.snapshot import Snapshot
+from tunefleet_scheduler.kinds import kind_of
 
 _PASS_AT_LEAST_EVERY_S = 1.0
 _CORES_PER_SEARCH_CHILD = 4
@@ -128,7 +129,7 @@ class Scheduler:
     def _order_references(self, snapshot: Snapshot) -> None:
         coming = {batch.link.task_id for batch in snapshot.batches if batch.kind == "reference"}
         for job in snapshot.jobs:
-            needy = {link.task_id: link.id for link in job.links if _needs_reference(link)}
+            needy = {link.task_id: link.id for link in _lacking_references(job)}
             if not (link_ids := [needy[task_id] for task_id in needy if task_id not in coming]):
                 continue
             coming.update(needy)
@@ -139,21 +140,19 @@ class Scheduler:
                     for batch in batches.open_batches(session, job.id)
                     if batch.kind == "reference"
                 }
-                for link in locked.links if locked.finished_at is None else ():
-                    if link.id in link_ids and link.id not in ordered and _needs_reference(link):
+                for link in _lacking_references(locked) if locked.finished_at is None else ():
+                    if link.id in link_ids and link.id not in ordered:
                         batches.add_reference(session, link)
 
     def _start_searches(self, snapshot: Snapshot, searches: dict[Child, allocation.Order]) -> None:
         idle = [child for child in self._children if child not in searches]
         for job in snapshot.jobs:
             is_served = any(order.job_id == job.id for order in searches.values())
-            if idle and job.model and job.model.state == "starting" and not is_served:
+            if idle and not is_served and kind_of(job).awaiting_first_guesses():
                 # An order for no trials, which only marks the child as busy with this job.
-                link = job.links[0]
-                no_trials = allocation.Order(
-                    job.id, link.id, link.task_id, link.task.class_name, 0, 1
-                )
-                self._run_beside(self._start_model, idle.pop(), no_trials)
+                link = job.carrier
+                no_trials = allocation.Order(job.id, link.id, link.task_id, job.class_name, 0, 1)
+                self._run_beside(self._guess, idle.pop(), no_trials)
         orders = allocation.next_orders(snapshot, searches.values())
         while idle and (order := next(orders, None)):
             with self._database.write(notify=False) as session:
@@ -164,8 +163,8 @@ class Scheduler:
     def _search(self, child: Child, order: allocation.Order) -> None:
         proposer.store(self._database, self._name, order, self._find(self._database, child, order))
 
-    def _start_model(self, child: Child, order: allocation.Order) -> None:
-        proposer.find_starters(self._database, child, order.job_id)
+    def _guess(self, child: Child, order: allocation.Order) -> None:
+        proposer.find_first_guesses(self._database, child, order.job_id)
 
     def _run_beside(self, work: _Work, child: Child, order: allocation.Order) -> None:
         self._searches[child] = order
@@ -183,9 +182,12 @@ class Scheduler:
                 self._watcher.wake()
 
 
-def _needs_reference(link: Link) -> bool:
-    is_open = link.state in ("searching", "stopped") and not (link.error or link.job.checking)
-    has_target = link.task.device_class.described is not None
-    # A short budget reaches few of a model's kernels, and must not go on the others' references.
-    is_open = is_open and (link.kernel is None or link.trials_reserved > 0)
-    return is_open and link.task.reference_blob is None and has_target
+def _lacking_references(job: Job) -> list[Link]:
+    lacking = [
+        link
+        for link in job.links
+        if link.state in ("searching", "stopped") and not (link.error or link.task.reference_blob)
+    ]
+    if not lacking or job.checking or job.device_class.described is None:
+        return []
+    return list(filter(kind_of(job).needs_reference, lacking))

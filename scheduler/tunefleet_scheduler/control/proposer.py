@@ -5,9 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from sqlalchemy.orm import Session
-
-from tunefleet.core.conditions import Tolerance
 from tunefleet.core.keys import content_key
 from tunefleet.core.traces import TraceJson
 from tunefleet.errors import PluginFailed
@@ -16,23 +13,20 @@ from tunefleet.search.messages import (
     LOCATE,
     PROPOSE,
     LocateRequest,
-    Observation,
     Point,
     Proposal,
     SearchRequest,
 )
 from tunefleet.service.children.handle import Child
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import batches, job_plugins, jobs, neighbours, tallies, tasks, trials
-from tunefleet_db.queries.trials import Lesson
-from tunefleet_db.tables import Link, Origin, Task
-from tunefleet_scheduler.control import model_phases
+from tunefleet_db.queries import batches, job_plugins, jobs, tallies, tasks
+from tunefleet_db.tables import Link, Origin
 from tunefleet_scheduler.control.allocation import Order
+from tunefleet_scheduler.control.search_requests import search_request
+from tunefleet_scheduler.kinds import kind_of
 
 _SEARCH_LIMIT_S = 120
 _SEARCH_ATTEMPTS = 3
-_ENOUGH_OF_ITS_OWN = 128
-"""Past this many trials, related tasks teach a task too little to be worth reading."""
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +87,7 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
         if not proposed:
             link.state, link.stop_reason = "stopped", "exhausted"
             if found.fault is not None:
+                link.stop_reason = "search_failed"
                 warning = f"{link.name}: its search ended early: {found.fault}"
                 job.warnings = [*job.warnings, warning]
         if job.trial_budget is not None:
@@ -101,64 +96,19 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
         batches.add_trials(session, link, proposed, order.batch_size)
 
 
-def find_starters(database: Database, child: Child, job_id: str) -> None:
-    """Give each untried kernel of a model the search's first guess, and order the library."""
+def find_first_guesses(database: Database, child: Child, job_id: str) -> None:
+    """Give the job the search's first guess for each link that it awaits one for."""
     with database.read() as session:
-        model = jobs.find(session, job_id).model
+        links = kind_of(jobs.find(session, job_id)).awaiting_first_guesses()
         child.use_plugins(job_plugins.of_job(session, job_id))
-        links = model_phases.untried(model) if model else []
-        requests = {str(link.kernel): search_request(session, link, 1) for link in links}
-    starters: dict[str, TraceJson] = {}
-    for kernel, request in requests.items():
+        requests = {link.id: search_request(session, link, 1) for link in links}
+    guesses: dict[int, TraceJson] = {}
+    for link_id, request in requests.items():
         with suppress(Fault, PluginFailed):
             for proposal in _search(child, request):
-                starters[kernel] = proposal.trace
+                guesses[link_id] = proposal.trace
     with database.write() as session:
-        if model := jobs.find(session, job_id, lock=True).model:
-            model_phases.store_starters(session, model, starters)
-
-
-def search_request(session: Session, link: Link, count: int) -> SearchRequest:
-    """Everything that the search knows about a task, from rows alone."""
-    history = trials.history(session, link)
-    finished = [trial for trial in history if trial.outcome is not None]
-    related = []
-    if len(finished) < _ENOUGH_OF_ITS_OWN:
-        for task in neighbours.nearest_tasks(session, link.task):
-            tolerance = Tolerance(rtol=task.default_rtol or 0)
-            related.append(_observe(session, task, neighbours.lessons(session, task), tolerance))
-    return SearchRequest(
-        module_json=link.task.workload.module_json,
-        hardware=link.task.device_class.hardware,
-        constants=link.task.conditions.constants,
-        count=count,
-        seed=link.job.spec.seed,
-        observations=_observe(session, link.task, finished, link.tolerance),
-        pending=[_point(trial) for trial in history if trial.outcome is None],
-        known_traces=trials.known_traces(session, link),
-        related=related,
-    )
-
-
-def _observe(
-    session: Session, task: Task, finished: Sequence[Lesson], tolerance: Tolerance
-) -> list[Observation]:
-    anchor = trials.anchor_of(session, task.id)
-    scale = (anchor and anchor.latency_s) or 0
-
-    # The task's tolerance goes with its reference, which may have been freed.
-    has_tolerance = task.reference_blob is not None
-
-    def latency_of(trial: Lesson) -> float | None:
-        errors = trial.relative_error, trial.absolute_error
-        is_right = tolerance.accepts(*errors) if has_tolerance else trial.outcome == "ok"
-        return trial.anchor_ratio * scale if is_right and trial.anchor_ratio is not None else None
-
-    return [Observation(_point(trial), latency_of(trial)) for trial in finished]
-
-
-def _point(trial: Lesson) -> Point:
-    return Point(trial.space, trial.decisions, trial.features)
+        kind_of(jobs.find(session, job_id, lock=True)).take_first_guesses(session, guesses)
 
 
 def _search(child: Child, request: SearchRequest) -> list[Proposal]:

@@ -8,10 +8,9 @@ from functools import cached_property
 
 from sqlalchemy.orm import Session
 
-from tunefleet.protocol import queues
 from tunefleet_db.columns import now
 from tunefleet_db.queries import batches, fleet, jobs, trials
-from tunefleet_db.tables import Batch, Job, Link, Stage
+from tunefleet_db.tables import Batch, Job
 
 
 @dataclass
@@ -39,12 +38,6 @@ class Snapshot:
         """The tasks with a batch out that have an anchor."""
         return trials.with_anchors(self.session, [batch.link.task_id for batch in self.batches])
 
-    def can_run(self, link: Link) -> bool:
+    def can_run(self, job: Job) -> bool:
         # In this order, as a class that has never had a device has no toolchain either.
-        return all(self.slots[queue_of(link, stage)] for stage in ("measure", "build"))
-
-
-def queue_of(link: Link, stage: Stage) -> str:
-    if stage == "build":
-        return queues.build_queue(link.task.device_class.hardware.toolchain)
-    return queues.measure_queue(link.task.class_name)
+        return all(self.slots[job.queue(stage)] for stage in ("measure", "build"))

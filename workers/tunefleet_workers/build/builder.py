@@ -21,6 +21,7 @@ from tunefleet_db.tables import Model, Task, Workload
 from tunefleet_workers import faults
 from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.lease import Lease, Leaser
+from tunefleet_workers.plugins import plugin_reader
 from tunefleet_workers.standby import Standby
 
 _REMEMBERED_TASKS = 64
@@ -45,7 +46,7 @@ class Builder:
         self._threads = ThreadPoolExecutor(child_count)
         self._terms = lru_cache(_REMEMBERED_TASKS)(self._read_terms)
         self._database = Database(settings.database, unattended=True)
-        self._plugins = job_plugins.reader(self._database)
+        self._plugins = plugin_reader(self._database)
         self._leaser = Leaser(
             self._database, worker_id, "build", settings.lease_s, children, standby
         )

@@ -12,9 +12,9 @@ from tunefleet.errors import BadInput, Unreachable
 from tunefleet.protocol.views import ClusterView, DeviceView, Page, Upload
 from tunefleet.service.settings import FLOWER_PORT
 from tunefleet_db import schema
-from tunefleet_db.queries import blobs, cluster, fleet, jobs
+from tunefleet_db.queries import blobs, cluster, fleet
 from tunefleet_db.tables import Device
-from tunefleet_scheduler.api import bodies, callers
+from tunefleet_scheduler.api import backlog, bodies, callers
 from tunefleet_scheduler.api.context import Context, Paged
 
 health = APIRouter(tags=["health"])
@@ -49,7 +49,7 @@ def describe_cluster(context: Context) -> ClusterView:
 def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
     with context.database.read() as session:
         live, busy = fleet.live_faults(session), fleet.busy_worker_ids(session)
-        backlogs = jobs.backlogs(session)
+        backlogs = backlog.backlogs(session)
 
         def view(device: Device) -> DeviceView:
             faults = {w.id: fault for w, fault in live.items() if w.device_id == device.id}

@@ -16,6 +16,7 @@ from tunefleet_scheduler.api import bodies, export, presentation
 from tunefleet_scheduler.api.callers import Caller, Submitter
 from tunefleet_scheduler.api.context import Context, Paged, Services
 from tunefleet_scheduler.api.intake import submission
+from tunefleet_scheduler.api.intake.request import JobRequest
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -36,7 +37,7 @@ async def submit_job(
         spec = parse_job(bodies.as_json(body, "the job"))
         if spec.is_code:
             caller.require("code", "sending TVMScript, IR JSON, traces or plugins")
-        return submission.submit(context, submission.Request(spec, caller.name, idempotency_key))
+        return submission.submit(context, JobRequest(spec, caller.name, idempotency_key))
 
     return await accept(context, caller, request, response, submit)
 

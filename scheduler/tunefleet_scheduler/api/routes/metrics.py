@@ -21,8 +21,8 @@ from tunefleet.protocol.views import ACTIVE_STATES
 from tunefleet_db.queries import batches, fleet, jobs, tallies
 from tunefleet_db.queries.tallies import Labels
 from tunefleet_db.tables import Stage
+from tunefleet_scheduler.api import backlog
 from tunefleet_scheduler.api.context import Context
-from tunefleet_scheduler.control.snapshot import queue_of
 
 _BY_STAGE = ("stage", "device_class")
 
@@ -72,7 +72,7 @@ class _Cluster(Collector):
         wanted: dict[Labels, float] = {(name,): 0 for name in self._classes}
         for job in active:
             states[job.state,] += 1
-            wanted[job.links[0].task.class_name,] += jobs.trials_wanted(job)
+            wanted[job.class_name,] += backlog.trials_wanted(job)
         yield _gauge("jobs", "Jobs that have not ended.", ("state",), states)
         yield _gauge("backlog_trials", "Trials that jobs still want.", ("device_class",), wanted)
         opened = batches.open_batches(self._session)
@@ -80,7 +80,7 @@ class _Cluster(Collector):
             "batches",
             "Batches that have not ended.",
             ("queue", "state"),
-            Counter((queue_of(batch.link, batch.stage), batch.state) for batch in opened),
+            Counter((batch.queue, batch.state) for batch in opened),
         )
         slots = fleet.live_slots(self._session)
         yield _gauge(

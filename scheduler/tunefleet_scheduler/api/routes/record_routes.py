@@ -4,21 +4,18 @@ from typing import IO, Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from tunefleet.errors import BadInput, NotFound, PluginFailed
-from tunefleet.protocol import steps
-from tunefleet.protocol.children import Fault
-from tunefleet.protocol.spec import ImportSpec, parse_job
+from tunefleet.errors import NotFound
+from tunefleet.protocol.spec import ImportSpec
 from tunefleet.protocol.validation import parse
 from tunefleet.protocol.views import JobView, Page, RecordView, WorkloadView
-from tunefleet_db.queries import fleet, records
+from tunefleet_db.queries import records
 from tunefleet_db.tables import Workload
 from tunefleet_scheduler.api import bodies, presentation
 from tunefleet_scheduler.api.callers import Submitter
-from tunefleet_scheduler.api.context import Context, Paged, Services
-from tunefleet_scheduler.api.intake import contents, submission
+from tunefleet_scheduler.api.context import Context, Paged
+from tunefleet_scheduler.api.intake.imports import submit_import
 from tunefleet_scheduler.api.routes.job_routes import accept
 
-_IMPORT_LIMIT_S = 500
 _Text = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]
 
 router = APIRouter(tags=["records"])
@@ -65,25 +62,8 @@ async def import_database(
     caller.require("code", "importing a database")
 
     def submit(body: IO[bytes]) -> str:
-        return _submit(context, parse(ImportSpec, bodies.as_json(body, "the import")), caller.name)
+        return submit_import(
+            context, parse(ImportSpec, bodies.as_json(body, "the import")), caller.name
+        )
 
     return await accept(context, caller, request, response, submit)
-
-
-def _submit(context: Services, spec: ImportSpec, token_name: str) -> str:
-    with context.database.read() as session:
-        kind = fleet.resolve_class(session, spec.device).kind if spec.device else None
-    workloads = contents.read_upload(context, spec.workloads, "'workloads'", ".json")
-    records = contents.read_upload(context, spec.records, "'records'", ".json")
-    request = steps.ImportRequest(workloads, records, kind, spec.best)
-    with context.child(contents.read_plugins(context, spec)) as child:
-        try:
-            found = child.run(steps.READ_DATABASE, request, _IMPORT_LIMIT_S)
-        except (Fault, PluginFailed) as error:
-            raise BadInput(f"the database could not be read: {error}") from None
-    fields = spec.model_dump(include={"name", "priority", "plugins", "plugin_names"})
-    fields |= {"workloads": found.workloads, "device": spec.device or found.device_kind}
-    job = parse_job(fields | {"search": False, "reuse": False})
-    return submission.submit(
-        context, submission.Request(job, token_name, warnings=found.warnings, is_import=True)
-    )

@@ -1,7 +1,5 @@
 """Moves a job's model from its tuned kernels to a checked library."""
 
-from collections.abc import Mapping
-
 from sqlalchemy.orm import Session
 
 from tunefleet.core import model_plan
@@ -9,6 +7,7 @@ from tunefleet.core.model_plan import Recipe
 from tunefleet.core.traces import TraceJson
 from tunefleet_db.queries import job_models, trials
 from tunefleet_db.tables import Link, Model
+from tunefleet_scheduler.kinds.rivalry import fastest_rivals
 
 _CONTENDS_WITHIN = 2.0
 """Times of different tasks are taken at different moments, so only a wide gap settles it."""
@@ -24,11 +23,6 @@ def contenders(session: Session, model: Model) -> set[Link]:
         for link, seconds in timed.items()
         if link.kernel in chosen or seconds <= _CONTENDS_WITHIN * fastest_s[link.alternatives]
     }
-
-
-def fastest_rivals(timed: Mapping[Link, float]) -> dict[int, float]:
-    """The best time in each group of alternatives."""
-    return {link.alternatives: timed[link] for link in sorted(timed, key=lambda k: -timed[k])}
 
 
 def draft_recipe(session: Session, model: Model, cautious: bool = False) -> Recipe:
@@ -67,7 +61,7 @@ def untried(model: Model) -> list[Link]:
 def advance(session: Session, model: Model) -> bool:
     """For a job whose links have all ended. True once the model has too."""
     if model.state == "tuning":
-        if (hardware := model.job.links[0].task.device_class.described) is None:
+        if (hardware := model.job.device_class.described) is None:
             return False
         model.recipe, model.state = draft_recipe(session, model), "starting"
         # On a GPU, a kernel without trials gets dlight's schedule as it is built.

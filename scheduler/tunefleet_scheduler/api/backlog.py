@@ -1,0 +1,28 @@
+"""How many trials the active jobs still want, for the devices' page and for scaling."""
+
+from collections import Counter
+
+from sqlalchemy.orm import Session
+
+from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK
+from tunefleet_db.queries import batches, jobs
+from tunefleet_db.tables import Job
+
+
+def trials_wanted(job: Job) -> int:
+    """For an active job. The Helm chart's scaling query must agree with this."""
+    if job.trial_budget is None:
+        return DEFAULT_TRIALS_PER_TASK
+    # Even with its budget spent, it needs a device for its last batches and its race.
+    return max(job.trial_budget - job.trials_reserved, 1)
+
+
+def backlogs(session: Session) -> Counter[str]:
+    """By class: the trials that are under way, and those still in the active jobs' budgets."""
+    found: Counter[str] = Counter()
+    for job in jobs.active(session, None):
+        unspent = 0 if job.stop_reason else (job.trial_budget or 0) - job.trials_reserved
+        found[job.class_name] += max(unspent, 0)
+    for batch in batches.open_batches(session):
+        found[batch.link.task.class_name] += batch.size * (batch.kind == "trials")
+    return found

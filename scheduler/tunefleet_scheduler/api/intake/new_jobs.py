@@ -1,0 +1,78 @@
+"""Makes a job's rows from its request and its contents."""
+
+import secrets
+
+from sqlalchemy.orm import Session
+
+from tunefleet.protocol.plugin_files import PluginSet
+from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK, ToleranceSpec
+from tunefleet.protocol.views import JobError
+from tunefleet.service.children.handle import Child
+from tunefleet_db.queries import job_models, job_plugins, jobs, trials
+from tunefleet_db.tables import Job
+from tunefleet_scheduler.api.intake import reuse
+from tunefleet_scheduler.api.intake.contents import (
+    Contents,
+)
+from tunefleet_scheduler.api.intake.links import links_for
+from tunefleet_scheduler.api.intake.naming import job_name
+from tunefleet_scheduler.api.intake.request import JobRequest
+
+
+def _new_job(request: JobRequest, plugins: PluginSet, name: str) -> Job:
+    spec, tolerance = request.spec, request.spec.tolerance or ToleranceSpec()
+    if request.is_import:
+        # Its links have the traces, and every answer about the job would repeat all of this.
+        omitted = {"traces": [], "ir_json": "imported"}
+        workloads = [workload.model_copy(update=omitted) for workload in spec.workloads]
+        spec = spec.model_copy(update={"workloads": workloads})
+    return Job(
+        id=secrets.token_hex(6),
+        name=spec.name or name,
+        token_name=request.token_name,
+        spec=spec,
+        idempotency_key=request.idempotency_key,
+        task_set="",
+        priority=spec.priority,
+        trial_budget=spec.trials,
+        seconds=spec.seconds,
+        rtol=tolerance.rtol,
+        atol=tolerance.atol,
+        build_timeout_s=spec.build_timeout_s,
+        run_timeout_s=spec.run_timeout_s,
+        batch_size=spec.batch_size,
+        plugins=job_plugins.rows_for(plugins),
+    )
+
+
+def insert_failed(
+    request: JobRequest, plugins: PluginSet, error: Exception, session: Session
+) -> Job:
+    """So that a plugin's failure looks the same wherever it shows first. The job has no tasks."""
+    first = request.spec.workloads[0]
+    job = _new_job(request, plugins, first.name or first.filename or first.op or "job")
+    session.add(job)
+    session.flush()
+    jobs.end(session, job, "failed", JobError(code="plugin_failed", message=str(error)))
+    return job
+
+
+def insert_job(
+    request: JobRequest, child: Child, class_name: str, contents: Contents, session: Session
+) -> Job:
+    spec, links = request.spec, links_for(session, child, request.spec, class_name, contents)
+    job = _new_job(request, contents.plugins, job_name(spec, [link.name for link in links]))
+    if spec.trials is None and spec.seconds is None and spec.search:
+        job.trial_budget = sum(link.trial_budget or DEFAULT_TRIALS_PER_TASK for link in links)
+    job.task_set = reuse.question_of(job, links)
+    job.trials_reused = trials.count_finished(session, [link.task.id for link in links])
+    job.warnings = [*request.warnings, *contents.warnings]
+    job.model = contents.model and job_models.new_model(session, *contents.model)
+    job.links = links
+    session.add(job)
+    session.flush()
+    if spec.reuse and (earlier := reuse.answer_to(session, job)):
+        reuse.answer_from(session, job, earlier)
+    if contents.plugins and job.finished_at is None:
+        job_plugins.add_check(session, job)
+    return job

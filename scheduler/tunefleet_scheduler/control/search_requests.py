@@ -1,0 +1,75 @@
+"""Tells the search all that the rows know of a task, in plain values."""
+
+import math
+from collections.abc import Sequence
+
+from sqlalchemy.orm import Session
+
+from tunefleet.core.conditions import Tolerance
+from tunefleet.core.signatures import Signature
+from tunefleet.search.messages import (
+    Observation,
+    Point,
+    SearchRequest,
+)
+from tunefleet_db.queries import neighbours, trials
+from tunefleet_db.queries.trials import Lesson
+from tunefleet_db.tables import Link, Task
+
+_NEIGHBOURS = 3
+_ENOUGH_OF_ITS_OWN = 128
+"""Past this many trials, related tasks teach a task too little to be worth reading."""
+
+
+def search_request(session: Session, link: Link, count: int) -> SearchRequest:
+    """Everything that the search knows about a task, from rows alone."""
+    history = trials.history(session, link)
+    finished = [trial for trial in history if trial.outcome is not None]
+    related = []
+    if len(finished) < _ENOUGH_OF_ITS_OWN:
+        for task in _nearest_tasks(session, link.task):
+            tolerance = Tolerance(rtol=task.default_rtol or 0)
+            related.append(_observe(session, task, neighbours.lessons(session, task), tolerance))
+    return SearchRequest(
+        module_json=link.task.workload.module_json,
+        hardware=link.task.device_class.hardware,
+        constants=link.task.conditions.constants,
+        count=count,
+        seed=link.job.spec.seed,
+        observations=_observe(session, link.task, finished, link.tolerance),
+        pending=[_point(trial) for trial in history if trial.outcome is None],
+        known_traces=trials.known_traces(session, link),
+        related=related,
+    )
+
+
+def _nearest_tasks(session: Session, task: Task) -> list[Task]:
+    family, ours = neighbours.relatives(session, task), task.workload.signature
+    return sorted(family, key=lambda other: _distance(ours, other.workload.signature))[:_NEIGHBOURS]
+
+
+def _distance(ours: Signature, theirs: Signature) -> float:
+    pairs = zip(ours.arguments, theirs.arguments, strict=True)
+    sizes = (pair for a, b in pairs for pair in zip(a.shape, b.shape, strict=True))
+    return sum(abs(math.log(a / b)) for a, b in sizes)
+
+
+def _observe(
+    session: Session, task: Task, finished: Sequence[Lesson], tolerance: Tolerance
+) -> list[Observation]:
+    anchor = trials.anchor_of(session, task.id)
+    scale = (anchor and anchor.latency_s) or 0
+
+    # The task's tolerance goes with its reference, which may have been freed.
+    has_tolerance = task.reference_blob is not None
+
+    def latency_of(trial: Lesson) -> float | None:
+        errors = trial.relative_error, trial.absolute_error
+        is_right = tolerance.accepts(*errors) if has_tolerance else trial.outcome == "ok"
+        return trial.anchor_ratio * scale if is_right and trial.anchor_ratio is not None else None
+
+    return [Observation(_point(trial), latency_of(trial)) for trial in finished]
+
+
+def _point(trial: Lesson) -> Point:
+    return Point(trial.space, trial.decisions, trial.features)

@@ -1,0 +1,93 @@
+"""A job whose result is its kernels."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy.orm import Session
+
+from tunefleet.core.traces import TraceJson
+from tunefleet.protocol.views import JobError, ModelView, TaskView
+from tunefleet_db.queries import jobs
+from tunefleet_db.tables import Job, Link
+from tunefleet_scheduler.kinds import rivalry, verdict
+from tunefleet_scheduler.kinds.interface import Exports, JobKind, effort
+
+
+class OperatorJob(JobKind):
+    def __init__(self, job: Job, links: Sequence[Link]) -> None:
+        self._job, self._links = job, links
+
+    def reuse(self, session: Session, earlier: Job) -> None:
+        self._job.warnings = earlier.warnings
+        jobs.end(session, self._job, "succeeded")
+
+    def needs_reference(self, link: Link) -> bool:
+        return True
+
+    def gains(self, timed: Mapping[Link, float]) -> dict[Link, float]:
+        """Each kernel matters for itself, so a slow one does not take all of the budget."""
+        return {
+            link: link.weight * math.sqrt(timed[link]) * chance / effort(link)
+            for link, chance in rivalry.chances(timed).items()
+        }
+
+    def skips_race(self, session: Session, link: Link) -> bool:
+        return False
+
+    def race_divisor(self, link: Link) -> int:
+        return 1
+
+    def finish(self, session: Session) -> None:
+        if not self.playoffs_are_over(session):
+            return
+        job, (failures, notes) = self._job, self.findings(session)
+        if len(failures) < len(self._links):
+            job.warnings = [*job.warnings, *(failure.message for failure in failures), *notes]
+            jobs.end(session, job, "succeeded")
+            return
+        first, *others = failures
+        job.stop_reason = job.stop_reason if job.trials_reserved == job.trial_budget else None
+        job.warnings = [*job.warnings, *(failure.message for failure in others)]
+        more = f" ({len(others)} more tasks failed too)" if others else ""
+        jobs.end(session, job, "failed", JobError(code=first.code, message=first.message + more))
+
+    def playoffs_are_over(self, session: Session) -> bool:
+        return rivalry.playoffs_are_over(session, self._job, rivalry.groups_among(self._links))
+
+    def findings(self, session: Session) -> tuple[list[JobError], list[str]]:
+        """The links' failures, and notes on the others."""
+        failures, notes = [], []
+        for link in self._links:
+            if failure := verdict.failure_of(session, link):
+                failures.append(failure)
+            elif note := verdict.note_on(session, link):
+                notes.append(note)
+        return failures, notes
+
+    def phase(self) -> object:
+        return None
+
+    def awaiting_first_guesses(self) -> list[Link]:
+        return []
+
+    def take_first_guesses(self, session: Session, traces: Mapping[int, TraceJson]) -> None:
+        """It awaits none, since it serves only what was measured."""
+
+    def is_answer(self) -> bool:
+        return not any(link.error for link in self._links)
+
+    def waiting_for(self) -> str | None:
+        return None
+
+    def annotate(self, tasks: Mapping[Link, TaskView]) -> None:
+        for group in rivalry.groups_among(self._links):
+            rivals = [tasks[link] for link in group]
+            fastest = min(rivals, key=lambda task: task.best_latency_s or math.inf)
+            for task in rivals:
+                task.chosen = task is fastest and task.best_latency_s is not None
+
+    def model_view(self) -> ModelView | None:
+        return None
+
+    def exports(self, session: Session) -> Exports:
+        return Exports()
