@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEMO_SECONDS ?= 20
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: setup demo test test-compose test-kubernetes test-pytorch chaos lint bench bench-gpu bench-models bench-scale
+.PHONY: setup demo check test test-releases test-compose test-kubernetes test-pytorch chaos lint bench bench-gpu bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -12,11 +14,19 @@ setup: .venv/.installed
 	touch $@
 
 demo: setup
-	$(BIN)/tunefleet tune matmul:m=512,n=512,k=512 --seconds 20 --no-reuse
+	$(BIN)/tunefleet tune matmul:m=512,n=512,k=512 --seconds $(DEMO_SECONDS) --no-reuse
+
+check: lint
+	tests/install-services
+	$(PYTEST) -m "not slow" tests/acceptance/test_first_run.py tests/unit tests/integration tests/deployment $(PYTEST_ARGS)
 
 test: setup
 	tests/install-services
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-releases: setup
+	tests/install-services
+	$(BIN)/pytest tests/releases/check_releases.py $(PYTEST_ARGS)
 
 # Needs only Docker, curl and Python.
 test-compose:
@@ -41,6 +51,7 @@ chaos: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 .venv/.bench: .venv/.installed

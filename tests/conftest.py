@@ -1,5 +1,4 @@
 import os
-import uuid
 
 import pytest
 from hypothesis import settings
@@ -7,15 +6,16 @@ from hypothesis import settings
 # Kernels run in this process too, and TVM would otherwise narrow the affinity that servers inherit.
 os.environ["TVM_BIND_THREADS"] = "0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The tests start hundreds of processes. Each would compile the source, and spin NumPy's threads.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
     del os.environ[name]
 
-from tests.support import servers
+from tests.support import databases, servers
 from tests.support.program import Site
 from tunefleet.host import gpus
 from tunefleet.service.children.nursery import Nursery
-from tunefleet_db import schema
-from tunefleet_db.engine import Database
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -55,20 +55,27 @@ def site(tmp_path):
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
-def empty_database(request, tmp_path):
-    if request.param == "sqlite":
-        url = f"sqlite:///{tmp_path / 'test.db'}"
-    else:
-        url = request.getfixturevalue("postgres").create_database(f"t{uuid.uuid4().hex}")
-    database = Database(url)
-    yield database
-    database.close()
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def templates(request, tmp_path_factory):
+    return databases.Templates(
+        tmp_path_factory.mktemp("databases"), lambda: request.getfixturevalue("postgres")
+    )
 
 
 @pytest.fixture
-def database(empty_database):
-    schema.migrate(empty_database)
-    return empty_database
+def empty_database(backend, templates):
+    with templates.empty(backend) as database:
+        yield database
+
+
+@pytest.fixture
+def database(backend, templates):
+    with templates.migrated(backend) as database:
+        yield database
 
 
 @pytest.fixture(scope="session")

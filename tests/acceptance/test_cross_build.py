@@ -51,7 +51,7 @@ def test_only_compilers_that_work_count(without_cross_compiler, monkeypatch):
 
 def test_a_build_worker_links_real_aarch64_libraries(site):
     with site.up("--devices", "none") as cluster:
-        database = Database(f"sqlite:///{site.home / 'tunefleet.db'}", pooled=False)
+        database = Database(site.sqlite_url, pooled=False)
         with database.write() as session:
             device = fleet.register_device(session, "board", BOARD, "pi", "cpu:0-3", [0, 1, 2, 3])
             worker = Worker(id="pi", stage="measure", slots=1, host="pi", pid=1)

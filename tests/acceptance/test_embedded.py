@@ -1,29 +1,11 @@
 """`tune` and `up` with nothing else installed: SQLite and the file-system broker."""
 
-import json
 import signal
 import socket
-import subprocess
-import sys
 
-from tests.support.program import EXAMPLES, matmul, still_running
+from tests.support.program import matmul, still_running
 from tests.support.servers import free_port
 from tests.support.waiting import wait_for
-
-
-def test_tune_writes_files_that_stock_tvm_uses(site):
-    job = site.json("tune", "matmul:m=96,n=80,k=64", "--trials", 10)
-
-    folder = site.folder / "tunefleet-out" / job["id"]
-    assert (job["state"], job["stop_reason"], job["trials"]) == ("succeeded", "trials", 10)
-    assert json.loads((folder / "result.json").read_text()).items() >= job.items()
-    lines = (folder / "database_tuning_record.json").read_text().splitlines()
-    fastest_s = min(json.loads(line)[1][1][0] for line in lines)
-    assert abs(fastest_s / job["tasks"][0]["best_latency_s"] - 1) < 1e-6
-    use_export = [sys.executable, EXAMPLES / "use_export.py", folder]
-    assert subprocess.check_output(use_export, text=True).count("matches NumPy") == 2
-    assert [*site.temporary.iterdir(), *site.home.glob("tmp")] == []
-    assert "tunefleet up" in site.run("jobs", status=3).stderr
 
 
 def test_ctrl_c_stops_every_process_and_keeps_what_was_measured(site):

@@ -10,9 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import kernels
-from tests.support.program import Cluster, Site, matmul
-from tests.support.servers import free_port
-from tests.support.waiting import wait_for
+from tests.support.program import Site, matmul
 from tunefleet.core import limits
 
 FINE = matmul(3, 5, 7)
@@ -22,15 +20,11 @@ MAX_JOBS = 3
 
 @pytest.fixture(scope="module")
 def api(tmp_path_factory, postgres):
-    port, url = free_port(), postgres.create_database("limits")
-    folder = tmp_path_factory.mktemp("limits")
-    site = Site(folder, admin_token="letmein", port=port, database_url=url, max_jobs=MAX_JOBS)
+    url = postgres.create_database("limits")
+    site = Site(tmp_path_factory.mktemp("limits"), database_url=url, max_jobs=MAX_JOBS)
     site.run("migrate", "--declare", "cpu:absent")
-    with site.start("api") as process:
-        cluster = Cluster(f"http://127.0.0.1:{port}", "letmein", site, process)
-        wait_for(cluster.is_ready, "the API")
+    with site.api() as cluster:
         yield cluster
-    assert "Traceback" not in process.log.read_text()
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.support import onnx_models
-from tests.support.program import EXAMPLES
+from tests.support.program import EXAMPLES, ONE_CORE
 from tests.support.servers import free_port
 
 ROOT = EXAMPLES.parent
 
-# Budgets are cut to a second, services go into the background, and make only says what it would do.
+# Budgets are cut to a second, services go into the background,
+# and `make test` is not run within itself.
 PRELUDE = r"""
 set -euo pipefail
 stop_services() { if [ -n "$services" ]; then kill -INT $services; wait; fi; services=; }
@@ -34,7 +35,12 @@ tunefleet() {
     *) command tunefleet "$@" ;;
   esac
 }
-make() { command make --dry-run --directory "$ROOT" "$@"; }
+make() {
+  case $1 in
+    demo) command make --file "$ROOT/Makefile" --assume-old .venv/.installed "$@" DEMO_SECONDS=1 ;;
+    *) command make --dry-run --directory "$ROOT" "$@" ;;
+  esac
+}
 """
 
 
@@ -46,13 +52,14 @@ def script_of(page):
     )
 
 
-@pytest.mark.parametrize(("page", "jobs"), [("README.md", 2), ("docs/quickstart.md", 5)])
+@pytest.mark.parametrize(("page", "jobs"), [("README.md", 3), ("docs/quickstart.md", 5)])
 def test_every_command_works(page, jobs, site, postgres, redis_url):
     model = onnx_models.model(
         "(int64[b,s] input_ids) => (float[b,s,8] y)", "y = Gather (table, input_ids)", table=(50, 8)
     )
     (site.folder / "model.onnx").write_bytes(model.SerializeToString())
     (site.folder / "examples").symlink_to(EXAMPLES)
+    (site.folder / ".venv").symlink_to(sys.prefix)
     script, port = script_of(ROOT / page), str(free_port())
     for placeholder, value in {
         "postgresql://USER:PASSWORD@HOST/tunefleet": postgres.create_database(f"manual{jobs}"),
@@ -60,7 +67,12 @@ def test_every_command_works(page, jobs, site, postgres, redis_url):
         "127.0.0.1:8000": f"127.0.0.1:{port}",
     }.items():
         script = script.replace(placeholder, value)
-    settings = {"TUNEFLEET_PORT": port, "TUNEFLEET_FLOWER_PORT": "0", "ROOT": str(ROOT)}
+    settings = {
+        "TUNEFLEET_PORT": port,
+        "TUNEFLEET_FLOWER_PORT": "0",
+        "TUNEFLEET_CORES": str(ONE_CORE),
+        "ROOT": str(ROOT),
+    }
     settings |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "NO_PROXY": "*"}
 
     done = subprocess.run(

@@ -24,8 +24,12 @@ def assert_right(folder, source, **inputs):
 
 
 def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(cluster):
-    user, image = holder_of(cluster, "submit"), np.random.default_rng(0).random((1, 16, 8, 8), "f")
-    source, retrained = (onnx_models.two_convolutions(8, seed) for seed in (0, 1))
+    # So large that an unscheduled convolution is no contender, however busy the cores are.
+    user, image = (
+        holder_of(cluster, "submit"),
+        np.random.default_rng(0).random((1, 16, 96, 96), "f"),
+    )
+    source, retrained = (onnx_models.two_convolutions(96, seed) for seed in (0, 1))
 
     job = user.tune(upload(user, source), trials=2)
     again = user.tune(upload(user, retrained), trials=2)
@@ -36,11 +40,11 @@ def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(
         assert 0 < done["model"]["relative_error"] < 1e-4
         assert done["model"]["latency_s"] > 0 < done["model"]["onnxruntime_latency_s"]
         called = {task["name"]: task["source"] for task in done["tasks"] if task["calls"]}
-        assert {how for name, how in called.items() if "conv" in name} <= {origin, "default"}
+        assert [how for name, how in called.items() if "conv" in name] == [origin] * 2
         (warning,) = done["warnings"]
         assert warning.startswith("the budget did not reach")
-        assert "to_plain_1x24x8x8" in warning
-        assert called["to_plain_1x24x8x8"] == "default"
+        assert "to_plain_1x24x96x96" in warning
+        assert called["to_plain_1x24x96x96"] == "default"
         folder = user.export(done["id"])
         assert_right(folder, model, x=image)
         lowered = tvm.ir.load_json((folder / "lowered.json").read_text())

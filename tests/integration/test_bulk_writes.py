@@ -11,8 +11,8 @@ from tests.support import rows
 from tests.support.waiting import wait_for
 from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Measured
-from tunefleet_db import bulk, schema
-from tunefleet_db.engine import Database, DatabaseDown
+from tunefleet_db import bulk
+from tunefleet_db.engine import DatabaseDown
 from tunefleet_db.queries import batches, blobs, jobs, leases, results
 from tunefleet_db.tables import Batch, Blob, Trial
 
@@ -20,12 +20,10 @@ AWKWARD = ['"{NULL},\\ é %(x)s %s', "NULL", ""]
 
 
 @pytest.fixture
-def shared(postgres, request):
+def shared(templates):
     """PostgreSQL alone lets transactions overlap."""
-    database = Database(postgres.create_database(request.node.name[:60]), unattended=True)
-    schema.migrate(database)
-    yield database
-    database.close()
+    with templates.migrated("postgresql", unattended=True) as database:
+        yield database
 
 
 def test_awkward_values_are_stored_as_given(database):
@@ -93,15 +91,11 @@ def test_batches_that_fail_at_once_with_one_binary_leave_no_blob(shared):
         with shared.write() as session:
             fail(session, *claims[1])
 
-    def someone_waits():
-        with shared.read() as session:
-            return session.scalar(text("SELECT count(*) FROM pg_locks WHERE NOT granted"))
-
     with ThreadPoolExecutor(1) as threads:
         with shared.write() as session:
             fail(session, *claims[0])
             second = threads.submit(fail_second)
-            wait_for(someone_waits, "the second write to wait")
+            wait_for(lambda: rows.someone_waits(shared), "the second write to wait")
         second.result()
 
     with shared.read() as session:

@@ -15,6 +15,8 @@ from tunefleet.search.rules.stock import StockSpace
 from tunefleet.search.strategy import propose
 from tunefleet_workers.measure.messages import ModelCheck
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
 def bench(request, tmp_path_factory):

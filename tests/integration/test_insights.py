@@ -3,6 +3,7 @@
 import random
 from datetime import timedelta
 
+import pytest
 from sqlalchemy import insert
 
 from tests.support import rows
@@ -11,6 +12,7 @@ from tunefleet_db.tables import Link, Trial
 from tunefleet_scheduler.api import insights
 
 
+@pytest.mark.slow
 def test_a_long_job_keeps_its_records_and_outliers_in_far_fewer_dots(database):
     link_id, rng = rows.add_job(database), random.Random(0)
     rows.measure(database, link_id, [rows.trial(0)], lambda _, trial: rows.timed(trial, 1.0))

@@ -1,8 +1,8 @@
 """Any order of sends, claims, losses, writes and a cancel keeps a job's books right."""
 
 import itertools
-import sqlite3
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 import pytest
@@ -16,14 +16,15 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from sqlalchemy import select
+from sqlalchemy import select, text
 
 from tests.support import rows
+from tests.support.waiting import wait_for
 from tunefleet.core.libraries import Library
-from tunefleet_db import schema
-from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, jobs, leases, losses, results, tallies
 from tunefleet_db.tables import Batch, Blob, Measurement, Trial
+
+pytestmark = pytest.mark.slow
 
 LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 PICK = st.integers(0, 3)
@@ -51,9 +52,7 @@ class Leases(RuleBasedStateMachine):
     @precondition(lambda self: not self.cancelled and len(self.current) > 1)
     @rule()
     def cancel(self):
-        with self.database.write() as session:
-            jobs.cancel(session, "job")
-        self.cancelled, self.current = True, {}
+        self._cancel()
 
     @precondition(lambda self: not self.cancelled)
     @rule(size=st.integers(1, 3))
@@ -70,7 +69,10 @@ class Leases(RuleBasedStateMachine):
                 assert leases.mark_sent(session, batch)
                 self.messages.append((batch.id, batch.stage))
         if unclaimed:
-            assert self._deliver(self.messages[-1])
+            # As when a message was sent again, and two workers take it at once.
+            with ThreadPoolExecutor(2) as threads:
+                claims = threads.map(self._deliver, [self.messages[-1]] * 2)
+            assert sum(map(bool, claims)) == 1
 
     @precondition(lambda self: self.messages)
     @rule(pick=PICK)
@@ -94,16 +96,33 @@ class Leases(RuleBasedStateMachine):
                 pass
             return
         with rows.holding(self.database, claim) as (session, batch):
-            ids = [trial.id for trial in batches.members(session, batch)]
-            if batch.stage == "build":
-                builds = [results.Built(n, 0.1, Library(b"%d" % n)) for n in ids]
-                results.record_builds(session, batch, builds)
-            else:
-                results.record_trials(
-                    session, batch, 1, [rows.timed(n, 1 / n) for n in ids[:count]]
-                )
-            if batch.state != "claimed":
-                del self.current[batch.id]
+            self._record(session, batch, count)
+
+    @precondition(lambda self: self.current and not self.database.is_sqlite)
+    @rule(pick=PICK, count=st.integers(1, 3))
+    def expire_during_a_write(self, pick, count):
+        """The scheduler neither waits for the row's lock, nor takes the batch from under it."""
+        claim = recent(list(self.current.values()), pick)
+        with self.database.write() as session:
+            leases.renew(session, claim, -1)
+        with rows.holding(self.database, claim) as (session, batch):
+            with self.database.write() as scheduler:
+                scheduler.execute(text("SET LOCAL lock_timeout = '5s'"))
+                assert losses.expire_leases(scheduler, LONG_AGO) == []
+            leases.renew(session, claim, 600)
+            self._record(session, batch, count)
+
+    @precondition(lambda self: len(self.current) > 1 and not self.database.is_sqlite)
+    @rule(pick=PICK, count=st.integers(1, 3))
+    def cancel_during_a_write(self, pick, count):
+        """The cancel waits for the row's lock, and then refunds only what was not written."""
+        claim = recent(list(self.current.values()), pick)
+        with ThreadPoolExecutor(1) as threads:
+            with rows.holding(self.database, claim) as (session, batch):
+                self._record(session, batch, count)
+                cancelling = threads.submit(self._cancel)
+                wait_for(lambda: rows.someone_waits(self.database), "the cancel to wait")
+            cancelling.result()
 
     @invariant()
     def the_books_are_right(self):
@@ -123,6 +142,21 @@ class Leases(RuleBasedStateMachine):
             binaries = {t.binary_blob for t in trials if t.binary_blob}
             assert len(session.scalars(select(Blob.key)).all()) == len(binaries) + 1
 
+    def _record(self, session, batch, count):
+        ids = [trial.id for trial in batches.members(session, batch)]
+        if batch.stage == "build":
+            builds = [results.Built(n, 0.1, Library(b"%d" % n)) for n in ids]
+            results.record_builds(session, batch, builds)
+        else:
+            results.record_trials(session, batch, 1, [rows.timed(n, 1 / n) for n in ids[:count]])
+        if batch.state != "claimed":
+            del self.current[batch.id]
+
+    def _cancel(self):
+        with self.database.write() as session:
+            jobs.cancel(session, "job")
+        self.cancelled, self.current = True, {}
+
     def _deliver(self, message):
         with self.database.write() as session:
             claim = leases.claim(session, "job", *message, "worker", 600)
@@ -132,21 +166,14 @@ class Leases(RuleBasedStateMachine):
         return claim
 
 
-def test_the_lease_state_machine(tmp_path):
-    database = Database(f"sqlite:///{tmp_path / 'test.db'}")
-    schema.migrate(database)
-    link_id = rows.add_job(database)
-    with (
-        closing(sqlite3.connect(tmp_path / "test.db")) as used,
-        closing(sqlite3.connect(":memory:")) as fresh,
-    ):
-        used.backup(fresh)
+def test_the_lease_state_machine(backend, templates):
+    with ExitStack() as example:
 
         def machine():
-            fresh.backup(used)
-            return Leases(database, link_id)
+            example.close()
+            database = example.enter_context(templates.migrated(backend))
+            return Leases(database, rows.add_job(database))
 
         run_state_machine_as_test(
             machine, settings=settings(max_examples=20, stateful_step_count=40)
         )
-    database.close()

@@ -17,6 +17,8 @@ from tunefleet_workers.measure import baseline
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import Setup, TrialRequest
 
+pytestmark = pytest.mark.slow
+
 CORES = tuple(sorted(os.sched_getaffinity(0)))
 
 

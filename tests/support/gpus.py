@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -34,6 +35,7 @@ A100 = gpus.describe_hardware(*emulated_gpu.A100)
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="nvcc is not installed")
 
 
+@cache
 def disassemble(library):
     """Of the first cubin in a library, where TVM has put its size before it."""
     start = library.content.index(b"\x7fELF", 1)

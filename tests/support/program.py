@@ -16,19 +16,27 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import tunefleet
+from tests.support.servers import free_port
 from tests.support.waiting import wait_for
 
 TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
+ONE_CORE = max(os.sched_getaffinity(0))
+"""For a test that is not about threads. Several spin while another test has one of their cores."""
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 class Site:
-    """A working folder with a TUNEFLEET_HOME and a TMPDIR of its own."""
+    """A working folder with a TUNEFLEET_HOME and a TMPDIR of its own.
 
-    def __init__(self, folder, **settings):
-        self.folder = folder
+    `python` is that of the installation to run.
+    """
+
+    def __init__(self, folder, python=sys.executable, **settings):
+        self.folder, self._python = folder, str(python)
+        self._program = str(Path(python).with_name("tunefleet"))
         self.home, self.temporary = folder / "home", folder / "tmp"
-        self.temporary.mkdir()
+        self.temporary.mkdir(exist_ok=True)
+        self.sqlite_url = f"sqlite:///{self.home / 'tunefleet.db'}"
         self.environment = os.environ | {"TMPDIR": str(self.temporary)}
         # Trying a CUDA compiler would slow every cluster's start.
         for name, value in {"home": self.home, "cuda_compiler": "none", **settings}.items():
@@ -36,7 +44,7 @@ class Site:
 
     def run(self, *arguments, status=0, **environment):
         done = subprocess.run(
-            [TUNEFLEET, *map(str, arguments)],
+            [self._program, *map(str, arguments)],
             cwd=self.folder,
             env=self.environment | environment,
             capture_output=True,
@@ -51,7 +59,7 @@ class Site:
         """Returns what the program printed."""
         given = {f"TUNEFLEET_{name.upper()}": value for name, value in settings.items()}
         done = subprocess.run(
-            [sys.executable, *map(str, arguments)],
+            [self._python, *map(str, arguments)],
             cwd=self.folder,
             env=self.environment | given,
             capture_output=True,
@@ -69,7 +77,7 @@ class Site:
         log = self.folder / f"{arguments[0]}-{len(list(self.folder.glob('*.log')))}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [TUNEFLEET, *map(str, arguments)],
+                [self._program, *map(str, arguments)],
                 cwd=self.folder,
                 env=self.environment | environment,
                 stdout=output,
@@ -89,6 +97,16 @@ class Site:
     def up(self, *arguments):
         with self.start("up", "--port", "0", *arguments) as process:
             yield self.cluster_of(process)
+
+    @contextmanager
+    def api(self):
+        """By itself, with no scheduler and no workers."""
+        port, token = free_port(), "letmein"
+        with self.start("api", "--port", port, TUNEFLEET_ADMIN_TOKEN=token) as process:
+            cluster = Cluster(f"http://127.0.0.1:{port}", token, self, process)
+            wait_for(cluster.is_ready, "the API")
+            yield cluster
+        assert "Traceback" not in process.log.read_text()
 
     def cluster_of(self, process):
         def record():

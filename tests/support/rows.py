@@ -2,6 +2,8 @@
 
 from contextlib import contextmanager
 
+from sqlalchemy import text
+
 from tests.support import kernels
 from tunefleet.core.conditions import Conditions
 from tunefleet.core.keys import content_key
@@ -91,3 +93,9 @@ def measure(database, link_id, trials, result_for, device_id=1):
         measured = [result_for(*pair) for pair in enumerate(trial_ids)]
         results.record_trials(session, batch, device_id, measured)
     return trial_ids
+
+
+def someone_waits(database):
+    """For a lock, on PostgreSQL."""
+    with database.read() as session:
+        return session.scalar(text("SELECT count(*) FROM pg_locks WHERE NOT granted"))

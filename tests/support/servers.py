@@ -83,9 +83,9 @@ class Postgres(Server):
     def url(self, name: str) -> str:
         return f"postgresql://tunefleet:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 
-    def create_database(self, name: str) -> str:
+    def create_database(self, name: str, template: str | None = None) -> str:
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template or 'template1'}")
         return self.url(name)
 
 
@@ -95,14 +95,18 @@ class Redis(Server):
         return f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
 
 
-@contextmanager
-def postgres(durable: bool = False) -> Iterator[Postgres]:
+def postgres_programs() -> Path:
     found: list[str | Path | None] = [
         shutil.which("initdb"),
         *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")),
     ]
     assert any(found), "PostgreSQL is not installed; run tests/install-services"
-    programs = Path(next(filter(None, found))).resolve().parent
+    return Path(next(filter(None, found))).resolve().parent
+
+
+@contextmanager
+def postgres(durable: bool = False) -> Iterator[Postgres]:
+    programs = postgres_programs()
     with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
         account: dict[str, Any] = {"cwd": folder}
         if os.geteuid() == 0:

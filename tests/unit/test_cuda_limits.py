@@ -6,6 +6,8 @@ from tests.support import gpus, kernels
 from tunefleet.compiler.build import build_candidate
 from tunefleet.compiler.cuda.limits import OverLimit
 
+pytestmark = pytest.mark.slow
+
 FUNCTION = kernels.parse_operator("matmul:m=2048,n=2048,k=2048")
 
 

@@ -19,6 +19,8 @@ from tunefleet.protocol import steps
 from tunefleet.search.choices import Chooser
 from tunefleet.search.cpu.space import DeviceSpace
 
+pytestmark = pytest.mark.slow
+
 
 def number(value, dtype="float32"):
     return np.array(value, dtype)

@@ -10,6 +10,8 @@ from tests.support import kernels
 from tunefleet.core import catalog, dtypes, tensors
 from tunefleet.formats.job_files import read_operator
 
+pytestmark = pytest.mark.slow
+
 
 def convolve(x, w, /, *, stride, padding, dilation, groups, layout, **_):
     if layout == "NHWC":

@@ -22,6 +22,8 @@ from tunefleet.search.messages import Observation, SearchRequest
 from tunefleet.search.rules.stock import StockSpace
 from tunefleet.search.strategy import propose
 
+pytestmark = pytest.mark.slow
+
 REPLAY_WITH_STOCK_TVM = """
 import json, sys, tvm, tvm_ffi
 for name, module, trace, expected in json.load(sys.stdin):

@@ -12,6 +12,8 @@ from tests.support import kernels
 from tunefleet.compiler import traces
 from tunefleet.compiler.patches import vector_math
 
+pytestmark = pytest.mark.slow
+
 SIZE = 48_000
 EXACT = {
     "exp": np.exp,

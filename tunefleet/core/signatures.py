@@ -9,6 +9,9 @@ from tunefleet.core import dtypes
 
 
 class Argument(BaseModel, frozen=True):
+    # Pickled plugins name it, and their records are found by the hash of the pickle.
+    __module__ = "tunefleet.kernel"
+
     name: str
     shape: tuple[int, ...]
     dtype: str

@@ -1,0 +1,31 @@
+"""Takes a release from git, and installs it with its own pins in an environment of its own."""
+
+import io
+import subprocess
+import sys
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Installed:
+    python: Path
+    examples: Path
+
+
+def install(commit):
+    """It is kept for the next run."""
+    folder = ROOT / ".venv" / "releases" / commit
+    source, programs, done = folder / "source", folder / "venv" / "bin", folder / "installed"
+    if not done.exists():
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(source, filter="data")
+        subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+        pip = [programs / "pip", "install", "--quiet", "--constraint", "constraints.txt", "."]
+        subprocess.run(pip, cwd=source, check=True)
+        done.touch()
+    return Installed(programs / "python", source / "examples")
