@@ -23,10 +23,12 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests of the shared cluster, and of a GPU, take turns. Other files go to whoever is free."""
+    """Tests that share a cluster, a GPU or a module's processes stay on one worker."""
     for item in items:
-        is_shared = "cluster" in item.fixturenames or item.get_closest_marker("gpu")
-        item.add_marker(pytest.mark.xdist_group("shared" if is_shared else item.path.stem))
+        if "cluster" in item.fixturenames or item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group("shared"))
+        elif item.path.parent.name != "unit":
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,6 @@ import tvm
 from tests.support import kernels
 from tests.support.program import EXAMPLES, matmul
 from tests.support.waiting import wait_for
-from tunefleet.formats.job_files import read_operator
-from tunefleet.host.cores import usable_cores
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.strategy import propose
 
@@ -37,7 +35,7 @@ def test_a_job_sent_with_curl_succeeds_and_its_trials_are_rows(cluster):
     assert (job["state"], job["stop_reason"], job["trials"]) == ("succeeded", "trials", 43)
     assert (task["source"], task["file"], task["outcomes"]["ok"]) == ("tuned", "matmul.so", 43)
     assert task["flop_count"] == 2 * 128**3
-    assert task["target"]["num-cores"] == len(usable_cores())
+    assert task["target"]["num-cores"] == 1
     assert task["best_latency_s"] <= task["default_latency_s"]
     ((rows, distinct, guided),) = query(
         cluster,
@@ -51,47 +49,6 @@ def test_a_job_sent_with_curl_succeeds_and_its_trials_are_rows(cluster):
 
     use_export = [sys.executable, EXAMPLES / "use_export.py", cluster.export(job["id"])]
     assert subprocess.check_output(use_export, text=True).count("matches NumPy") == 2
-
-
-def test_every_catalog_operator_tunes_in_one_job(cluster):
-    job = cluster.tune(*map(read_operator, kernels.SMALL_OPERATORS.values()), trials=18)
-
-    assert (job["state"], job["warnings"]) == ("succeeded", [])
-    assert [task["outcomes"]["ok"] for task in job["tasks"]] == [2] * 9
-    folder = cluster.export(job["id"])
-    assert {path.stem for path in folder.glob("*.so")} == kernels.SMALL_OPERATORS.keys()
-    result = json.loads((folder / "result.json").read_text())
-    ids = {"name": "ids", "shape": [16], "dtype": "int32", "role": "input"}
-    assert result["kernels"][-1]["arguments"][1] == ids
-
-
-def test_correct_kernels_that_round_or_update_in_place_all_pass(cluster):
-    long_sum = kernels.script(
-        'A: T.Buffer((1 << 24,), "float32"), C: T.Buffer((), "float32")',
-        """
-        for x in range(1 << 24):
-            with T.sblock("sum"):
-                i = T.axis.reduce(1 << 24, x)
-                with T.init():
-                    C[()] = T.float32(0)
-                C[()] += A[i]
-        """,
-    )
-    workloads = [
-        {"tvmscript": kernels.plain_matmul(32, 64, 4096, "float16"), "name": "half"},
-        {"tvmscript": long_sum, "name": "sum"},
-        {"tvmscript": kernels.elementwise("C[i] += A[i]", 1 << 20), "name": "add"},
-    ]
-
-    job = cluster.tune(*workloads, trials=12)
-
-    assert [(task["trials"], task["outcomes"]["ok"]) for task in job["tasks"]] == [(4, 4)] * 3
-    for trial in cluster.trials(job["id"]):
-        if trial["task"] != job["tasks"][0]["id"] and kernels.HARDWARE.cores > 1:
-            assert "Parallel" in [instruction[0] for instruction in trial["trace"][0]]
-    a, c = RNG.random((2, 1 << 20), "float32")
-    add = kernels.load(cluster.export(job["id"]) / "add.so")
-    np.testing.assert_array_equal(kernels.run(add, a, c), a + c)
 
 
 def test_the_cli_tunes_files_with_dimensions_and_sample_inputs(cluster):

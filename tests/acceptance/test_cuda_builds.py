@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import select
 
 from tests.support import gpus
-from tests.support.program import ONE_CORE, Site, matmul
+from tests.support.program import Site, matmul
 from tests.support.waiting import wait_for
 from tunefleet.formats.job_files import read_operator
 from tunefleet.protocol import queues
@@ -28,7 +28,7 @@ def offer(cluster, *models):
 @pytest.fixture(scope="module")
 def rack(tmp_path_factory):
     """A real CPU device, and a builder with no CUDA compiler."""
-    site = Site(tmp_path_factory.mktemp("rack"), cores=ONE_CORE)
+    site = Site(tmp_path_factory.mktemp("rack"))
     with site.up("--devices", "cpu") as cluster:
         cluster.database = Database(site.sqlite_url, pooled=False)
         offer(cluster, gpus.H100, gpus.A100)

@@ -166,7 +166,9 @@ def test_devices_themes_and_what_goes_wrong(cluster, page):
     sign_in(page, cluster, holder.token)
 
     page.get_by_role("link", name="Devices").click()
-    expect(page.get_by_role("table", name="Devices")).to_contain_text(kernels.HARDWARE.class_name)
+    expect(page.get_by_role("table", name="Devices")).to_contain_text(
+        f"cpu-{kernels.HARDWARE.model}-1c"
+    )
     expect(page.get_by_role("link", name="Flower")).to_have_attribute("href", cluster.flower_url)
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.get_by_role("button", name="Light or dark").click()

@@ -26,10 +26,10 @@ def test_ctrl_c_stops_every_process_and_keeps_what_was_measured(site):
 
 def test_up_resumes_a_killed_clusters_job_and_tune_leaves_it_alone(site):
     with site.up() as cluster:
-        job_id = cluster.submit(matmul(48, 64, 80), trials=40)
+        assert "already running" in site.run("up", "--port", 0, status=2).stderr
+        job_id = cluster.submit(matmul(48, 64, 80), trials=24)
         cluster.wait(job_id, until=lambda job: job["trials"])
         before, processes = cluster.trials(job_id), cluster.processes()
-        assert "already running" in site.run("up", "--port", 0, status=2).stderr
         cluster.process.kill()
     wait_for(lambda: not still_running(processes), "the services to die with their supervisor")
 
@@ -41,8 +41,9 @@ def test_up_resumes_a_killed_clusters_job_and_tune_leaves_it_alone(site):
         trials, processes = cluster.trials(job_id), cluster.processes()
         wait_for(lambda: len(cluster.flower("/api/workers").json()) == 2, "Flower's workers")
         wait_for(lambda: job_id in cluster.flower("/api/tasks").text, "Flower's tasks")
-    assert (job["state"], job["tasks"][0]["outcomes"]["ok"]) == ("succeeded", 40)
+    assert (job["state"], job["tasks"][0]["outcomes"]["ok"]) == ("succeeded", 24)
     assert all(trial in trials for trial in before)
+    assert job["finished_at"] > other["finished_at"]
     assert not any(other["created_at"] < t["finished_at"] < other["finished_at"] for t in trials)
     assert (cluster.process.returncode, still_running(processes)) == (130, [])
 

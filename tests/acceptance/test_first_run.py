@@ -7,10 +7,12 @@ import sys
 import numpy as np
 
 from tests.support import kernels, onnx_models
-from tests.support.program import EXAMPLES
+from tests.support.program import EXAMPLES, Site
+from tunefleet.host.cores import usable_cores
 
 
-def test_tune_writes_files_that_stock_tvm_uses(site):
+def test_tune_writes_files_that_stock_tvm_uses(tmp_path):
+    site = Site(tmp_path, as_installed=True)
     model = onnx_models.model("(float[4,24] x) => (float[4,40] y)", "y = Gemm (x, w)", w=(24, 40))
     (site.folder / "dense.onnx").write_bytes(model.SerializeToString())
 
@@ -18,6 +20,7 @@ def test_tune_writes_files_that_stock_tvm_uses(site):
 
     folder = site.folder / "tunefleet-out" / job["id"]
     assert (job["state"], job["stop_reason"], job["trials"]) == ("succeeded", "trials", 10)
+    assert job["tasks"][0]["target"]["num-cores"] == len(usable_cores())
     result = json.loads((folder / "result.json").read_text())
     assert result["model"].items() >= job["model"].items()
     assert (result | {"model": job["model"]}).items() >= job.items()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import onnx_models
-from tests.support.program import EXAMPLES, ONE_CORE
+from tests.support.program import EXAMPLES
 from tests.support.servers import free_port
 
 ROOT = EXAMPLES.parent
@@ -70,7 +70,6 @@ def test_every_command_works(page, jobs, site, postgres, redis_url):
     settings = {
         "TUNEFLEET_PORT": port,
         "TUNEFLEET_FLOWER_PORT": "0",
-        "TUNEFLEET_CORES": str(ONE_CORE),
         "ROOT": str(ROOT),
     }
     settings |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "NO_PROXY": "*"}

@@ -15,7 +15,7 @@ from tunefleet.formats import stock_files
 from tunefleet_db.engine import Database
 from tunefleet_db.tables import Trial
 
-TARGET = tvm.target.Target(kernels.HARDWARE.target)
+TARGET = tvm.target.Target(kernels.HARDWARE.target | {"num-cores": 1})
 
 
 def test_tune_tir_and_tune_relax_take_a_stock_script(cluster):

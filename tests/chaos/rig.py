@@ -14,7 +14,7 @@ import psutil
 import psycopg
 
 from tests.support import servers
-from tests.support.program import ONE_CORE, Site, matmul, still_running
+from tests.support.program import Site, matmul, still_running
 from tests.support.waiting import wait_for
 
 LEASE_S = 4
@@ -29,7 +29,7 @@ class Rig:
         self.redis = stack.enter_context(servers.redis())
         self.database_url = self.postgres.create_database("chaos")
         urls = {"database_url": self.database_url, "broker_url": self.redis.url}
-        self.site = Site(folder, lease_s=lease_s, cores=ONE_CORE, **urls)
+        self.site = Site(folder, lease_s=lease_s, **urls)
         self.seen, self.jobs, self.stored = set(), [], set()
         self._sizes = itertools.count(24)
         self.services = stack.enter_context(ExitStack())
@@ -74,7 +74,9 @@ class Rig:
         wanting = "SELECT id FROM jobs WHERE finished_at IS NULL AND trials_reserved < trial_budget"
         if not self.query(wanting):
             wait_for(self.cluster.is_ready, "the API")
-            self.jobs.append(self.cluster.submit(matmul(32, 32, next(self._sizes)), trials=BUDGET))
+            # In small batches, so that few trials are in flight ahead of those that are awaited.
+            workload = matmul(32, 32, next(self._sizes))
+            self.jobs.append(self.cluster.submit(workload, trials=BUDGET, batch_size=3))
         return True
 
     def wait_for_new_results(self):

@@ -20,26 +20,35 @@ from tests.support.servers import free_port
 from tests.support.waiting import wait_for
 
 TUNEFLEET = str(Path(sys.executable).with_name("tunefleet"))
-ONE_CORE = max(os.sched_getaffinity(0))
-"""For a test that is not about threads. Several spin while another test has one of their cores."""
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+_QUICKER = {
+    # A kernel's threads would spin whenever another test had one of their cores.
+    "TUNEFLEET_CORES": str(max(os.sched_getaffinity(0))),
+    # Trying a CUDA compiler would slow every cluster's start.
+    "TUNEFLEET_CUDA_COMPILER": "none",
+    # It links in a third of the time that g++ takes.
+    "CXX": "gcc",
+}
 
 
 class Site:
     """A working folder with a TUNEFLEET_HOME and a TMPDIR of its own.
 
-    `python` is that of the installation to run.
+    `python` is that of the installation to run. `as_installed` leaves out the quicker settings.
     """
 
-    def __init__(self, folder, python=sys.executable, **settings):
+    def __init__(self, folder, python=sys.executable, as_installed=False, **settings):
         self.folder, self._python = folder, str(python)
         self._program = str(Path(python).with_name("tunefleet"))
         self.home, self.temporary = folder / "home", folder / "tmp"
         self.temporary.mkdir(exist_ok=True)
         self.sqlite_url = f"sqlite:///{self.home / 'tunefleet.db'}"
         self.environment = os.environ | {"TMPDIR": str(self.temporary)}
-        # Trying a CUDA compiler would slow every cluster's start.
-        for name, value in {"home": self.home, "cuda_compiler": "none", **settings}.items():
+        if not as_installed:
+            self.environment |= _QUICKER
+        for name, value in {"home": self.home, **settings}.items():
             self.environment[f"TUNEFLEET_{name.upper()}"] = str(value)
 
     def run(self, *arguments, status=0, **environment):
