@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The tests start hundreds of processes. Each would compile the source, and spin NumPy's threads.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# With TVM imported, each collection has very many objects to look at.
+gc.set_threshold(50_000)
 for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
     del os.environ[name]
 

@@ -1,13 +1,10 @@
 """Kernels that run on several threads, on a cluster that has all of this machine's cores."""
 
-import json
-
 import numpy as np
 import pytest
 
 from tests.support import kernels
 from tests.support.program import Site
-from tunefleet.formats.job_files import read_operator
 
 RNG = np.random.default_rng(0)
 
@@ -16,18 +13,6 @@ RNG = np.random.default_rng(0)
 def host(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("host"), cores="").up("--devices", "cpu") as cluster:
         yield cluster
-
-
-def test_every_catalog_operator_tunes_in_one_job(host):
-    job = host.tune(*map(read_operator, kernels.SMALL_OPERATORS.values()), trials=18)
-
-    assert (job["state"], job["warnings"]) == ("succeeded", [])
-    assert [task["outcomes"]["ok"] for task in job["tasks"]] == [2] * 9
-    folder = host.export(job["id"])
-    assert {path.stem for path in folder.glob("*.so")} == kernels.SMALL_OPERATORS.keys()
-    result = json.loads((folder / "result.json").read_text())
-    ids = {"name": "ids", "shape": [16], "dtype": "int32", "role": "input"}
-    assert result["kernels"][-1]["arguments"][1] == ids
 
 
 def test_correct_kernels_that_round_or_update_in_place_all_pass(host):

@@ -11,6 +11,7 @@ import tvm
 from tests.support import kernels
 from tests.support.program import EXAMPLES, matmul
 from tests.support.waiting import wait_for
+from tunefleet.formats.job_files import read_operator
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.strategy import propose
 
@@ -49,6 +50,18 @@ def test_a_job_sent_with_curl_succeeds_and_its_trials_are_rows(cluster):
 
     use_export = [sys.executable, EXAMPLES / "use_export.py", cluster.export(job["id"])]
     assert subprocess.check_output(use_export, text=True).count("matches NumPy") == 2
+
+
+def test_every_catalog_operator_tunes_in_one_job(cluster):
+    job = cluster.tune(*map(read_operator, kernels.SMALL_OPERATORS.values()), trials=18)
+
+    assert (job["state"], job["warnings"]) == ("succeeded", [])
+    assert [task["outcomes"]["ok"] for task in job["tasks"]] == [2] * 9
+    folder = cluster.export(job["id"])
+    assert {path.stem for path in folder.glob("*.so")} == kernels.SMALL_OPERATORS.keys()
+    result = json.loads((folder / "result.json").read_text())
+    ids = {"name": "ids", "shape": [16], "dtype": "int32", "role": "input"}
+    assert result["kernels"][-1]["arguments"][1] == ids
 
 
 def test_the_cli_tunes_files_with_dimensions_and_sample_inputs(cluster):

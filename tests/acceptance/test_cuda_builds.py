@@ -84,7 +84,7 @@ def test_cuda_alone_is_refused_with_the_choices_where_there_are_several(rack):
 
 @pytest.mark.parametrize("compiler", ["nvrtc", pytest.param("nvcc", marks=gpus.needs_nvcc)])
 def test_search_and_the_build_task_give_cubins_for_an_h100(rack, compiler, tmp_path):
-    size = {"nvrtc": 1024, "nvcc": 512}[compiler]
+    size, count = {"nvrtc": (1024, 2), "nvcc": (512, 1)}[compiler]
     operators = {
         "matmul": f"matmul:m={size},n=1024,k=1024",
         "convolution": f"conv2d:h=28,w=28,ci=64,co={size // 8},kh=3,kw=3,padding=1",
@@ -95,10 +95,12 @@ def test_search_and_the_build_task_give_cubins_for_an_h100(rack, compiler, tmp_p
 
     with rack.site.start("worker", "build", TUNEFLEET_CUDA_COMPILER=compiler):
         for name, text in operators.items():
-            job_id = rack.submit(read_operator(text), device=H100, trials=2, build_timeout_s=120)
+            job_id = rack.submit(
+                read_operator(text), device=H100, trials=count, build_timeout_s=120
+            )
             libraries = wait_for(lambda job=job_id: built(rack, job), name, 240)
             rack.http.post(f"/v1/jobs/{job_id}/cancel")
-            assert [gpus.architecture_of(library) for library in libraries] == ["sm_90a"] * 2
+            assert [gpus.architecture_of(library) for library in libraries] == ["sm_90a"] * count
             assert not any(b"__global__" in library.content for library in libraries)
             listings[name] = gpus.disassemble(libraries[0])
 

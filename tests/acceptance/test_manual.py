@@ -65,6 +65,7 @@ def test_every_command_works(page, jobs, site, postgres, redis_url):
         "postgresql://USER:PASSWORD@HOST/tunefleet": postgres.create_database(f"manual{jobs}"),
         "redis://HOST:6379/0": f"{redis_url}/9",
         "127.0.0.1:8000": f"127.0.0.1:{port}",
+        '"seconds": 40': '"seconds": 1',
     }.items():
         script = script.replace(placeholder, value)
     settings = {

@@ -4,11 +4,7 @@ import re
 import unicodedata
 from typing import Annotated, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-)
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from tunefleet.core import catalog
 from tunefleet.core.limits import MAX_SECONDS

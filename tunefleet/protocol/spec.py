@@ -3,11 +3,7 @@
 from collections.abc import Mapping
 from typing import Self
 
-from pydantic import (
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from tunefleet.core import catalog
 from tunefleet.core.limits import MAX_PLUGINS, MAX_TASKS, MAX_TRIALS

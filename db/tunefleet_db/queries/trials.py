@@ -5,17 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    Result,
-    and_,
-    bindparam,
-    exists,
-    func,
-    or_,
-    select,
-    update,
-)
+from sqlalchemy import ColumnElement, Result, and_, bindparam, exists, func, or_, select, update
 from sqlalchemy.orm import Session, aliased, undefer
 
 from tunefleet.core.conditions import Tolerance

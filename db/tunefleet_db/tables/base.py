@@ -3,14 +3,7 @@
 from datetime import datetime
 from typing import Any, get_args
 
-from sqlalchemy import (
-    CheckConstraint,
-    Double,
-    Index,
-    MetaData,
-    Text,
-    text,
-)
+from sqlalchemy import CheckConstraint, Double, Index, MetaData, Text, text
 from sqlalchemy.orm import DeclarativeBase
 
 from tunefleet_db.columns import Timestamp

@@ -3,12 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from sqlalchemy import (
-    CheckConstraint,
-    ForeignKey,
-    Text,
-    false,
-)
+from sqlalchemy import CheckConstraint, ForeignKey, Text, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from tunefleet.protocol.queues import BatchKind

@@ -3,14 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from sqlalchemy import (
-    JSON,
-    CheckConstraint,
-    ForeignKey,
-    Text,
-    UniqueConstraint,
-    false,
-)
+from sqlalchemy import JSON, CheckConstraint, ForeignKey, Text, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from tunefleet.core.conditions import Tolerance

@@ -66,7 +66,7 @@ def build_archive(context: Services, job_id: str) -> bytes:
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
-            # These hardly shrink, and with weights, trying takes many seconds.
+            # The report and a model's files hardly shrink, and trying takes many seconds.
             is_dense = name == _REPORT_FILE or name in own_files
             method = zipfile.ZIP_STORED if is_dense else None
             archive.writestr(name, content, method)

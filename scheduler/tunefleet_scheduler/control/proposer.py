@@ -9,14 +9,7 @@ from tunefleet.core.keys import content_key
 from tunefleet.core.traces import TraceJson
 from tunefleet.errors import PluginFailed
 from tunefleet.protocol.children import Fault
-from tunefleet.search.messages import (
-    LOCATE,
-    PROPOSE,
-    LocateRequest,
-    Point,
-    Proposal,
-    SearchRequest,
-)
+from tunefleet.search.messages import LOCATE, PROPOSE, LocateRequest, Point, Proposal, SearchRequest
 from tunefleet.service.children.handle import Child
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, job_plugins, jobs, tallies, tasks

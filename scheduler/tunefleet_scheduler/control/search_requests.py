@@ -7,11 +7,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core.conditions import Tolerance
 from tunefleet.core.signatures import Signature
-from tunefleet.search.messages import (
-    Observation,
-    Point,
-    SearchRequest,
-)
+from tunefleet.search.messages import Observation, Point, SearchRequest
 from tunefleet_db.queries import neighbours, trials
 from tunefleet_db.queries.trials import Lesson
 from tunefleet_db.tables import Link, Task

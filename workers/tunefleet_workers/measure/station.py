@@ -9,11 +9,7 @@ from sqlalchemy.orm import Session
 from tunefleet.core.measurements import Measured
 from tunefleet.protocol.queues import BatchMessage
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import (
-    assignments,
-    blobs,
-    trials,
-)
+from tunefleet_db.queries import assignments, blobs, trials
 from tunefleet_db.tables import Task
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.health import Health

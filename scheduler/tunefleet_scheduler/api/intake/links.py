@@ -12,11 +12,7 @@ from tunefleet.protocol.spec import JobSpec
 from tunefleet.service.children.handle import Child
 from tunefleet_db.queries import tasks
 from tunefleet_db.tables import Link
-from tunefleet_scheduler.api.intake.contents import (
-    PARSE_LIMIT_S,
-    Contents,
-    Entry,
-)
+from tunefleet_scheduler.api.intake.contents import PARSE_LIMIT_S, Contents, Entry
 from tunefleet_scheduler.api.intake.naming import task_names
 
 

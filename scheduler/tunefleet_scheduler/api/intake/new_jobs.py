@@ -11,9 +11,7 @@ from tunefleet.service.children.handle import Child
 from tunefleet_db.queries import job_models, job_plugins, jobs, trials
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.intake import reuse
-from tunefleet_scheduler.api.intake.contents import (
-    Contents,
-)
+from tunefleet_scheduler.api.intake.contents import Contents
 from tunefleet_scheduler.api.intake.links import links_for
 from tunefleet_scheduler.api.intake.naming import job_name
 from tunefleet_scheduler.api.intake.request import JobRequest

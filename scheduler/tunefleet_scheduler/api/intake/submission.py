@@ -10,10 +10,7 @@ from tunefleet.errors import BadInput, PluginFailed, TooMany
 from tunefleet_db.queries import jobs
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.context import Services
-from tunefleet_scheduler.api.intake.contents import (
-    read_contents,
-    read_plugins,
-)
+from tunefleet_scheduler.api.intake.contents import read_contents, read_plugins
 from tunefleet_scheduler.api.intake.devices import resolve_class
 from tunefleet_scheduler.api.intake.new_jobs import insert_failed, insert_job
 from tunefleet_scheduler.api.intake.request import JobRequest

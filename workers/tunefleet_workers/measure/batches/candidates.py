@@ -9,9 +9,7 @@ from functools import partial
 from tunefleet.core.measurements import Measured
 from tunefleet.protocol.queues import BatchMessage
 from tunefleet.service import logs
-from tunefleet_db.queries import (
-    results,
-)
+from tunefleet_db.queries import results
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure.messages import TrialRequest

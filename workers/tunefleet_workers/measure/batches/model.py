@@ -6,11 +6,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.protocol.children import Fault
 from tunefleet.protocol.queues import BatchMessage
-from tunefleet_db.queries import (
-    blobs,
-    job_models,
-    leases,
-)
+from tunefleet_db.queries import blobs, job_models, leases
 from tunefleet_db.tables import Model
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease

@@ -3,9 +3,7 @@
 from functools import partial
 
 from tunefleet.protocol.queues import BatchMessage
-from tunefleet_db.queries import (
-    job_plugins,
-)
+from tunefleet_db.queries import job_plugins
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure.station import Station

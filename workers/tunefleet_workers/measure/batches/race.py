@@ -7,11 +7,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core.measurements import Placing
 from tunefleet.protocol.queues import BatchMessage
-from tunefleet_db.queries import (
-    leases,
-    results,
-    trials,
-)
+from tunefleet_db.queries import leases, results, trials
 from tunefleet_db.tables import Batch
 from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure import final_race

@@ -4,10 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from tunefleet.protocol.queues import BatchMessage
-from tunefleet_db.queries import (
-    leases,
-    results,
-)
+from tunefleet_db.queries import leases, results
 from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure import baseline
 from tunefleet_workers.measure.station import Station
