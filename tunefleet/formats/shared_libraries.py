@@ -25,7 +25,11 @@ def has_entry(library: bytes, name: str) -> bool:
 
 def has_symbol(library: bytes, name: str) -> bool:
     """Whether its table for the loader lists the name, as defined there or as needed."""
-    table = ELFFile(io.BytesIO(library)).get_section_by_name(".dynsym")
+    try:
+        table = ELFFile(io.BytesIO(library)).get_section_by_name(".dynsym")
+    except ELFError:
+        # Whoever loads it will say what is wrong with it.
+        return False
     return isinstance(table, SymbolTableSection) and bool(table.get_symbol_by_name(name))
 
 
