@@ -18,7 +18,7 @@ SERVICES = {"postgres", "redis", "api", "scheduler", "build", "measure", "flower
 
 IS_A_DEVICE_HERE = """
 import os, pathlib
-from tunefleet.child.core_lock import CoreLock
+from tunefleet.service.children.core_lock import CoreLock
 cores = os.sched_getaffinity(0)
 print(len(CoreLock(pathlib.Path(os.environ["TUNEFLEET_LOCK_DIR"])).spare_cores(cores)) < len(cores))
 """
