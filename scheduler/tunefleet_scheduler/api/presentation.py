@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import get_args
 
 from sqlalchemy.orm import Session
@@ -10,11 +10,11 @@ from sqlalchemy.orm import Session
 from tunefleet.core.measurements import Outcome
 from tunefleet.protocol.views import JobError, JobView, RecordView, TaskView, TrialView
 from tunefleet_db.columns import now
-from tunefleet_db.queries import cluster, fleet, jobs, records, trials
+from tunefleet_db.queries import records, trials
 from tunefleet_db.queries.trials import Standing
-from tunefleet_db.tables import Job, Link, Task, Trial, Worker
+from tunefleet_db.tables import Job, Link, Task, Trial
+from tunefleet_scheduler.api.waiting import waiting_for
 from tunefleet_scheduler.kinds import kind_of
-from tunefleet_scheduler.kinds.interface import JobKind
 
 
 def job_view(session: Session, job: Job) -> JobView:
@@ -34,7 +34,7 @@ def job_view(session: Session, job: Job) -> JobView:
         created_at=job.created_at,
         started_at=job.started_at,
         finished_at=job.finished_at,
-        waiting_for=_waiting_for(session, job, kind),
+        waiting_for=waiting_for(session, job, kind),
         warnings=job.warnings,
         error=error,
         # The row has it from the end of the search, but users take it for the end of the job.
@@ -149,32 +149,3 @@ def _task_view(session: Session, link: Link, outcomes: Counter[Outcome]) -> Task
     if best is not None and best.trial.origin != "default":
         view.source = "tuned" if best.trial.job_id == link.job_id else "reused"
     return view
-
-
-def _waiting_for(session: Session, job: Job, kind: JobKind) -> str | None:
-    if job.finished_at is not None:
-        return None
-    workers = fleet.live_faults(session)
-    if cause := _why_nobody_takes(job.queue("measure"), workers):
-        return f"a measure worker of class {job.class_name}; {cause}"
-    if cause := _why_nobody_takes(job.queue("build"), workers):
-        hardware = job.device_class.hardware
-        needs = ", with a CUDA compiler" if hardware.gpu else ""
-        return f"a build worker for {hardware.architecture}{needs}; {cause}"
-    if not cluster.has_scheduler(session):
-        return "a scheduler; none is running"
-    if job.checking:
-        return "its plugins to be checked"
-    if ahead := jobs.ahead_of(session, job):
-        return f"job {ahead}, which has a higher priority"
-    if last_steps := kind.waiting_for():
-        return last_steps
-    return "the scheduler to send its first batch" if job.state == "queued" else None
-
-
-def _why_nobody_takes(queue: str, workers: Mapping[Worker, str | None]) -> str | None:
-    faults = {worker: fault for worker, fault in workers.items() if queue in worker.queues}
-    if None in faults.values():
-        return None
-    reasons = (f"the one on {worker.host} takes no work: {f}" for worker, f in faults.items())
-    return next(reasons, "none is running")

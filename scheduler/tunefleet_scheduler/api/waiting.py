@@ -1,0 +1,38 @@
+"""What an unfinished job is waiting for, in words."""
+
+from collections.abc import Mapping
+
+from sqlalchemy.orm import Session
+
+from tunefleet_db.queries import cluster, fleet, jobs
+from tunefleet_db.tables import Job, Worker
+from tunefleet_scheduler.kinds.interface import JobKind
+
+
+def waiting_for(session: Session, job: Job, kind: JobKind) -> str | None:
+    if job.finished_at is not None:
+        return None
+    workers = fleet.live_faults(session)
+    if cause := _why_nobody_takes(job.queue("measure"), workers):
+        return f"a measure worker of class {job.class_name}; {cause}"
+    if cause := _why_nobody_takes(job.queue("build"), workers):
+        hardware = job.device_class.hardware
+        needs = ", with a CUDA compiler" if hardware.gpu else ""
+        return f"a build worker for {hardware.architecture}{needs}; {cause}"
+    if not cluster.has_scheduler(session):
+        return "a scheduler; none is running"
+    if job.checking:
+        return "its plugins to be checked"
+    if ahead := jobs.ahead_of(session, job):
+        return f"job {ahead}, which has a higher priority"
+    if last_steps := kind.waiting_for():
+        return last_steps
+    return "the scheduler to send its first batch" if job.state == "queued" else None
+
+
+def _why_nobody_takes(queue: str, workers: Mapping[Worker, str | None]) -> str | None:
+    faults = {worker: fault for worker, fault in workers.items() if queue in worker.queues}
+    if None in faults.values():
+        return None
+    reasons = (f"the one on {worker.host} takes no work: {f}" for worker, f in faults.items())
+    return next(reasons, "none is running")
