@@ -3,7 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
@@ -176,6 +176,36 @@ def test_waiting_for_a_turn_does_not_count_toward_a_timeout(new_child, tmp_path)
 
     assert new_child(turn="shared").run(ACT, "nothing", 1)
     assert not lock.held
+
+
+def test_a_long_step_is_paused_for_a_timing_and_the_pause_is_not_its_time(new_child, tmp_path):
+    log, release, lock = tmp_path / "log", tmp_path / "release", CoreLock(tmp_path)
+    child, limit_s = new_child(patience_s=600), 3
+    process = psutil.Process(child.run(ACT, "nothing", 60))
+    with ThreadPoolExecutor(1) as threads:
+        step = threads.submit(child.run, LOG_UNTIL, (log, "parse", release), limit_s)
+        wait_for(log.exists, "the step to start")
+
+        lock.acquire(CORES, "exclusive")
+
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the step to pause")
+        release.touch()
+        assert not wait([step], timeout=limit_s).done
+        lock.release()
+        step.result()
+
+
+def test_a_child_that_can_be_paused_outwaits_no_timing_and_still_times_out(new_child, tmp_path):
+    lock, child = CoreLock(tmp_path), new_child(patience_s=0.1)
+    lock.acquire(CORES, "exclusive")
+    family = psutil.Process(child.run(ACT, "nothing", 60)).children()
+
+    with pytest.raises(Fault, match="timed out"):
+        child.run(ACT, "hang", 0.1)
+
+    assert len(family) == 1
+    wait_for(lambda: not still_running(family), "the warden to end")
+    lock.release()
 
 
 @pytest.mark.skipif(len(CORES) < 2, reason="needs a core to spare")

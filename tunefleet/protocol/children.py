@@ -32,6 +32,9 @@ class ChildOptions:
     """Empty means all the cores that the service may use."""
     maps_devices: bool = False
     """CUDA maps far more than it uses, so only such a child's resident size is limited."""
+    patience_s: float | None = None
+    """For a short-lived child with long steps, in place of a `turn`. It is paused for each timing,
+    but a user is waiting for it, so it goes on beside one that takes longer than this."""
 
 
 class Fault(Exception):

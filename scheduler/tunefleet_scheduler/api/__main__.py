@@ -8,6 +8,7 @@ import uvicorn
 from tunefleet.host.versions import tvm_version
 from tunefleet.local.home import Home
 from tunefleet.service import broker
+from tunefleet.service.children.core_lock import CoreLock
 from tunefleet.service.launch import PARSING, Launch, Service
 from tunefleet.service.listening import listen
 from tunefleet.service.running import run_service
@@ -21,6 +22,8 @@ _POLL_S = 0.02
 
 
 def main(settings: Settings, launch: Launch) -> None:
+    # Opened only so that a bad folder stops the start, and not each request's child.
+    CoreLock(settings.lock_dir)
     database = Database(settings.database)
     if launch.listener_fd is None:
         listener = listen(settings.host, settings.port)

@@ -14,6 +14,7 @@ from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
 
 _CHILD_MEMORY_BYTES = 4 << 30
+_CHILD_PATIENCE_S = 30.0
 
 _Row = TypeVar("_Row")
 
@@ -27,7 +28,10 @@ class Services:
 
     def child(self, plugins: PluginSet = ()) -> Child:
         """A fresh one for each request, so that one user's script leaves nothing for the next."""
-        child = Child(self.nursery, ChildOptions(_CHILD_MEMORY_BYTES, self.settings.lock_dir))
+        options = ChildOptions(
+            _CHILD_MEMORY_BYTES, self.settings.lock_dir, patience_s=_CHILD_PATIENCE_S
+        )
+        child = Child(self.nursery, options)
         child.use_plugins(plugins)
         return child
 

@@ -148,6 +148,7 @@ class Child:
 class _Process:
     def __init__(self, nursery: str, options: ChildOptions) -> None:
         self.memory_bytes = options.memory_bytes
+        self._is_pausable = options.patience_s is not None
         self._settled_size: int | None = None
         self._control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         ours, theirs = socket.socketpair()
@@ -208,13 +209,23 @@ class _Process:
         self._control.close()
 
     def _watch(self, limit_s: float) -> None:
-        # The child's own alarm ends it on time. This deadline is for code that blocks the alarm.
-        deadline = time.monotonic() + limit_s + _KILL_GRACE_S
+        # The child's own alarm ends it on time. This deadline is for code that blocks the alarm,
+        # and for a child that is paused for timings, which has no alarm.
+        looked = time.monotonic()
+        deadline = looked + limit_s + (0 if self._is_pausable else _KILL_GRACE_S)
         while not self._pipe.poll(_WATCH_INTERVAL_S):
+            before, looked = looked, time.monotonic()
+            if self._is_paused():
+                deadline += looked - before
             if self._size() - self._initial_size > self.memory_bytes:
                 raise Fault("memory", f"used more than its {self.memory_bytes >> 20} MiB of memory")
-            if time.monotonic() > deadline:
+            if looked > deadline:
                 raise Fault("timeout", "timed out")
+
+    def _is_paused(self) -> bool:
+        with suppress(psutil.Error):
+            return self._is_pausable and self._watched.status() == psutil.STATUS_STOPPED
+        return False
 
     def _size(self) -> int:
         try:

@@ -6,8 +6,8 @@ import pickle
 import resource
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import psutil
 from tunefleet.errors import TunefleetError
 from tunefleet.protocol.children import STARTED, ChildOptions, Fault, Step
 from tunefleet.service.children.core_lock import CoreLock
+from tunefleet.service.children.warden import submit_to_warden
 
 _LINGER_S = 0.02
 _LONGEST_TURN_S = 2.0
@@ -39,6 +40,9 @@ def serve(connection: Connection) -> None:
     options: ChildOptions = connection.recv()
     cores = options.cores or tuple(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores)
+    if options.patience_s is not None:
+        wardens_lock = CoreLock(options.lock_dir)
+        submit_to_warden(wardens_lock, _move_off_devices(wardens_lock, cores), options.patience_s)
     if not options.maps_devices:
         _limit_data(options.memory_bytes + len(cores) * _THREAD_STACK_BYTES)
     _die_quietly_and_first()
@@ -48,14 +52,13 @@ def serve(connection: Connection) -> None:
         step, request, limit_s = connection.recv()
         if lock and options.turn and not lock.held:
             if options.turn == "shared":
-                working_cores = lock.spare_cores(cores) or cores
-                os.sched_setaffinity(0, working_cores)
-                lock.acquire(working_cores, "shared")
+                lock.acquire(_move_off_devices(lock, cores), "shared")
             else:
                 lock.acquire(cores, "exclusive")
             turn_began = time.monotonic()
         connection.send(STARTED)
-        with time_limit(limit_s):
+        # An alarm would count the pauses, so there the service alone keeps the time.
+        with time_limit(limit_s) if options.patience_s is None else nullcontext():
             reply = _run(step, request)
         message = pickle.dumps(reply)
         # A long reply waits for its reader, and a frozen service must not keep the cores.
@@ -73,6 +76,13 @@ def describe_error(error: BaseException) -> str:
         return text
     half = _MAX_ERROR_CHARACTERS // 2
     return f"{text[:half]}\n...\n{text[-half:]}"
+
+
+def _move_off_devices(lock: CoreLock, cores: Sequence[int]) -> Sequence[int]:
+    """If there are other cores. Returns those that it now runs on."""
+    working_cores = lock.spare_cores(cores) or cores
+    os.sched_setaffinity(0, working_cores)
+    return working_cores
 
 
 def _end_turn_unless_more_follows(lock: CoreLock, connection: Connection, began: float) -> None:
