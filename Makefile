@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO_SECONDS ?= 20
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: setup demo check test test-releases test-compose test-kubernetes test-pytorch chaos lint bench bench-gpu bench-models bench-scale
+.PHONY: setup demo check test test-releases test-api test-compose test-kubernetes test-pytorch chaos lint bench bench-gpu bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -27,6 +27,10 @@ test: setup
 test-releases: setup
 	tests/install-services
 	$(BIN)/pytest tests/releases/check_releases.py $(PYTEST_ARGS)
+
+test-api: setup
+	tests/install-services
+	API_EXAMPLES=$${API_EXAMPLES:-150} $(BIN)/pytest --capture=no tests/integration/test_generated_requests.py
 
 # Needs only Docker, curl and Python.
 test-compose:

@@ -16,6 +16,7 @@ for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
     del os.environ[name]
 
 from tests.support import databases, servers
+from tests.support.api import serving
 from tests.support.program import Site
 from tunefleet.host import gpus
 from tunefleet.service.children.nursery import Nursery
@@ -83,10 +84,17 @@ def database(backend, templates):
         yield database
 
 
+@pytest.fixture
+def api(database, nursery, site):
+    with serving(database, nursery, site) as running:
+        yield running
+
+
 @pytest.fixture(scope="session")
 def nursery():
     modules = [
         "tunefleet.compiler.workloads",
+        "tunefleet.compiler.export",
         "tunefleet.compiler.build",
         "tunefleet_workers.measure.runner.kernel_steps",
     ]

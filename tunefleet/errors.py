@@ -19,6 +19,8 @@ class BadInput(TunefleetError):
 class PluginFailed(TunefleetError):
     """A plugin cannot be run. It fails its job, and is not the worker's fault."""
 
+    http_status = 409
+
 
 class JobFailed(TunefleetError):
     pass
@@ -42,6 +44,12 @@ class TooMany(TunefleetError):
     """The same request may succeed later."""
 
     http_status = 429
+
+
+class NoRoom(TunefleetError):
+    """The server's disk is full."""
+
+    http_status = 507
 
 
 class Unreachable(TunefleetError):

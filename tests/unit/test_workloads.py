@@ -92,12 +92,12 @@ def test_an_equal_function_with_other_names_is_found_and_its_traces_are_translat
             ]
         )
 
-    candidates = {1: different.module_json, 2: stored.module_json}
+    candidates = [different.module_json, stored.module_json]
     match = match_workload(
         MatchRequest(mine.module_json, candidates, [kernels.trace_of(mine, write)])
     )
 
-    assert (match.workload_id, mine.structural_hash) == (2, stored.structural_hash)
+    assert (match.position, mine.structural_hash) == (1, stored.structural_hash)
     assert "P_update" in traces.replay(kernels.module_of(stored), match.traces[0]).mod.script()
 
 

@@ -129,20 +129,27 @@ def watch(
 @commands.command("import")
 def import_database(
     context: typer.Context,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A stock run's work_dir.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="An export, or a stock run's work_dir.")
+    ],
     device: Annotated[
         str | None, typer.Option(help="A device class. Default: the kind that its records are for.")
     ] = None,
     best: Annotated[
         int | None, typer.Option(min=1, help="Only each workload's fastest. Default: all.")
     ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.npz", help="The sample inputs that the export's job had."),
+    ] = None,
     plugin: Plugins = None,
     as_json: AsJson = False,
     server: Server = None,
 ) -> None:
-    """Verify and time a stock JSONDatabase's traces, to serve them and to build on them."""
+    """Verify and time the traces of an export or a stock JSONDatabase, to serve and reuse them."""
     plugins = [job_files.read_plugin(path) for path in plugin or ()]
-    submission = job_files.assemble_import(folder, {"device": device, "best": best}, plugins)
+    fields = {"device": device, "best": best}
+    submission = job_files.assemble_import(folder, fields, plugins, inputs or ())
     _run(client_settings(context, server), submission, lambda _, job: display.show(job, as_json))
 
 

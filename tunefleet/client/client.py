@@ -76,10 +76,20 @@ class Client:
         return self.submit(*workloads, **options).wait(progress=progress)
 
     def import_database(
-        self, folder: str | PathLike[str], *, plugins: Sequence[PluginLike] = (), **fields: Any
+        self,
+        folder: str | PathLike[str],
+        *,
+        plugins: Sequence[PluginLike] = (),
+        inputs: Sequence[str | PathLike[str]] | str | PathLike[str] = (),
+        **fields: Any,
     ) -> Job:
-        """Start verifying and timing the traces of a stock `JSONDatabase`."""
-        submission = job_files.assemble_import(Path(folder), fields, reading.plugin_files(plugins))
+        """Start verifying and timing the traces of an export, or of a stock `JSONDatabase`.
+
+        `plugins` and `inputs`, its `.npz` files, are those that an export's job had.
+        """
+        samples = [Path(inputs)] if isinstance(inputs, str | PathLike) else [*map(Path, inputs)]
+        files = reading.plugin_files(plugins)
+        submission = job_files.assemble_import(Path(folder), fields, files, samples)
         submission.spec.device = submission.spec.device and self.resolve(submission.spec.device)
         return Job(self, self.connection.send(submission))
 

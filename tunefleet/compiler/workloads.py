@@ -90,13 +90,13 @@ def parse_function(name: str, function: tirx.PrimFunc, label: str) -> ParsedFunc
 def match_workload(request: MatchRequest) -> Match:
     """Equal hashes do not prove equal functions, and equal functions may differ in names."""
     module = tvm.ir.load_json(request.module_json)
-    for workload_id, stored_json in request.stored.items():
+    for position, stored_json in enumerate(request.stored):
         stored = tvm.ir.load_json(stored_json)
         if not tvm_ffi.structural_equal(module, stored):
             continue
         if module.script() == stored.script() or not block_names(stored):
-            return Match(workload_id, request.traces)
-        return Match(workload_id, [traces.rename_blocks(t, module, stored) for t in request.traces])
+            return Match(position, request.traces)
+        return Match(position, [traces.rename_blocks(t, module, stored) for t in request.traces])
     return Match(None, request.traces)
 
 

@@ -6,6 +6,8 @@ MAX_PLUGINS, MAX_PLUGIN_BYTES = 32, 16 << 20
 MAX_TASKS = 1000
 MAX_TENSOR_BYTES = 8 << 30
 MAX_TRIALS = 100_000_000
+MAX_JOB_TRIALS = 2_000_000_000
+"""For the sum of a job's workloads' trials, which is stored in 32 bits."""
 MAX_SECONDS = 30 * 86400
 MAX_NESTING = 32
 MAX_JSON_OBJECTS = 100_000

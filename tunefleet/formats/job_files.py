@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tunefleet.errors import BadInput
-from tunefleet.formats import documents, stock_files
+from tunefleet.formats import documents, result_files, stock_files
 from tunefleet.protocol.plugin_files import PluginFile, from_source
 from tunefleet.protocol.spec import ImportSpec, JobSpec, parse_job
 from tunefleet.protocol.validation import parse
@@ -53,9 +53,13 @@ def assemble(
 
 
 def assemble_import(
-    path: Path, fields: Mapping[str, object], plugins: Sequence[PluginFile] = ()
+    path: Path,
+    fields: Mapping[str, object],
+    plugins: Sequence[PluginFile] = (),
+    inputs: Sequence[Path] = (),
 ) -> Submission[ImportSpec]:
-    reader, (workloads, records) = Reader(), map(_read_bytes, stock_files.find_files(path))
+    reader, files = Reader(), stock_files.find_files(path)
+    workloads, records = map(_read_bytes, files)
     # Damage that shows without TVM is reported before anything is started or sent.
     stock_files.read(workloads, records)
     for plugin in plugins:
@@ -63,7 +67,12 @@ def assemble_import(
     reader.fields = {
         "workloads": reader.add_upload(workloads),
         "records": reader.add_upload(records),
+        "inputs": [reader.upload(file) for file in inputs],
     }
+    if (result := files[0].with_name(result_files.RESULT)).is_file():
+        # An empty file cannot be uploaded, and the server is the one to warn of a damaged one.
+        content = _read_bytes(result) if result.stat().st_size else b" "
+        reader.fields["result"] = reader.add_upload(content)
     reader.fields["name"] = f"import of {path.absolute().name}"[:200]
     return Submission(parse(ImportSpec, reader.fields_with(fields)), list(reader.uploads.values()))
 

@@ -128,6 +128,10 @@ class JobSpec(PluginFields):
 class ImportSpec(PluginFields):
     workloads: Label = Field(description="The id of an uploaded database_workload.json.")
     records: Label = Field(description="The id of an uploaded database_tuning_record.json.")
+    result: Label | None = Field(None, description="The id of an export's uploaded result.json.")
+    inputs: list[Label] = Field(
+        [], max_length=MAX_TASKS, description="The ids of the .npz files that its job had."
+    )
     device: Label | None = Field(None, description="By default, the kind that the records are for.")
     best: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="For each workload.")
     name: Label = "import"

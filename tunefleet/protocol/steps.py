@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tunefleet.core.conditions import Conditions
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
 from tunefleet.core.model_plan import Plan
@@ -42,6 +43,19 @@ class ParsedFunction:
     reference: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
 
+    def conditions(self, inputs_blob: str | None, flush_cache: bool) -> Conditions:
+        return Conditions(
+            inputs_blob=inputs_blob if self.sample_names else None,
+            sample_names=self.sample_names,
+            ranges=self.ranges,
+            constants=self.constants,
+            flush_cache=flush_cache,
+            cold_constants=self.cold_constants,
+            generator=self.generator,
+            reference=self.reference,
+            params=self.params,
+        )
+
 
 @dataclass(frozen=True)
 class ModelRequest(ParseRequest):
@@ -76,14 +90,14 @@ class JobContents:
 @dataclass(frozen=True)
 class MatchRequest:
     module_json: str
-    stored: dict[int, str]
-    """The workloads with the same structural hash, by id."""
+    stored: list[str]
+    """The modules of the workloads with the same structural hash."""
     traces: list[TraceJson]
 
 
 @dataclass(frozen=True)
 class Match:
-    workload_id: int | None
+    position: int | None
     traces: list[TraceJson]
     """The user's traces, with the stored workload's block names."""
 
@@ -144,16 +158,36 @@ class ImportRequest:
     records: bytes
     device_kind: str | None
     best: int | None
+    result: bytes | None = None
+    """The `result.json` beside them, if they are an export's."""
+    samples: dict[str, bytes] = field(default_factory=dict)
+    """By the id of their upload."""
+    plugin_ids: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ImportedTask:
+    name: str
+    function: ParsedFunction
+    conditions: Conditions
+    argument_names: list[str]
+    traces: list[TraceJson]
+    leader: int | None = None
+    """The position of the task that defines its right result, if that is another."""
 
 
 @dataclass(frozen=True)
 class Imported:
     device_kind: str
-    workloads: list[dict[str, Any]] = field(default_factory=list)
+    tasks: list[ImportedTask] = field(default_factory=list)
+    job_fields: dict[str, Any] = field(default_factory=dict)
+    """The export's tolerance and limits. Empty for a bare database."""
     warnings: list[str] = field(default_factory=list)
 
 
-READ_DATABASE = Step[ImportRequest, Imported]("tunefleet.compiler.imports", "read_database")
+READ_DATABASE = Step[ImportRequest, Imported](
+    "tunefleet.compiler.imports.database", "read_database"
+)
 PARSE = Step[ParseRequest, Parsed]("tunefleet.compiler.workloads", "parse_workload")
 MATCH = Step[MatchRequest, Match]("tunefleet.compiler.workloads", "match_workload")
 BUILD = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_candidate")

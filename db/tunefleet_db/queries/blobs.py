@@ -84,9 +84,12 @@ def completed(session: Session, key: str, first: bytes, size: int) -> bytes:
     return b"".join([first, *session.scalars(rest)])
 
 
+def is_upload(session: Session, key: str) -> bool:
+    return bool(session.scalar(select(Blob.uploaded).filter_by(key=key)))
+
+
 def get_upload(session: Session, key: str) -> bytes | None:
-    is_upload = session.scalar(select(Blob.uploaded).filter_by(key=key))
-    return get(session, key) if is_upload else None
+    return get(session, key) if is_upload(session, key) else None
 
 
 def release(session: Session, keys: Iterable[str | None]) -> int:

@@ -42,8 +42,15 @@ def find(session: Session, job_id: str, lock: bool = False) -> Job:
     return job
 
 
-def with_idempotency_key(session: Session, key: str) -> Job | None:
-    return session.scalar(select(Job).filter_by(idempotency_key=key))
+def own_key(token_name: str, idempotency_key: str) -> str:
+    """As it is stored, in a column that is unique across tokens. No header holds a line break."""
+    return f"{token_name}\n{idempotency_key}"
+
+
+def with_idempotency_key(session: Session, token_name: str, key: str) -> Job | None:
+    """The first release stored keys without their token's name."""
+    has_key = Job.idempotency_key.in_([own_key(token_name, key), key])
+    return session.scalar(select(Job).where(has_key, Job.token_name == token_name))
 
 
 def newest(session: Session, before: int | None, limit: int) -> Sequence[Job]:

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 import tunefleet
-from tunefleet.errors import TunefleetError, Unreachable
+from tunefleet.errors import NoRoom, TunefleetError, Unreachable
 from tunefleet.protocol.access import TokenSpec
 from tunefleet.protocol.spec import ImportSpec, JobSpec
 from tunefleet.protocol.validation import describe_problem
@@ -74,7 +74,7 @@ def create_app(settings: Settings, database: Database, nursery: str, admin_token
         token_routes,
     ):
         app.include_router(routes.router, prefix="/v1", dependencies=any_token)
-    for kind in (TunefleetError, HTTPException, RequestValidationError, Exception):
+    for kind in (TunefleetError, HTTPException, RequestValidationError, OSError, Exception):
         app.add_exception_handler(kind, _as_problem)
     return app
 
@@ -84,6 +84,14 @@ async def _as_problem(request: Request, error: Exception) -> JSONResponse:
         # The cause names hosts, and health checks answer without a token.
         log.warning("%s", error)
         return _problem(503, "a service behind the API does not answer; see the API's log")
+    if isinstance(error, OSError):
+        log.warning("%s %s: %s", request.method, request.url.path, error)
+        cause = error.strerror or type(error).__name__
+        return _problem(
+            503, f"the server ran into a fault of its host ({cause}); see the API's log"
+        )
+    if isinstance(error, NoRoom):
+        log.warning("%s", error)
     if isinstance(error, TunefleetError):
         return _problem(error.http_status, str(error), _HEADERS.get(error.http_status))
     if isinstance(error, HTTPException):

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import IO
 
 from fastapi import Request
@@ -11,25 +11,39 @@ from starlette.requests import ClientDisconnect
 from tunefleet.core.limits import MAX_JSON_BRACKETS, MAX_JSON_OBJECTS
 from tunefleet.errors import BadInput, TooLarge
 from tunefleet.formats import documents
+from tunefleet_scheduler.api import disk
+from tunefleet_scheduler.api.context import Services
 
 _IN_MEMORY_BYTES = 1 << 20
 
 
 @asynccontextmanager
-async def received(request: Request, limit_bytes: int) -> AsyncIterator[IO[bytes]]:
+async def received(
+    context: Services, request: Request, limit_bytes: int
+) -> AsyncIterator[IO[bytes]]:
     """The body in a temporary file, so that no request's size shows in the server's memory."""
     refusal = TooLarge(f"the request is over this route's limit of {limit_bytes >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > limit_bytes:
         raise refusal
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
-        try:
-            async for chunk in request.stream():
-                if file.tell() + len(chunk) > limit_bytes:
-                    raise refusal
-                file.write(chunk)
-        except ClientDisconnect:
-            raise BadInput("the request was cut off") from None
+    file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+    try:
+        async for chunk in request.stream():
+            if file.tell() + len(chunk) > limit_bytes:
+                raise refusal
+            await context.lanes.request_bodies.run(_append, file, chunk)
         yield file
+    except ClientDisconnect:
+        raise BadInput("the request was cut off") from None
+    finally:
+        # After a failed write, closing tries that write again.
+        with suppress(OSError):
+            file.close()
+
+
+def _append(file: IO[bytes], chunk: bytes) -> None:
+    with disk.reporting_no_room():
+        file.write(chunk)
+        file.flush()
 
 
 def as_json(body: IO[bytes], label: str) -> object:

@@ -2,7 +2,7 @@
 
 import hmac
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends
@@ -12,7 +12,7 @@ from tunefleet.errors import Forbidden, TokenRefused
 from tunefleet.protocol import access
 from tunefleet_db.queries import tokens
 from tunefleet_db.tables import Job
-from tunefleet_scheduler.api.context import Context
+from tunefleet_scheduler.api.context import Context, Services
 
 _REMEDY = "`tunefleet token show` on the server prints the admin token"
 
@@ -23,6 +23,11 @@ _bearer = HTTPBearer(auto_error=False)
 class Caller:
     name: str
     scopes: list[access.Scope]
+    secret: str = field(repr=False)
+
+    def confirm(self, context: Services) -> None:
+        """For a request that has lasted, since its token may have been revoked or have expired."""
+        _holder_of(context, self.secret)
 
     def require(self, scope: access.Scope, purpose: str) -> None:
         if not access.allows(self.scopes, scope):
@@ -36,7 +41,7 @@ class Caller:
             self.require("admin", f"changing a job of token '{job.token_name}'")
 
 
-def identify(
+async def identify(
     context: Context, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> Caller:
     if given is None:
@@ -44,12 +49,16 @@ def identify(
             "no token was sent; set TUNEFLEET_TOKEN, "
             f"or send 'Authorization: Bearer TOKEN' ({_REMEDY})"
         )
-    is_admins = hmac.compare_digest(given.credentials.encode(), context.admin_token.encode())
-    if is_admins or access.is_valid_ticket(given.credentials, context.admin_token, time.time()):
-        return Caller(access.ADMIN_NAME, ["admin"])
+    return await context.lanes.checks.run(_holder_of, context, given.credentials)
+
+
+def _holder_of(context: Services, secret: str) -> Caller:
+    is_admins = hmac.compare_digest(secret.encode(), context.admin_token.encode())
+    if is_admins or access.is_valid_ticket(secret, context.admin_token, time.time()):
+        return Caller(access.ADMIN_NAME, ["admin"], secret)
     with context.database.read() as session:
-        if token := tokens.valid(session, given.credentials):
-            return Caller(token.name, token.scopes)
+        if token := tokens.valid(session, secret):
+            return Caller(token.name, token.scopes, secret)
     raise TokenRefused(f"the token was refused; set TUNEFLEET_TOKEN to a valid one ({_REMEDY})")
 
 
@@ -62,4 +71,5 @@ async def admin(caller: Annotated[Caller, Depends(identify)]) -> None:
     caller.require("admin", "this request")
 
 
+Reader = Annotated[Caller, Depends(identify)]
 Submitter = Annotated[Caller, Depends(submitter)]

@@ -1,7 +1,8 @@
-"""What routes depend on: the database, children and paging."""
+"""What routes depend on: the database, children, threads and paging."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query, Request
@@ -12,6 +13,8 @@ from tunefleet.protocol.views import Item, Page
 from tunefleet.service.children.handle import Child
 from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
+from tunefleet_scheduler.api import disk
+from tunefleet_scheduler.api.lanes import Lanes
 
 _CHILD_MEMORY_BYTES = 4 << 30
 _CHILD_PATIENCE_S = 30.0
@@ -25,15 +28,17 @@ class Services:
     database: Database
     nursery: str
     admin_token: str
+    lanes: Lanes = field(default_factory=Lanes)
 
-    def child(self, plugins: PluginSet = ()) -> Child:
+    @contextmanager
+    def child(self, plugins: PluginSet = ()) -> Iterator[Child]:
         """A fresh one for each request, so that one user's script leaves nothing for the next."""
         options = ChildOptions(
             _CHILD_MEMORY_BYTES, self.settings.lock_dir, patience_s=_CHILD_PATIENCE_S
         )
-        child = Child(self.nursery, options)
-        child.use_plugins(plugins)
-        return child
+        with disk.reporting_no_room(), Child(self.nursery, options) as child:
+            child.use_plugins(plugins)
+            yield child
 
 
 async def _services(request: Request) -> Services:

@@ -84,5 +84,6 @@ def _describe_kernel(link: Link, library: Library) -> dict[str, object]:
             for name, argument in arguments
         ],
         "constants": [link.argument_names[position] for position in link.task.conditions.constants],
+        "conditions": link.task.conditions.model_dump(mode="json", exclude_defaults=True),
         "packed": [{"shape": tensor.shape, "dtype": tensor.dtype} for tensor in library.packed],
     }

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from tunefleet.core.conditions import Conditions
 from tunefleet.core.limits import MAX_PLUGIN_BYTES, MAX_TASKS, MODEL_COPIES
-from tunefleet.errors import BadInput, suggest
+from tunefleet.errors import BadInput, PluginFailed, suggest
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
 from tunefleet.protocol.plugin_files import PluginFile, PluginSet
@@ -20,6 +21,11 @@ _MODEL_LIMIT_S = 400
 class Entry:
     workload: WorkloadSpec
     function: steps.ParsedFunction
+    conditions: Conditions
+    """Without `rival_of`, since workloads have no ids yet."""
+    argument_names: list[str]
+    group: int
+    """The position of the first entry that implements the same operator."""
 
 
 @dataclass
@@ -54,7 +60,12 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
     for position, workload in enumerate(spec.workloads):
         label = workload.filename or workload.name or workload.op or f"workloads[{position}]"
         parsed = _parse_workload(context, child, workload, label)
-        contents.entries += [Entry(workload, function) for function in parsed.functions]
+        groups: dict[str | int, int] = {}
+        for number, function in enumerate(parsed.functions, start=len(contents.entries)):
+            conditions = function.conditions(workload.inputs, spec.flush_cache)
+            names = [argument.name for argument in function.signature.arguments]
+            group = groups.setdefault(function.rivals or number, number)
+            contents.entries.append(Entry(workload, function, conditions, names, group))
         sample_names.update(parsed.sample_names)
         if workload.onnx and parsed.model:
             contents.model = workload.onnx, parsed.model
@@ -69,16 +80,20 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
     # Job-wide, because --dim and --inputs go to every workload of a command.
     _refuse_unused("symbolic dimension", {n for w in spec.workloads for n in w.dims}, dims)
     _refuse_unused("parameter for the sample input", sample_names, parameters)
-    if plugins:
-        used = {
-            name
-            for e in contents.entries
-            for name in (e.function.generator, e.function.reference)
-            if name
-        }
-        found = steps.JobContents(contents.model is not None, used)
-        contents.warnings += child.run(steps.CHECK_JOB, found, PARSE_LIMIT_S)
+    check_plugins(child, contents)
     return contents
+
+
+def check_plugins(child: Child, contents: Contents) -> None:
+    if not contents.plugins:
+        return
+    conditions = [entry.conditions for entry in contents.entries]
+    used = {name for each in conditions for name in (each.generator, each.reference) if name}
+    found = steps.JobContents(contents.model is not None, used)
+    try:
+        contents.warnings += child.run(steps.CHECK_JOB, found, PARSE_LIMIT_S)
+    except Fault as fault:
+        raise PluginFailed(f"the plugins could not be checked: {fault}") from None
 
 
 def _parse_workload(

@@ -3,66 +3,39 @@
 from sqlalchemy.orm import Session
 
 from tunefleet.core.conditions import Conditions
-from tunefleet.core.traces import TraceJson
-from tunefleet.errors import BadInput
-from tunefleet.protocol import steps
-from tunefleet.protocol.children import Fault
-from tunefleet.protocol.plugin_files import key_of
-from tunefleet.protocol.spec import JobSpec
-from tunefleet.service.children.handle import Child
 from tunefleet_db.queries import tasks
 from tunefleet_db.tables import Link
-from tunefleet_scheduler.api.intake.contents import PARSE_LIMIT_S, Contents, Entry
+from tunefleet_scheduler.api.intake.contents import Entry
+from tunefleet_scheduler.api.intake.matching import Matched, workload_ids
 from tunefleet_scheduler.api.intake.naming import task_names
 
 
 def links_for(
-    session: Session, child: Child, spec: JobSpec, class_name: str, contents: Contents
+    session: Session, matches: list[Matched], class_name: str, plugin_set: str
 ) -> list[Link]:
-    entries, links = contents.entries, list[Link]()
-    plugin_set = key_of(contents.plugins)
+    entries, ids = [match.entry for match in matches], workload_ids(session, matches, plugin_set)
     names = task_names([(entry.workload, entry.function) for entry in entries])
-    groups = [(id(e.workload), e.function.rivals or n) for n, e in enumerate(entries)]
-    for entry, name, group in zip(entries, names, map(groups.index, groups), strict=True):
-        function, workload = entry.function, entry.workload
-        workload_id, traces = _match(session, child, entry, name, plugin_set)
-        is_rival = group < len(links) and not workload.onnx and function.reference is None
-        conditions = Conditions(
-            inputs_blob=workload.inputs if function.sample_names else None,
-            sample_names=function.sample_names,
-            ranges=function.ranges,
-            constants=function.constants,
-            flush_cache=spec.flush_cache,
-            cold_constants=function.cold_constants,
-            generator=function.generator,
-            reference=function.reference,
-            params=function.params,
-            rival_of=links[group].task.workload_id if is_rival else None,
+    conditions = [_conditions(entry, position, ids) for position, entry in enumerate(entries)]
+    # In one order for all requests, so that two of them cannot deadlock.
+    order = sorted(range(len(ids)), key=lambda n: (ids[n], conditions[n].model_dump_json()))
+    found = {n: tasks.find_or_add(session, ids[n], class_name, conditions[n]) for n in order}
+    return [
+        Link(
+            task=found[position],
+            name=names[position],
+            weight=entry.workload.weight * entry.function.calls,
+            alternatives=entry.group,
+            kernel=entry.function.name if entry.workload.onnx else None,
+            argument_names=entry.argument_names,
+            own_traces=matches[position].traces,
+            trial_budget=entry.workload.trials,
         )
-        link = Link(
-            task=tasks.find_or_add(session, workload_id, class_name, conditions),
-            name=name,
-            weight=workload.weight * function.calls,
-            alternatives=group,
-            kernel=function.name if workload.onnx else None,
-            argument_names=[argument.name for argument in function.signature.arguments],
-            own_traces=traces,
-            trial_budget=workload.trials,
-        )
-        links.append(link)
-    return links
+        for position, entry in enumerate(entries)
+    ]
 
 
-def _match(
-    session: Session, child: Child, entry: Entry, name: str, plugin_set: str
-) -> tuple[int, list[TraceJson]]:
-    """The stored workload's id, and the user's traces with its names."""
-    function, match = entry.function, steps.Match(None, entry.workload.traces)
-    if stored := tasks.workloads_like(session, function, plugin_set):
-        request = steps.MatchRequest(function.module_json, stored, match.traces)
-        try:
-            match = child.run(steps.MATCH, request, PARSE_LIMIT_S)
-        except Fault as fault:
-            raise BadInput(f"{name}: its traces could not be replayed: {fault}") from None
-    known = match.workload_id or tasks.add_workload(session, function, len(stored), plugin_set)
-    return known, match.traces
+def _conditions(entry: Entry, position: int, workloads: list[int]) -> Conditions:
+    """Outside a model, the first implementation of an operator defines the right result."""
+    if entry.group == position or entry.workload.onnx or entry.conditions.reference:
+        return entry.conditions
+    return entry.conditions.model_copy(update={"rival_of": workloads[entry.group]})

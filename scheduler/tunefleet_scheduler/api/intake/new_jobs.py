@@ -4,32 +4,29 @@ import secrets
 
 from sqlalchemy.orm import Session
 
-from tunefleet.protocol.plugin_files import PluginSet
+from tunefleet.core.limits import MAX_JOB_TRIALS
+from tunefleet.protocol.plugin_files import PluginSet, key_of
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK, ToleranceSpec
 from tunefleet.protocol.views import JobError
-from tunefleet.service.children.handle import Child
 from tunefleet_db.queries import job_models, job_plugins, jobs, trials
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.intake import reuse
 from tunefleet_scheduler.api.intake.contents import Contents
 from tunefleet_scheduler.api.intake.links import links_for
+from tunefleet_scheduler.api.intake.matching import Matched
 from tunefleet_scheduler.api.intake.naming import job_name
 from tunefleet_scheduler.api.intake.request import JobRequest
 
 
 def _new_job(request: JobRequest, plugins: PluginSet, name: str) -> Job:
     spec, tolerance = request.spec, request.spec.tolerance or ToleranceSpec()
-    if request.is_import:
-        # Its links have the traces, and every answer about the job would repeat all of this.
-        omitted = {"traces": [], "ir_json": "imported"}
-        workloads = [workload.model_copy(update=omitted) for workload in spec.workloads]
-        spec = spec.model_copy(update={"workloads": workloads})
+    key = request.idempotency_key
     return Job(
         id=secrets.token_hex(6),
         name=spec.name or name,
         token_name=request.token_name,
         spec=spec,
-        idempotency_key=request.idempotency_key,
+        idempotency_key=key and jobs.own_key(request.token_name, key),
         task_set="",
         priority=spec.priority,
         trial_budget=spec.trials,
@@ -51,20 +48,32 @@ def insert_failed(
     job = _new_job(request, plugins, first.name or first.filename or first.op or "job")
     session.add(job)
     session.flush()
-    jobs.end(session, job, "failed", JobError(code="plugin_failed", message=str(error)))
+    # A plugin may raise any text, and the database stores neither NUL nor half of a character.
+    message = str(error).replace("\0", "").encode(errors="replace").decode()
+    jobs.end(session, job, "failed", JobError(code="plugin_failed", message=message))
     return job
 
 
 def insert_job(
-    request: JobRequest, child: Child, class_name: str, contents: Contents, session: Session
+    request: JobRequest,
+    class_name: str,
+    contents: Contents,
+    matches: list[Matched],
+    session: Session,
 ) -> Job:
-    spec, links = request.spec, links_for(session, child, request.spec, class_name, contents)
+    spec, links = request.spec, links_for(session, matches, class_name, key_of(contents.plugins))
     job = _new_job(request, contents.plugins, job_name(spec, [link.name for link in links]))
+    job.warnings = list(contents.warnings)
     if spec.trials is None and spec.seconds is None and spec.search:
-        job.trial_budget = sum(link.trial_budget or DEFAULT_TRIALS_PER_TASK for link in links)
+        wanted = sum(link.trial_budget or DEFAULT_TRIALS_PER_TASK for link in links)
+        job.trial_budget = min(wanted, MAX_JOB_TRIALS)
+        if wanted > MAX_JOB_TRIALS:
+            job.warnings.append(
+                f"the workloads' trials add up to {wanted:,}, and one job stops at "
+                f"{MAX_JOB_TRIALS:,}; split it into several jobs to spend more"
+            )
     job.task_set = reuse.question_of(job, links)
     job.trials_reused = trials.count_finished(session, [link.task.id for link in links])
-    job.warnings = [*request.warnings, *contents.warnings]
     job.model = contents.model and job_models.new_model(session, *contents.model)
     job.links = links
     session.add(job)

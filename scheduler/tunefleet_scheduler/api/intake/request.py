@@ -1,6 +1,5 @@
 """A job as it arrived, with what the API knows about its sender."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunefleet.protocol.spec import JobSpec
@@ -11,5 +10,3 @@ class JobRequest:
     spec: JobSpec
     token_name: str
     idempotency_key: str | None = None
-    warnings: Sequence[str] = ()
-    is_import: bool = False

@@ -2,8 +2,7 @@
 
 from typing import IO
 
-from fastapi import APIRouter, Depends, Request
-from fastapi.concurrency import run_in_threadpool
+from fastapi import APIRouter, Request
 
 import tunefleet
 from tunefleet.core import catalog
@@ -27,9 +26,9 @@ async def is_alive() -> dict[str, str]:
 
 
 @health.get("/readyz")
-def is_ready(context: Context) -> dict[str, str]:
+async def is_ready(context: Context) -> dict[str, str]:
     """Whether jobs can be accepted, which needs only the database."""
-    if not schema.is_current(context.database):
+    if not await context.lanes.checks.run(schema.is_current, context.database):
         raise Unreachable("the database's schema is old; run `tunefleet migrate`")
     return {"status": "ok"}
 
@@ -87,22 +86,18 @@ async def list_operators(paging: Paged) -> Page[catalog.Operator]:
     return paging.page(numbered, lambda row: row[0], lambda row: row[1])
 
 
-@router.post(
-    "/uploads",
-    status_code=201,
-    dependencies=[Depends(callers.submitter)],
-    openapi_extra=bodies.described_as(None),
-)
-async def upload(context: Context, request: Request) -> Upload:
+@router.post("/uploads", status_code=201, openapi_extra=bodies.described_as(None))
+async def upload(context: Context, caller: callers.Submitter, request: Request) -> Upload:
     """The body is the file itself. Its id is the SHA-256 of its content."""
 
     def store(body: IO[bytes]) -> str:
+        caller.confirm(context)
         with context.database.write(notify=False) as session:
             return blobs.put_file(session, body, uploaded=True)
 
-    async with bodies.received(request, MAX_UPLOAD_BYTES) as body:
+    async with bodies.received(context, request, MAX_UPLOAD_BYTES) as body:
         if not (size := body.tell()):
             raise BadInput(
                 "the upload is empty; send the file as the body, as with --data-binary @FILE"
             )
-        return Upload(id=await run_in_threadpool(store, body), size=size)
+        return Upload(id=await context.lanes.uploads.run(store, body), size=size)

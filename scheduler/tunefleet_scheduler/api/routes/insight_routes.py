@@ -1,6 +1,7 @@
 """Routes for watching a job, and for seeing how it went."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -9,14 +10,15 @@ from fastapi import APIRouter, Path
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from tunefleet.errors import Conflict, NotFound, TunefleetError, suggest
+from tunefleet.errors import Conflict, NotFound, TokenRefused, TunefleetError, suggest
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
 from tunefleet.protocol.views import JobSummary, KernelView, TaskProgress
 from tunefleet_db.queries import histories, job_plugins, jobs, records
 from tunefleet_db.tables import Task, Trial
 from tunefleet_scheduler.api import insights
-from tunefleet_scheduler.api.context import Context
+from tunefleet_scheduler.api.callers import Reader
+from tunefleet_scheduler.api.context import Context, Services
 from tunefleet_scheduler.api.routes.job_routes import get_job
 
 _EVENTS = "text/event-stream"
@@ -32,12 +34,12 @@ router = APIRouter(tags=["jobs"])
     response_class=StreamingResponse,
     responses={200: {"content": {_EVENTS: {}}}},
 )
-def watch_job(context: Context, job_id: str) -> StreamingResponse:
+def watch_job(context: Context, caller: Reader, job_id: str) -> StreamingResponse:
     """Server-sent events: `job`, with the job object, whenever that changes, and then `end`."""
     first = get_job(context, job_id)
 
     async def events() -> AsyncIterator[str]:
-        job, sent, pause_s = first, None, _SHORTEST_PAUSE_S
+        job, sent, pause_s, ending = first, None, _SHORTEST_PAUSE_S, {}
         while True:
             # A comment keeps proxies from closing a quiet stream.
             yield ":\n\n" if job == sent else f"event: job\ndata: {job.model_dump_json()}\n\n"
@@ -46,14 +48,16 @@ def watch_job(context: Context, job_id: str) -> StreamingResponse:
             await asyncio.sleep(pause_s)
             asked = time.monotonic()
             try:
+                await context.lanes.checks.run(caller.confirm, context)
                 job = await run_in_threadpool(get_job, context, job_id)
-            except NotFound:
+            except (NotFound, TokenRefused) as error:
+                ending = {"error": str(error)}
                 break
             except TunefleetError:
                 continue
             pause_s = _PAUSE_PER_SECOND_OF_WORK * (time.monotonic() - asked)
             pause_s = min(max(pause_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
-        yield "event: end\ndata: {}\n\n"
+        yield f"event: end\ndata: {json.dumps(ending)}\n\n"
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(events(), media_type=_EVENTS, headers=headers)
@@ -76,8 +80,14 @@ def task_progress(context: Context, job_id: str, name: str) -> TaskProgress:
 
 
 @router.get("/kernels/{trial_id}", tags=["records"])
-def get_kernel(context: Context, trial_id: Annotated[int, Path(ge=0, lt=2**63)]) -> KernelView:
+async def get_kernel(
+    context: Context, trial_id: Annotated[int, Path(ge=0, lt=2**63)]
+) -> KernelView:
     """A verified trial, such as a task's `best_trial` or a record's `id`, in readable form."""
+    return await context.lanes.kernel_listings.run(_kernel_view, context, trial_id)
+
+
+def _kernel_view(context: Services, trial_id: int) -> KernelView:
     with context.database.read() as session:
         if (trial := session.get(Trial, trial_id)) is None or trial.latency_s is None:
             raise NotFound(f"no timed trial has the id {trial_id}; /v1/records lists the best")

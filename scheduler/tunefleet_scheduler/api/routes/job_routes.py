@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import IO, Annotated
 
 from fastapi import APIRouter, Header, Request, Response
-from fastapi.concurrency import run_in_threadpool
 
 from tunefleet.core.limits import MAX_JOB_BYTES
 from tunefleet.protocol.spec import parse_job
@@ -50,8 +49,13 @@ async def accept(
     submit: Callable[[IO[bytes]], str],
 ) -> JobView:
     """For each route that starts a job. `submit` turns the request's body into the job's id."""
-    async with bodies.received(request, MAX_JOB_BYTES) as body:
-        job = await run_in_threadpool(lambda: get_job(context, submit(body)))
+
+    def store(body: IO[bytes]) -> JobView:
+        caller.confirm(context)
+        return get_job(context, submit(body))
+
+    async with bodies.received(context, request, MAX_JOB_BYTES) as body:
+        job = await context.lanes.submits.run(store, body)
     with logs.about(job=job.id, token=caller.name):
         log.info("the job was accepted")
     response.headers["Location"] = f"/v1/jobs/{job.id}"
@@ -86,16 +90,20 @@ def list_trials(context: Context, job_id: str, paging: Paged) -> Page[TrialView]
     response_class=Response,
     responses={200: {"content": {"application/zip": {}}}},
 )
-def export_job(context: Context, job_id: str) -> Response:
+async def export_job(context: Context, job_id: str) -> Response:
     """A zip of the output files: the best so far, or 409 if there is none."""
-    archive = export.build_archive(context, job_id)
+    archive = await context.lanes.exports.run(export.build_archive, context, job_id)
     disposition = {"Content-Disposition": f'attachment; filename="tunefleet-{job_id}.zip"'}
     return Response(archive, media_type="application/zip", headers=disposition)
 
 
 @router.post("/{job_id}/cancel")
-def cancel_job(context: Context, caller: Submitter, job_id: str) -> JobView:
+async def cancel_job(context: Context, caller: Submitter, job_id: str) -> JobView:
     """Keeps what was measured. A job that has ended stays as it is."""
+    return await context.lanes.cancels.run(_cancel, context, caller, job_id)
+
+
+def _cancel(context: Services, caller: Caller, job_id: str) -> JobView:
     with context.database.write() as session:
         caller.require_control_of(jobs.find(session, job_id, lock=True))
         jobs.cancel(session, job_id)

@@ -3,7 +3,6 @@
 import logging
 
 from fastapi import APIRouter, Depends, Request
-from fastapi.concurrency import run_in_threadpool
 
 from tunefleet.protocol.access import TokenSpec, new_token
 from tunefleet.protocol.validation import parse
@@ -24,14 +23,14 @@ log = logging.getLogger(__name__)
 @router.post("", status_code=201, openapi_extra=bodies.described_as("TokenSpec"))
 async def create_token(context: Context, request: Request) -> NewToken:
     """The answer is the only place where the token itself appears."""
-    async with bodies.received(request, _MAX_BODY_BYTES) as body:
+    async with bodies.received(context, request, _MAX_BODY_BYTES) as body:
         spec, secret = parse(TokenSpec, bodies.as_json(body, "the request")), new_token()
 
     def store() -> TokenView:
         with context.database.write(notify=False) as session:
             return _view(tokens.add(session, spec, secret))
 
-    stored = await run_in_threadpool(store)
+    stored = await context.lanes.tokens.run(store)
     with logs.about(token=spec.name):
         log.info("a token was created")
     return NewToken(**stored.model_dump(), token=secret)
@@ -46,10 +45,14 @@ def list_tokens(context: Context, paging: Paged) -> Page[TokenView]:
 
 
 @router.delete("/{name}", status_code=204)
-def revoke_token(context: Context, name: str) -> None:
+async def revoke_token(context: Context, name: str) -> None:
     """By its name or its id. Its jobs carry on."""
-    with context.database.write(notify=False) as session:
-        tokens.revoke(session, name)
+
+    def revoke() -> None:
+        with context.database.write(notify=False) as session:
+            tokens.revoke(session, name)
+
+    await context.lanes.tokens.run(revoke)
     with logs.about(token=name):
         log.info("a token was revoked")
 

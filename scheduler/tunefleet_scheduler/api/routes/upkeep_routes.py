@@ -22,21 +22,29 @@ log = logging.getLogger(__name__)
 
 
 @router.delete("/jobs/{job_id}", status_code=204)
-def delete_job(context: Context, caller: callers.Submitter, job_id: str) -> None:
+async def delete_job(context: Context, caller: callers.Submitter, job_id: str) -> None:
     """A job that has ended, with the files that only it needs. Its trials stay."""
-    with context.database.read() as session:
-        caller.require_control_of(find_job(session, job_id))
-    _delete(context, job_id)
+
+    def delete() -> None:
+        with context.database.read() as session:
+            caller.require_control_of(find_job(session, job_id))
+        _delete(context, job_id)
+
+    await context.lanes.upkeep.run(delete)
 
 
 @router.post("/prune", dependencies=[Depends(callers.admin)])
-def prune(
+async def prune(
     context: Context,
     days: Annotated[float, Query(ge=0, le=MAX_PRUNE_DAYS)] = PRUNE_DAYS,
     jobs: bool = False,
     dry_run: bool = False,
 ) -> Pruned:
     """Unused uploads older than `days`. With `jobs`, also the jobs that ended before then."""
+    return await context.lanes.upkeep.run(_prune, context, days, jobs, dry_run)
+
+
+def _prune(context: Services, days: float, jobs: bool, dry_run: bool) -> Pruned:
     with context.database.read() as session:
         cutoff = now(session) - timedelta(days=days)
         old = pruning.ended_before(session, cutoff) if jobs else []
@@ -53,12 +61,16 @@ def prune(
 
 
 @router.post("/devices/{device_id}/withdraw", dependencies=[Depends(callers.admin)])
-def withdraw_device(
+async def withdraw_device(
     context: Context, device_id: Annotated[int, Path(ge=0, lt=2**63)]
 ) -> Withdrawal:
     """What the device measured is no longer served, reused or learnt from."""
-    with context.database.write() as session:
-        withdrawn = withdrawal.withdraw(session, device_id)
+
+    def withdraw() -> Withdrawal:
+        with context.database.write() as session:
+            return withdrawal.withdraw(session, device_id)
+
+    withdrawn = await context.lanes.upkeep.run(withdraw)
     with logs.about(device=device_id):
         log.info("%s trials were withdrawn", withdrawn.trials)
     return withdrawn

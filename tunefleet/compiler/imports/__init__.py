@@ -1,0 +1,1 @@
+"""From a stock database, or an export, to tasks with traces to measure."""
