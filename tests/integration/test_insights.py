@@ -21,12 +21,13 @@ def test_a_long_job_keeps_its_records_and_outliers_in_far_fewer_dots(database):
     with database.write() as session:
         link = session.get_one(Link, link_id)
         shared = {"task_id": link.task_id, "link_id": link_id, "origin": "search", "trace": []}
-        shared |= {"outcome": "ok", "latency_s": 1, "relative_error": 0}
+        shared |= {"outcome": "ok", "relative_error": 0}
         times = (link.job.created_at + timedelta(seconds=60 + n) for n in range(len(ratios)))
         trials = [
             {
                 "trace_hash": str(at),
                 "anchor_ratio": ratio,
+                "latency_s": ratio,
                 "predicted_s": ratio**2,
                 "finished_at": at,
             }

@@ -10,7 +10,7 @@ from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler.control import lifecycle
 from tunefleet_scheduler.control.allocation import next_orders
 from tunefleet_scheduler.control.snapshot import Snapshot
-from tunefleet_scheduler.kinds import model_phases
+from tunefleet_scheduler.kinds import kind_of, model_phases
 
 SITES = {"large": {"direct": 64, "lean": 48}, "small": {"only": 16}}
 """The size of the matmul that stands for each implementation."""
@@ -111,3 +111,18 @@ def test_a_library_whose_workers_keep_dying_fails_the_job_and_not_its_kernels(da
         job = jobs.find(session, "direct")
         assert (job.error_code, [link.error for link in job.links]) == ("model_failed", [None] * 3)
         assert "lost 4 times" in job.error_message
+
+
+def test_a_model_builds_on_trials_whose_job_and_reference_are_gone(database, links):
+    trial_ids = record(database, links, direct=1, only=1)
+    with database.write() as session:
+        job = jobs.find(session, "direct")
+        job.trials_reserved = 0
+        for link in job.links:
+            link.trials_reserved, link.task.reference_blob = 0, None
+    end_search(database)
+    with database.read() as session:
+        job = jobs.find(session, "direct")
+        assert model_phases.draft_recipe(session, job.model).trials == trial_ids
+        waiting = [k for k in job.links if k.state == "stopped" and kind_of(job).needs_reference(k)]
+        assert {link.kernel for link in waiting} == {"direct", "only"}

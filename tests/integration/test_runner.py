@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import kernels
 from tests.support.kernels import HARDWARE, elementwise, script
+from tunefleet.compiler.integer_widths import widest_inputs
 from tunefleet.core.conditions import Conditions, Tolerance
 from tunefleet.core.traces import EMPTY_TRACE
 from tunefleet.protocol import steps
@@ -36,12 +37,14 @@ class Bench:
         return self.builder.run(step, request, 60)
 
     def establish(self, source, **conditions):
-        signature = kernels.parse(tvmscript=source)[0].signature
+        (function,) = kernels.parse(tvmscript=source)
+        signature, conditions = function.signature, Conditions(**conditions)
+        bits = widest_inputs(steps.IntegersRequest([function.module_json], signature, conditions))
         try:
             widened = self.build(source, steps.BUILD_REFERENCE).content
         except Fault:
             widened = None
-        setup = Setup(signature, Conditions(**conditions), None, None)
+        setup = Setup(signature, conditions, None, None, integer_bits=tuple(bits))
         self.baseline = baseline.establish(self.device, setup, 0, self.build(source), widened, 30)
         return self.baseline
 
@@ -93,6 +96,32 @@ def test_a_wrong_kernel_is_caught_and_leaves_nothing_behind(bench, dtype, statem
     assert wrong.outcome == "wrong_result"
     assert error in wrong.error
     assert bench.measure(right).outcome == "ok"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "right", "wrong"),
+    [
+        (
+            "uint32",
+            "(A[i] >> T.uint32(i % 8 * 4)) & T.uint32(15)",
+            "((A[i] & T.uint32(0x7FFFFFFF)) >> T.uint32(i % 8 * 4)) & T.uint32(15)",
+        ),
+        ("int32", "A[i] * 3", 'T.Cast("int32", T.Cast("int16", A[i])) * 3'),
+        ("int64", "A[i] // T.int64(2)", 'T.Cast("int64", T.Cast("float64", A[i] // T.int64(2)))'),
+        ("int32", "T.Select(A[i] == 5, 1, A[i])", "A[i]"),
+    ],
+    ids=["top bit", "narrowed", "rounded", "small values still count"],
+)
+def test_a_kernel_that_is_wrong_in_any_bit_of_an_integer_is_caught(bench, dtype, right, wrong):
+    assert bench.establish(elementwise(f"C[i] = {right}", dtype=dtype)).default.outcome == "ok"
+    assert bench.measure(elementwise(f"C[i] = {wrong}", dtype=dtype)).outcome == "wrong_result"
+
+
+def test_integers_stay_small_enough_for_the_functions_own_rounding(bench):
+    parameters = 'A: T.Buffer((512,), "int32"), C: T.Buffer((512,), "float32")'
+    body = 'for i in range(512): C[i] = T.sin(T.Cast("float32", A[i]) * T.float32(0.3))'
+    found = bench.establish(script(parameters, body))
+    assert (found.default.outcome, found.rtol < 1e-3) == ("ok", True)
 
 
 def test_an_in_place_buffer_is_restored_between_kernels(bench):

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import func, select
 
 from tests.support import kernels, rows
-from tunefleet.core.measurements import Measured, Placing
+from tunefleet.core.measurements import Measured, Placing, Race
 from tunefleet.errors import BadInput, Conflict, NotFound
 from tunefleet_db.columns import now
 from tunefleet_db.queries import (
@@ -17,7 +17,8 @@ from tunefleet_db.queries import (
     leases,
     losses,
     pruning,
-    results,
+    races,
+    standings,
     tallies,
     trials,
     withdrawal,
@@ -51,14 +52,14 @@ def finish(database, link_id, device_id=FIRST, failing=None):
             else Placing(rows.timed(t.id, t.latency_s), t.latency_s, 0.0)
             for t in finalists
         ]
-        results.record_race(session, leases.lock(session, race.id), device_id, placings)
+        races.record_race(session, leases.lock(session, race.id), device_id, Race(placings))
         link.state = "done"
         jobs.end(session, link.job, "succeeded")
 
 
 def best_times(database, link_id):
     with database.read() as session:
-        return [s.latency_s for s in trials.standings(session, session.get_one(Link, link_id))]
+        return [s.latency_s for s in standings.of_link(session, session.get_one(Link, link_id))]
 
 
 def count(database, table):
@@ -102,9 +103,8 @@ def test_files_go_with_a_tasks_last_job_and_trials_stay(database, link):
 
     assert delete(database, "job") == 0
     assert best_times(database, other) == [0.5, 0.8]
-    assert delete(database, "other") == len(b"reference") + 3 * len(b"binary 1")
-
-    assert [count(database, table) for table in (Job, Blob, Trial, Measurement)] == [0, 1, 4, 8]
+    assert delete(database, "other") == len(b"reference") + len(b"binary 1")
+    assert [count(database, table) for table in (Job, Blob, Trial, Measurement)] == [0, 3, 4, 8]
     with pytest.raises(NotFound):
         delete(database, "job")
 
@@ -116,7 +116,7 @@ def test_the_search_still_learns_from_a_task_whose_reference_was_freed(database,
 
     with database.write() as session:
         link = session.get_one(Link, later)
-        link.task.reference_blob = link.task.default_rtol = None
+        link.task.reference_blob = None
         request = search_request(session, link, 1)
 
     assert sorted(o.latency_s for o in request.observations) == [0.5, 0.8, 1.0, 2.0]

@@ -38,7 +38,7 @@ def jobs(
                 j.state,
                 len(j.tasks),
                 j.trials,
-                display.times(j.speed_up),
+                display.speed_up_of(j),
                 display.moment(j.created_at),
                 j.token_name,
             )

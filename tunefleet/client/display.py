@@ -27,6 +27,7 @@ _NUMERIC = {
     "default",
     "best",
     "speed-up",
+    "speed-up vs default",
     "GFLOP/s",
     "tasks",
     "busy",
@@ -78,8 +79,16 @@ def speed_up(task: TaskView) -> str:
     return times(task.default_latency_s / task.best_latency_s)
 
 
+def speed_up_of(job: JobView) -> str:
+    """With its baseline. A model's kernels beat their defaults by far more than any runtime."""
+    ratio, baseline = job.speed_up, "default"
+    if job.model is not None:
+        ratio, baseline = job.model.speed_up, "onnxruntime"
+    return f"{times(ratio)} vs {baseline}" if ratio else "-"
+
+
 def times(ratio: float | None) -> str:
-    return "-" if not ratio else f"{ratio:.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+    return "-" if not ratio else f"{ratio:.{(ratio < 100) + (ratio < 2)}f}x"
 
 
 def tensor(argument: Argument) -> str:
@@ -121,16 +130,25 @@ def show(job: JobView, as_json: bool = False) -> None:
 
 def describe_job(job: JobView, most_rows: int | None = None) -> RenderableType:
     """With too many tasks for `most_rows`, it shows those that take the most time."""
-    headers = ("task", "trials", "failed", "default", "best", "speed-up", "GFLOP/s", "source")
+    headers = (
+        "task",
+        "trials",
+        "failed",
+        "default",
+        "best",
+        "speed-up vs default",
+        "GFLOP/s",
+        "source",
+    )
     notes = [Text(f"warning: {warning}", style="yellow") for warning in job.warnings]
     tasks = [task for task in job.tasks if task.calls != 0]
-    lines = [Text(line) for line in _model_lines(job)]
+    lines = [Text(line) for line in _implementation_lines(job)]
     if most_rows is not None and len(tasks) > most_rows:
         tasks.sort(key=lambda task: -task.weight * (task.best_latency_s or 0))
         lines.insert(0, Text(f"and {len(tasks) - most_rows} more tasks", style="dim"))
     grid = [table(headers, map(_task_row, tasks[:most_rows]))] if tasks else []
     pace = [] if job.finished else [_progress_bar(job)]
-    return Group(Text(headline(job)), *pace, *grid, *lines, *notes)
+    return Group(Text(headline(job)), *map(Text, _model_lines(job)), *pace, *grid, *lines, *notes)
 
 
 def _progress_bar(job: JobView) -> RenderableType:
@@ -148,15 +166,18 @@ def as_text(job: JobView) -> str:
     return text.getvalue().rstrip()
 
 
-def _model_lines(job: JobView) -> Iterator[str]:
+def _implementation_lines(job: JobView) -> Iterator[str]:
     for task in job.tasks:
         if task.chosen:
             yield f"{task.name} is the fastest implementation of its operator."
     if unused := sum(task.calls == 0 for task in job.tasks):
         yield f"The model does not call {unused} other implementations; --json lists them."
+
+
+def _model_lines(job: JobView) -> Iterator[str]:
     if (model := job.model) and model.latency_s:
-        rival_s = model.onnxruntime_latency_s
-        against = f", against onnxruntime's {duration(rival_s)}" if rival_s else ""
+        rival = f"{duration(model.onnxruntime_latency_s)} ({times(model.speed_up)} as fast)"
+        against = f", against onnxruntime's {rival}" if model.onnxruntime_latency_s else ""
         yield (
             f"Model: {duration(model.latency_s)} end to end{against}; "
             f"relative error {model.relative_error:.1e}"
@@ -218,9 +239,9 @@ class Progress:
         if news != self._shown and time.monotonic() - self._shown_at >= _PLAIN_LINE_EVERY_S:
             self._shown, self._shown_at = news, time.monotonic()
             task = job.tasks[0]
-            best = f", best {duration(task.best_latency_s)} ({speed_up(task)})"
+            best = f", best {duration(task.best_latency_s)} ({speed_up_of(job)})"
             if len(job.tasks) > 1:
-                best = f", speed-up {times(job.speed_up)}"
-            line = headline(job) + best * bool(job.speed_up)
+                best = f", {speed_up_of(job)}"
+            line = headline(job) + best * bool(job.speed_up and job.model is None)
             line += f", {time_left(job)}" * (job.seconds_left is not None)
             print(line, file=sys.stderr, flush=True)

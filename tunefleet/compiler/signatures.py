@@ -49,17 +49,28 @@ def read_signature(module: tvm.IRModule, label: str) -> Signature:
             f"{label}: it writes none of its parameters, so there is no result to check; "
             "store the result in a buffer parameter"
         )
-    try:
-        flop_count = int(s_tir.analysis.estimate_tir_flops(module))
-    except Exception:
-        flop_count = 0
-    signature = Signature(arguments=arguments, flop_count=max(0, flop_count))
+    signature = Signature(arguments=arguments, flop_count=_count_operations(module))
     if signature.nbytes > MAX_TENSOR_BYTES:
         raise BadInput(
             f"{label}: its tensors take {signature.nbytes / 2**30:,.1f} GiB, and the limit is "
             f"{MAX_TENSOR_BYTES >> 30} GiB; tune a smaller shape"
         )
     return signature
+
+
+def _count_operations(module: tvm.IRModule) -> int:
+    """0 if it is unknown. For a loop of varying length, TVM would count the longest possible."""
+    loops = find_all(module["main"].body, tirx.For, tirx.While)
+    simplify = tvm.sym.Analyzer().simplify
+    if not all(
+        isinstance(loop, tirx.For) and isinstance(simplify(loop.extent), tirx.IntImm)
+        for loop in loops
+    ):
+        return 0
+    try:
+        return max(0, int(s_tir.analysis.estimate_tir_flops(module)))
+    except Exception:
+        return 0
 
 
 def _is_integer_scalar(parameter: Any) -> bool:

@@ -34,6 +34,15 @@ class Placing:
     spread: float | None = None
 
 
+@dataclass(frozen=True)
+class Race:
+    placings: list[Placing]
+    is_disturbed: bool = False
+    """Other work had the device during every attempt."""
+    is_spoilt: bool = False
+    """So much so that its times mean nothing."""
+
+
 def paired_ratio(samples_s: Sequence[float], anchor_samples_s: Sequence[float]) -> float | None:
     """A kernel's time over the anchor's, pair by pair, so that drift between the pairs cancels."""
     ratios = [own / anchor for own, anchor in zip(samples_s, anchor_samples_s, strict=False)]

@@ -53,6 +53,21 @@ def random_array(argument: Argument, seed: int, low: float, high: float) -> Arra
     return values.reshape(argument.shape)
 
 
+def random_bits(argument: Argument, seed: int, bits: int, positive: bool) -> Array:
+    """Integers that fill so many bits. A quarter are of any smaller width instead."""
+    source, is_signed = np.random.PCG64(seed), np.iinfo(argument.dtype).min < 0
+    values = np.empty(argument.size, argument.dtype)
+    for start in range(0, argument.size, _CHUNK):
+        raw, sizes = source.random_raw((2, min(_CHUNK, argument.size - start)))
+        drawn = raw.view(np.int64) if is_signed else raw
+        dropped = 64 - bits + np.where(sizes % 4 == 0, sizes // 4 % bits, 0)
+        drawn >>= dropped.astype(drawn.dtype)
+        values[start : start + _CHUNK] = (
+            np.maximum(np.where(drawn < 0, ~drawn, drawn), 1) if positive else drawn
+        )
+    return values.reshape(argument.shape)
+
+
 def read_samples(content: bytes, label: str) -> dict[str, Array]:
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as archive:

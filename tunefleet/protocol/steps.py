@@ -127,6 +127,14 @@ class BuildRequest:
 
 
 @dataclass(frozen=True)
+class IntegersRequest:
+    modules_json: list[str]
+    """Each function that will run on the inputs."""
+    signature: Signature
+    conditions: Conditions
+
+
+@dataclass(frozen=True)
 class ModelChoice:
     module_json: bytes
     plan: Plan
@@ -192,6 +200,9 @@ PARSE = Step[ParseRequest, Parsed]("tunefleet.compiler.workloads", "parse_worklo
 MATCH = Step[MatchRequest, Match]("tunefleet.compiler.workloads", "match_workload")
 BUILD = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_candidate")
 BUILD_REFERENCE = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_reference")
+INTEGER_BITS = Step[IntegersRequest, list[int]](
+    "tunefleet.compiler.integer_widths", "widest_inputs"
+)
 INSTALL_PLUGINS = Step[PluginSet, None]("tunefleet.plugins.loading", "install")
 CHECK_BUILDER = Step[BuildRequest, None]("tunefleet.plugins.checks", "check_for_building")
 CHECK_RUNNER = Step[None, None]("tunefleet.plugins.checks", "check_for_measuring")

@@ -49,6 +49,7 @@ class TaskView(BaseModel):
     file: str | None
     trials: int
     flop_count: int
+    """0 if it is unknown, as where a loop's length depends on the data."""
     default_latency_s: float | None
     best_latency_s: float | None
     spread: float | None
@@ -65,6 +66,8 @@ class ModelView(BaseModel):
 
     latency_s: float | None
     onnxruntime_latency_s: float | None
+    speed_up: float | None = None
+    """Over onnxruntime, on the same cores."""
     relative_error: float | None
 
 
@@ -87,7 +90,7 @@ class JobView(BaseModel):
     seconds_left: float | None = None
     """Of its search: a guess from its budget and its pace so far."""
     speed_up: float | None = None
-    """Over the defaults, of the weighted sum of those tasks' times that are known."""
+    """Over the untuned kernels, in the weighted sum. For a model, see `model.speed_up`."""
     tasks: list[TaskView]
     model: ModelView | None = None
 

@@ -48,6 +48,8 @@ class Proposal:
     is_users: bool = False
     key: str | None = None
     """The trace's `content_key`, if the search has worked it out."""
+    stands_in_for: str | None = None
+    """What went wrong with the space that should have given it."""
 
 
 @dataclass(frozen=True)

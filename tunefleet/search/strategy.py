@@ -4,7 +4,6 @@ import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Literal, get_args
@@ -13,11 +12,12 @@ import numpy as np
 import tvm_ffi
 
 from tunefleet.compiler import traces
-from tunefleet.compiler.ir import load_module
+from tunefleet.compiler.ir import block_names, load_module
 from tunefleet.compiler.patches.type_checks import skip_type_checks
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.keys import content_key
 from tunefleet.core.traces import TraceJson
+from tunefleet.search.analysis.blocks import Unrecognised
 from tunefleet.search.choices import Candidate, Chooser, Decisions, Space, ceil_div, decisions_key
 from tunefleet.search.cost_model import ESTIMATE, CostModel
 from tunefleet.search.cpu.space import DeviceSpace
@@ -43,16 +43,35 @@ _KINDS: tuple[_Kind, ...] = get_args(_Kind)
 _Task = tuple[str, str, tuple[int, ...]]
 
 
+class SpaceBroken(Exception):
+    def __init__(self, what: str, cause: Exception) -> None:
+        first_line = str(cause).strip().partition("\n")[0][:200]
+        super().__init__(f"{what} ({type(cause).__name__}: {first_line})")
+
+
 def propose(request: SearchRequest) -> list[Proposal]:
-    """Up to `count` traces that were never tried. None at all means that there are no more."""
+    """Up to `count` traces that were never tried. None at all means that there are no more.
+
+    If a space breaks, the next one stands in, and its proposals say why.
+    """
     proposals: list[Proposal] = []
-    known = set(request.known_traces)
+    known, broken = set(request.known_traces), list[SpaceBroken]()
     task = request.module_json, request.hardware.model_dump_json(), request.constants
     # After the shares, each space in turn makes up for what the others could not give.
     for kind, count in [*_shares(request, task), *((kind, request.count) for kind in _KINDS)]:
-        if (count := min(count, request.count - len(proposals))) and (space := _open(kind, *task)):
-            pending = [*request.pending, *(p.point for p in proposals if p.point)]
-            proposals += _Search(space, replace(request, pending=pending)).propose(count, known)
+        try:
+            if (count := min(count, request.count - len(proposals))) and (
+                space := _open(kind, *task)
+            ):
+                pending = [*request.pending, *(p.point for p in proposals if p.point)]
+                found = _Search(space, replace(request, pending=pending)).propose(count, known)
+                proposals += [
+                    replace(p, stands_in_for=str(broken[0])) if broken else p for p in found
+                ]
+        except SpaceBroken as error:
+            broken.append(error)
+    if broken and not proposals:
+        raise broken[0]
     return proposals
 
 
@@ -91,13 +110,21 @@ def _open(
     module, hardware = load_module(module_json), Hardware.model_validate_json(hardware_json)
     if kind == "plugins":
         return plugin_space(module, hardware)
-    with suppress(Exception):
+    if not block_names(module):
+        return None
+    try:
         if kind == "stock":
             return StockSpace(module, hardware)
         if hardware.gpu is not None:
             return GpuSpace(module, hardware)
         return DeviceSpace(module, hardware, constants)
-    return None
+    except Unrecognised:
+        return None
+    except MemoryError:
+        raise
+    except Exception as error:
+        # The cache keeps no exception, so the next search tries again.
+        raise SpaceBroken(f"the {kind} space could not be opened", error) from error
 
 
 def _with_estimate(candidate: Candidate) -> Candidate:
@@ -127,6 +154,7 @@ class _Search:
         self._tried = {decisions_key(point.decisions) for point in points}
         self._scores: dict[tuple[tuple[str, int], ...], float] = {}
         self._pool: list[Candidate] = []
+        self._refusal: Exception | None = None
 
     def propose(self, count: int, known: set[str]) -> list[Proposal]:
         measured = [o for o in self._observations if o.latency_s is not None]
@@ -151,13 +179,19 @@ class _Search:
                 proposals.append(Proposal(trace, point, predicted_s, key=key))
             if len(proposals) == count:
                 break
+        is_stocks = isinstance(self._space, StockSpace)
+        if self._refusal and not (proposals or self._tried or is_stocks):
+            raise SpaceBroken(
+                f"TVM refused every schedule of the space {self._space.name}", self._refusal
+            )
         return proposals
 
     def _trace_of(self, candidate: Candidate) -> TraceJson | None:
         """None if TVM refuses it, or if it leaves the function as it is."""
         try:
             schedule = self._space.schedule(candidate)
-        except Exception:
+        except Exception as error:
+            self._refusal = error
             return None
         is_default = tvm_ffi.structural_equal(schedule.mod, self._module)
         return None if is_default else traces.encode(schedule.trace)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import bindparam, case, func, select
 from sqlalchemy.orm import Session, aliased
 
 from tunefleet.core.conditions import Tolerance
@@ -10,7 +10,7 @@ from tunefleet.core.libraries import Library
 from tunefleet.protocol.queues import BatchKind
 from tunefleet_db.columns import ONE
 from tunefleet_db.prepared import Prepared
-from tunefleet_db.queries import batches, blobs, trials
+from tunefleet_db.queries import batches, blobs, standings, trials
 from tunefleet_db.queries.leases import LeaseLost
 from tunefleet_db.tables import Batch, Blob, Job, Link, Task, Trial
 
@@ -25,6 +25,7 @@ _BEST_RATIO = (
 _TERMS = Prepared(
     select(Job.run_timeout_s, _RTOL, Job.atol, func.coalesce(_BEST_RATIO.scalar_subquery(), 1.0))
     .add_columns(Batch.binary_blob, Task.reference_blob, _Anchor.binary_blob, _Anchor.packed)
+    .add_columns(case((~_Anchor.withdrawn, _Anchor.latency_s)), Task.integer_bits)
     .select_from(Batch)
     .join(Link)
     .join(Job)
@@ -48,6 +49,8 @@ class Terms(NamedTuple):
     reference_blob: str | None
     anchor_blob: str | None
     anchor_packed: list[dict[str, Any]] | None
+    anchor_s: float | None
+    integer_bits: list[int] | None
 
     @property
     def tolerance(self) -> Tolerance:
@@ -70,6 +73,6 @@ def libraries_in(session: Session, batch_id: int, kind: BatchKind) -> dict[int, 
         }
     race = session.get_one(Batch, batch_id)
     if race.among_rivals:
-        winners = trials.winners_of(session, race.link.rivals)
+        winners = standings.winners_of(session, race.link.rivals)
         return trials.libraries_of(session, list(winners.values()))
     return trials.libraries_of(session, batches.members(session, race))

@@ -14,10 +14,10 @@ _JULIAN_DAY_OF_1970 = 2440587.5
 _FAILURES = [outcome for outcome in get_args(Outcome) if outcome != "ok"]
 
 
-def timeline(session: Session, link: Link) -> list[tuple[float, float, float]]:
-    """Each trial's end in seconds since 1970, its ratio, and the time predicted for it.
+def timeline(session: Session, link: Link) -> list[tuple[float, float, float, float]]:
+    """Each trial's end in seconds since 1970, its ratio, its predicted time and its time.
 
-    The last two are 0 where there is none, and the ratio is -1 for a trial that failed.
+    The last three are 0 where there is none, and the ratio is -1 for a trial that failed.
     """
     ended: Any
     if session.get_bind().dialect.name == "sqlite":
@@ -25,7 +25,9 @@ def timeline(session: Session, link: Link) -> list[tuple[float, float, float]]:
     else:
         ended = func.date_part("epoch", Trial.finished_at, type_=Double)
     ratio = case((Trial.outcome == "ok", func.coalesce(Trial.anchor_ratio, 0)), else_=-1)
-    query = select(ended, ratio, func.coalesce(Trial.predicted_s, 0))
+    query = select(
+        ended, ratio, *(func.coalesce(s, 0) for s in (Trial.predicted_s, Trial.latency_s))
+    )
     query = query.where(Trial.link_id == link.id, Trial.outcome.is_not(None))
     return list(map(tuple, session.connection().execute(query).all()))
 

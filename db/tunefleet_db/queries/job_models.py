@@ -16,6 +16,7 @@ class Checked:
     relative_error: float
     latency_s: float
     onnxruntime_latency_s: float | None
+    disturbed: bool
 
 
 def new_model(session: Session, upload: str, parsed: steps.ParsedModel) -> Model:
@@ -64,6 +65,7 @@ def record_check(session: Session, batch: Held, checked: Checked) -> None:
     model = session.get_one(Model, batch.job_id)
     model.state, model.relative_error = "checked", checked.relative_error
     model.latency_s, model.onnxruntime_latency_s = checked.latency_s, checked.onnxruntime_latency_s
+    model.disturbed = checked.disturbed
     leases.finish(session, batch)
 
 

@@ -72,6 +72,13 @@ def attach_links(job: Job, links: Iterable[Link]) -> None:
         set_committed_value(link, "job", job)
 
 
+def load_tasks(session: Session, job: Job) -> None:
+    """In one statement, what each link would otherwise ask for by itself."""
+    attach_links(job, job.links)
+    query = select(Task).where(Task.id.in_([link.task_id for link in job.links]))
+    session.scalars(query.options(joinedload(Task.workload))).all()
+
+
 def link_of(session: Session, job: Job, link_id: int) -> Link:
     attach_links(job, [link := session.get_one(Link, link_id)])
     return link

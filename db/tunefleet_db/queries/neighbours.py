@@ -2,25 +2,21 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session, contains_eager
 
 from tunefleet_db.columns import unindexed
 from tunefleet_db.queries.trials import LESSONS, Lesson, as_lessons
-from tunefleet_db.tables import Finalist, Task, Trial, Workload
+from tunefleet_db.tables import RaceResult, Task, Trial, Workload
 
 _LESSONS_EACH = 128
 _CANDIDATES = 200
 
 _RANKED = LESSONS.where(Trial.anchor_ratio.is_not(None))
-_RACED = select(func.max(Finalist.link_id)).join(Trial).where(Trial.task_id == bindparam("task"))
-_FINALISTS = (
-    _RANKED.join(Finalist)
-    .where(
-        Finalist.link_id == _RACED.correlate(None).scalar_subquery(),
-        Finalist.latency_s.is_not(None),
-    )
-    .order_by(Finalist.latency_s)
+_RACED = (
+    _RANKED.join(RaceResult)
+    .where(RaceResult.standing_s.is_not(None))
+    .order_by(RaceResult.standing_s)
 )
 _FASTEST = _RANKED.order_by(Trial.anchor_ratio).limit(_LESSONS_EACH // 2)
 _EARLIEST = _RANKED.order_by(unindexed(Trial.id)).limit(_LESSONS_EACH // 2)
@@ -43,9 +39,9 @@ def relatives(session: Session, task: Task) -> Sequence[Task]:
 
 
 def lessons(session: Session, task: Task) -> list[Lesson]:
-    """Its latest race's finalists in their order, then its other searched trials, fastest first."""
+    """Those of its searched trials that have raced, and then the others, each fastest first."""
     found: dict[int, Lesson] = {}
-    for query in (_FINALISTS, _FASTEST, _EARLIEST):
+    for query in (_RACED, _FASTEST, _EARLIEST):
         for lesson in as_lessons(session.connection().execute(query, {"task": task.id})):
             found.setdefault(lesson.id, lesson)
     return list(found.values())

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import delete, exists, select, update
+from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from tunefleet.errors import Conflict
 from tunefleet_db.queries import blobs, jobs, tallies, trials
-from tunefleet_db.tables import Finalist, Job, Link, Task, Trial
+from tunefleet_db.tables import Job, Link, Task, Trial
 
 
 def delete_job(session: Session, job_id: str) -> int:
@@ -22,10 +22,9 @@ def delete_job(session: Session, job_id: str) -> int:
     model = job.model
     files = [model.inputs_blob, model.module_blob, model.library_blob] if model else []
     submitted_at = job.created_at
-    # The mark of a failed second check goes with the job, but the trial must never lead again.
-    failed = select(Finalist.trial_id).join(Link).where(Link.job_id == job.id)
-    failed = failed.where(Finalist.error.is_not(None))
-    session.execute(update(Trial).where(Trial.id.in_(failed)).values(anchor_ratio=None))
+    for link in job.links:
+        link.task.name = link.name
+    session.flush()
     session.execute(delete(Job).filter_by(id=job.id))
     freed = blobs.release(session, files)
     freed += sum(_free_task(session, task_id) for task_id in sorted(task_ids))
@@ -42,10 +41,10 @@ def ended_before(session: Session, cutoff: datetime) -> Sequence[str]:
 
 
 def _free_task(session: Session, task_id: int) -> int:
-    """If no job uses it now. The next one computes its reference and builds its leaders again."""
+    """If no job uses it now. The next one computes its reference again."""
     task = session.get_one(Task, task_id, with_for_update=True, populate_existing=True)
     if session.scalar(select(exists().where(Link.task_id == task_id))):
         return 0
     files = [task.reference_blob, *trials.drop_binaries(session, Trial.task_id == task_id)]
-    task.reference_blob = task.default_rtol = task.inputs_blob = None
+    task.reference_blob = task.inputs_blob = None
     return blobs.release(session, files)

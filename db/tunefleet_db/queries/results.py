@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.core.libraries import Library
-from tunefleet.core.measurements import Measured, Outcome, Placing
+from tunefleet.core.measurements import Measured, Outcome
 from tunefleet_db import bulk
 from tunefleet_db.columns import IsAmong, now
 from tunefleet_db.prepared import Prepared
@@ -60,8 +60,14 @@ class Built:
 
 
 def record_builds(
-    session: Session, batch: Held, builds: Sequence[Built], reference: bytes | None = None
+    session: Session,
+    batch: Held,
+    builds: Sequence[Built],
+    reference: bytes | None = None,
+    integer_bits: list[int] | None = None,
 ) -> None:
+    if integer_bits is not None:
+        session.get_one(Task, batch.task_id).integer_bits = integer_bits
     # Only finalists have been built before, and some of them may still have their binaries.
     finalists = {t.id: t for t in batches.members(session, batch)} if batch.kind == "race" else {}
     keys = iter(blobs.put_all(session, [built.binary.content for built in builds if built.binary]))
@@ -110,7 +116,7 @@ def record_trials(
     if len(endings) == len(waiting):
         leases.finish(session, batch)
     # Two batches with one binary would each leave it for the other, unless they take turns.
-    _lock_task(session, task_id)
+    lock_task(session, task_id)
     if overtaken:
         _DROP_BINARIES.run(session, trials=list(overtaken))
     blobs.release(session, [*unused, *overtaken.values()])
@@ -139,29 +145,7 @@ def record_no_reference(
     leases.finish(session, batch)
 
 
-def record_race(session: Session, batch: Held, device_id: int, placings: Sequence[Placing]) -> None:
-    for placing in placings:
-        place(session, batch.link_id, device_id, placing)
-    end_race(session, batch, device_id, placings)
-
-
-def place(session: Session, link_id: int, device_id: int, placing: Placing) -> None:
-    """Give a link's finalist its time, or the reason why it has none."""
-    trial_id = placing.measured.trial_id
-    if (finalist := session.get(Finalist, (link_id, trial_id))) is None:
-        session.add(finalist := Finalist(link_id=link_id, trial_id=trial_id))
-    finalist.latency_s, finalist.spread = placing.latency_s, placing.spread
-    finalist.device_id = device_id
-    if placing.measured.outcome != "run_timeout":
-        finalist.error = placing.measured.error
-
-
-def end_race(session: Session, batch: Held, device_id: int, placings: Sequence[Placing]) -> None:
-    _add_measurements(session, batch, device_id, [placing.measured for placing in placings])
-    leases.finish(session, batch)
-
-
-def _lock_task(session: Session, task_id: int) -> None:
+def lock_task(session: Session, task_id: int) -> None:
     _LOCK_TASK.rows(session, task=task_id)
 
 
@@ -191,7 +175,7 @@ def _endings(
         )
         for result in results
     ]
-    _add_measurements(session, batch, device_id, results)
+    add_measurements(session, batch, device_id, results)
     return endings, waiting
 
 
@@ -207,7 +191,7 @@ def _relate_to_anchor(session: Session, task_id: int, endings: Sequence[_Ending]
     """For those that were not timed beside one."""
     if not (unpaired := [each for each in endings if each.latency_s and each.anchor_ratio is None]):
         return
-    _lock_task(session, task_id)
+    lock_task(session, task_id)
     anchor: Trial | _Ending | None = trials.anchor_of(session, task_id)
     if anchor is None and (verified := [each for each in unpaired if each.outcome == "ok"]):
         anchor = min(verified, key=lambda ending: ending.latency_s or 0)
@@ -217,7 +201,7 @@ def _relate_to_anchor(session: Session, task_id: int, endings: Sequence[_Ending]
             ending.anchor_ratio = ending.latency_s / anchor.latency_s
 
 
-def _add_measurements(
+def add_measurements(
     session: Session, batch: Held, device_id: int, results: Sequence[Measured]
 ) -> None:
     rows = [

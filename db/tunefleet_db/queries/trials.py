@@ -2,39 +2,54 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Result, and_, bindparam, exists, func, or_, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Double,
+    Result,
+    and_,
+    bindparam,
+    exists,
+    func,
+    or_,
+    select,
+    update,
+)
 from sqlalchemy.orm import Session, aliased, undefer
 
-from tunefleet.core.conditions import Tolerance
 from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Outcome
 from tunefleet.core.signatures import Argument
 from tunefleet_db.columns import ONE, IsAmong, unindexed
 from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import blobs
-from tunefleet_db.tables import TIMEOUTS, Finalist, Link, Trial
+from tunefleet_db.tables import TIMEOUTS, Finalist, Job, Link, RaceResult, Task, Trial
 
-_STANDINGS_SO_FAR = 4
 _HISTORY_LATEST = 1500
 _HISTORY_FASTEST = 500
 
 HAS_SPARE_BINARY = and_(
-    Trial.binary_blob.is_not(None), ~Trial.is_anchor, ~exists().where(Finalist.trial_id == Trial.id)
+    Trial.binary_blob.is_not(None),
+    ~Trial.is_anchor,
+    ~exists().where(Finalist.trial_id == Trial.id),
+    ~exists().where(RaceResult.trial_id == Trial.id, RaceResult.error.is_(None)),
 )
-"""Timings need the anchor's binary, and exports the finalists'."""
+"""Timings need the anchor's binary, and exports need those of the trials that have raced."""
+_Failure = aliased(RaceResult)
+IS_TRUSTED = ~Trial.withdrawn & ~(
+    exists().where(_Failure.trial_id == Trial.id, _Failure.error.is_not(None)).correlate(Trial)
+)
+"""A trial that has failed in any race is out for good."""
+
+
+def is_right(rtol: Any, atol: Any) -> ColumnElement[bool]:
+    return and_(IS_TRUSTED, or_(Trial.relative_error <= rtol, Trial.absolute_error <= atol))
 
 
 def is_accepted(task_id: Any, rtol: Any, atol: Any) -> ColumnElement[bool]:
-    """Whether a trial of this task is ranked, within this tolerance, and has failed in no race."""
-    return and_(
-        Trial.task_id == task_id,
-        Trial.anchor_ratio.is_not(None),
-        or_(Trial.relative_error <= rtol, Trial.absolute_error <= atol),
-        ~exists().where(Finalist.trial_id == Trial.id, Finalist.error.is_not(None)),
-    )
+    """Whether a trial is this task's, right, and ranked by the search."""
+    return and_(Trial.task_id == task_id, Trial.anchor_ratio.is_not(None), is_right(rtol, atol))
 
 
 _ANCHOR = select(Trial).where(Trial.task_id == bindparam("task"), Trial.is_anchor)
@@ -55,17 +70,19 @@ _BEST_BEFORE = Prepared(
     .order_by(Trial.anchor_ratio)
     .limit(ONE)
 )
-_BEST_RATIO = (
-    select(_Other.anchor_ratio)
+_LEADERS_TIME = (
+    select(Trial.latency_s)
     .where(
-        _Other.task_id == Trial.task_id,
-        unindexed(_Other.outcome) == "ok",
-        _Other.anchor_ratio.is_not(None),
+        is_accepted(
+            Task.id,
+            func.coalesce(bindparam("rtol", type_=Double), Task.default_rtol),
+            bindparam("atol"),
+        )
     )
-    .order_by(_Other.anchor_ratio)
+    .order_by(Trial.anchor_ratio)
     .limit(ONE)
 )
-_BEST_TIMES = _ANCHORED.add_columns(Trial.latency_s * _BEST_RATIO.scalar_subquery())
+_LEADERS_TIMES = select(Task.id, _LEADERS_TIME.scalar_subquery()).where(IsAmong(Task.id, "tasks"))
 
 
 class Lesson(NamedTuple):
@@ -79,6 +96,7 @@ class Lesson(NamedTuple):
     relative_error: float | None
     absolute_error: float | None
     anchor_ratio: float | None
+    latency_s: float | None
 
 
 LESSONS = select(*(getattr(Trial, name) for name in Lesson._fields)).where(
@@ -99,15 +117,6 @@ _FASTEST_EARLIER = (
     .order_by(Trial.anchor_ratio)
     .limit(_HISTORY_FASTEST)
 )
-
-
-@dataclass(frozen=True)
-class Standing:
-    """A verified trial with a binary, and the time to report for it."""
-
-    trial: Trial
-    latency_s: float
-    spread: float | None = None
 
 
 def library_of(session: Session, trial: Trial | None) -> Library | None:
@@ -139,30 +148,42 @@ def with_anchors(session: Session, task_ids: Sequence[int]) -> set[int]:
     return set(session.connection().scalars(_ANCHORED, {"tasks": task_ids}))
 
 
+def defaults_of(session: Session, task_ids: Collection[int]) -> dict[int, Trial]:
+    """Each function as submitted: its latest verified run, or else its latest failure."""
+    finished = select(Trial).filter_by(origin="default", withdrawn=False, weakly_verified=False)
+    finished = finished.where(Trial.task_id.in_(task_ids), Trial.outcome.is_not(None))
+    ordered = session.scalars(finished.order_by(Trial.outcome == "ok", Trial.id))
+    return {trial.task_id: trial for trial in ordered}
+
+
 def default_of(session: Session, task_id: int) -> Trial | None:
-    """The function as submitted: its verified run if there is one, else its latest failure."""
-    finished = select(Trial).filter_by(task_id=task_id, origin="default", withdrawn=False)
-    finished = finished.where(Trial.outcome.is_not(None))
-    return session.scalar(finished.order_by(Trial.outcome != "ok", Trial.id.desc()).limit(1))
+    return defaults_of(session, [task_id]).get(task_id)
 
 
-def leaders(session: Session, link: Link, count: int, built: bool = False) -> Sequence[Trial]:
-    """The fastest of the task's trials that this job's tolerance accepts, whoever paid."""
-    query = _LEADERS.where(Trial.binary_blob.is_not(None)) if built else _LEADERS
-    return session.scalars(query, _terms_of(link) | {"count": count}).all()
+def leaders(session: Session, link: Link, count: int) -> Sequence[Trial]:
+    """The search's favourites among the trials that this job's tolerance accepts, whoever paid."""
+    return session.scalars(_LEADERS, _terms_of(link) | {"count": count}).all()
 
 
-def fastest_within(
-    session: Session, task_id: int, tolerance: Tolerance, count: int
-) -> Sequence[Trial]:
-    return session.scalars(_LEADERS, {"task": task_id, "count": count, **dict(tolerance)}).all()
+def accepted_anchor(session: Session, link: Link) -> Trial | None:
+    return session.scalar(_ACCEPTED.where(Trial.is_anchor), _terms_of(link))
 
 
-def best_times(session: Session, links: Collection[Link]) -> dict[Link, float]:
-    """For those whose task has a verified trial. The anchor sets the scale."""
-    found = session.connection().execute(_BEST_TIMES, {"tasks": [k.task_id for k in links]}).all()
-    best_s = {task_id: seconds for task_id, seconds in found if seconds}
-    return {link: best_s[link.task_id] for link in links if link.task_id in best_s}
+def leaders_times(session: Session, job: Job) -> dict[Link, float]:
+    """Only to steer a budget, for the links whose task has a leader."""
+    terms = {"tasks": [link.task_id for link in job.links], "rtol": job.rtol, "atol": job.atol}
+    best_s = {task: s for task, s in session.connection().execute(_LEADERS_TIMES, terms) if s}
+    return {link: best_s[link.task_id] for link in job.links if link.task_id in best_s}
+
+
+def clock_times(session: Session, trial_ids: Collection[int]) -> dict[int, float]:
+    found = session.execute(select(Trial.id, Trial.latency_s).where(Trial.id.in_(trial_ids)))
+    return {trial_id: seconds or 0 for trial_id, seconds in found}
+
+
+def weakly_verified_tasks(session: Session, among: Collection[int] | None = None) -> set[int]:
+    query = select(Trial.task_id).where(Trial.weakly_verified).distinct()
+    return set(session.scalars(query if among is None else query.where(Trial.task_id.in_(among))))
 
 
 def quickest(session: Session, link: Link, count: int) -> Sequence[Trial]:
@@ -175,33 +196,6 @@ def acceptable_default(session: Session, link: Link) -> Trial | None:
     if default is None or default.outcome != "ok":
         return None
     return default if link.tolerance.accepts(*default.errors) else None
-
-
-def standings(session: Session, link: Link) -> list[Standing]:
-    """Fastest first: the final race's result if it has been run, else the best so far."""
-    found = [
-        Standing(finalist.trial, finalist.latency_s, finalist.spread)
-        for finalist in finalists_of(session, link)
-        if finalist.latency_s is not None
-    ]
-    if not found:
-        anchor = anchor_of(session, link.task_id)
-        scale = anchor.latency_s if anchor and anchor.latency_s else 0
-        for trial in leaders(session, link, _STANDINGS_SO_FAR, built=True):
-            found.append(Standing(trial, (trial.anchor_ratio or 0) * scale))
-        if (
-            (default := acceptable_default(session, link))
-            and default.latency_s
-            and default.binary_blob
-        ):
-            found.append(Standing(default, default.latency_s))
-    return sorted(found, key=lambda standing: standing.latency_s)
-
-
-def winners_of(session: Session, links: Sequence[Link]) -> dict[Link, Trial]:
-    """For those that have ended with one."""
-    found = {link: standings(session, link) for link in links if link.state == "done"}
-    return {link: ranked[0].trial for link, ranked in found.items() if ranked}
 
 
 def finalists_of(session: Session, link: Link) -> Sequence[Finalist]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import and_, delete, or_, select, update
+from sqlalchemy import and_, or_, select, update
 from sqlalchemy.orm import Session
 
+from tunefleet.core.conditions import default_rtol
 from tunefleet.errors import Conflict, NotFound
 from tunefleet.protocol.views import Withdrawal
-from tunefleet_db.queries import blobs, fleet, trials
+from tunefleet_db.queries import blobs, fleet, races, trials
 from tunefleet_db.tables import Device, Finalist, Job, Link, Task, Trial
 
 
@@ -34,13 +35,13 @@ def withdraw(session: Session, device_id: int) -> Withdrawal:
     ).all()
     _refuse_while_running({link.job for link in links})
 
-    session.execute(delete(Finalist).filter_by(device_id=device.id))
+    races.forget_device(session, device.id)
     files = trials.drop_binaries(session, suspect)
     marked = update(Trial).where(suspect).values(withdrawn=True, anchor_ratio=None)
     count = len(session.scalars(marked.returning(Trial.id)).all())
     for task in session.scalars(select(Task).where(Task.id.in_(referenced_there))):
         files.append(task.reference_blob)
-        task.reference_blob = task.default_rtol = None
+        task.reference_blob, task.default_rtol = None, default_rtol(task.workload.signature)
     blobs.release(session, files)
     for link in links:
         # With an error, its job no longer answers for later ones.

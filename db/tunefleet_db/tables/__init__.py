@@ -7,7 +7,7 @@ from tunefleet_db.tables.fleet import Cluster, Device, DeviceClass, Stage, Worke
 from tunefleet_db.tables.jobs import Job, JobPlugin, Link, LinkState, Model, ModelState
 from tunefleet_db.tables.service import Tally, Token
 from tunefleet_db.tables.tasks import Task, Workload
-from tunefleet_db.tables.trials import TIMEOUTS, Finalist, Measurement, Origin, Trial
+from tunefleet_db.tables.trials import TIMEOUTS, Finalist, Measurement, Origin, RaceResult, Trial
 
 __all__ = [
     "TIMEOUTS",
@@ -27,6 +27,7 @@ __all__ = [
     "Model",
     "ModelState",
     "Origin",
+    "RaceResult",
     "Row",
     "Stage",
     "Tally",

@@ -132,6 +132,8 @@ class Link(Row):
     error: Mapped[str | None]
     trial_budget: Mapped[int | None]
     trials_reserved: Mapped[int] = mapped_column(default=0)
+    disturbed: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Other work had the device during each attempt at its final race."""
 
     job: Mapped[Job] = relationship(back_populates="links")
     task: Mapped[Task] = relationship(lazy="joined", innerjoin=True)
@@ -177,7 +179,8 @@ class Model(Row):
     latency_s: Mapped[float | None]
     onnxruntime_latency_s: Mapped[float | None]
     relative_error: Mapped[float | None]
-
+    disturbed: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Other work had the device during each attempt to time it."""
     job: Mapped[Job] = relationship(back_populates="model")
 
     @property

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import CheckConstraint, ForeignKey, UniqueConstraint
+from sqlalchemy import JSON, CheckConstraint, ForeignKey, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from tunefleet.core.conditions import Conditions
@@ -39,7 +39,7 @@ class Task(Row):
     __table_args__ = (
         UniqueConstraint("workload_id", "class_name", "conditions_key"),
         CheckConstraint(
-            "(reference_blob IS NULL) = (default_rtol IS NULL)", name="reference_sets_tolerance"
+            "reference_blob IS NULL OR default_rtol IS NOT NULL", name="reference_sets_tolerance"
         ),
     )
 
@@ -51,6 +51,11 @@ class Task(Row):
     inputs_blob: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
     reference_blob: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
     default_rtol: Mapped[float | None]
+    """It stays when the reference is freed, since the stored trials are judged by it."""
+    integer_bits: Mapped[list[int] | None] = mapped_column(JSON(none_as_null=True))
+    """For each argument, how many bits its second check fills, or 0. The build stage finds them."""
+    name: Mapped[str | None]
+    """What its last deleted job called it."""
     leased_by: Mapped[str | None]
     """The scheduler that is searching it."""
     lease_expires_at: Mapped[datetime | None]

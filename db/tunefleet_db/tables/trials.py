@@ -44,6 +44,7 @@ class Trial(Row):
         partial_index("trials_one_anchor", "task_id", where="is_anchor", unique=True),
         partial_index("trials_defaults", "task_id", where="origin = 'default'"),
         partial_index("trials_with_binaries", "task_id", where="binary_blob IS NOT NULL"),
+        partial_index("trials_weakly_verified", "task_id", where="weakly_verified"),
         Index("trials_by_speed", "task_id", "anchor_ratio"),
         Index("trials_by_link", "link_id", "outcome"),
         Index("trials_by_job", "job_id", "id"),
@@ -82,6 +83,8 @@ class Trial(Row):
     device_id: Mapped[int | None] = mapped_column(RowId, ForeignKey("devices.id"))
     withdrawn: Mapped[bool] = mapped_column(default=False, server_default=false())
     """Its device was faulty, so it has no ratio and its trace may be measured again."""
+    weakly_verified: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """It passed a check that has since been made stricter, and must pass a race to be served."""
     finished_at: Mapped[datetime | None]
 
     @property
@@ -119,5 +122,29 @@ class Finalist(Row):
     spread: Mapped[float | None]
     error: Mapped[str | None]
     device_id: Mapped[int | None] = mapped_column(RowId, ForeignKey("devices.id"))
+
+    trial: Mapped[Trial] = relationship(lazy="joined", innerjoin=True)
+
+
+class RaceResult(Row):
+    """What one race found of one trial. It belongs to the task, and outlives the job."""
+
+    __tablename__ = "race_results"
+    __table_args__ = (
+        CheckConstraint("(latency_s IS NULL) <> (error IS NULL)", "timed_or_failed"),
+        partial_index("race_results_failures", "trial_id", where="error IS NOT NULL"),
+    )
+
+    id: Mapped[int] = mapped_column(RowId, primary_key=True)
+    task_id: Mapped[int] = mapped_column(RowId, ForeignKey("tasks.id"), index=True)
+    race: Mapped[int]
+    """Counts the task's races."""
+    trial_id: Mapped[int] = mapped_column(RowId, ForeignKey("trials.id"), index=True)
+    device_id: Mapped[int | None] = mapped_column(RowId, ForeignKey("devices.id"))
+    latency_s: Mapped[float | None]
+    spread: Mapped[float | None]
+    error: Mapped[str | None]
+    standing_s: Mapped[float | None]
+    """Only in a trial's latest result: its time on the scale of the task's latest race."""
 
     trial: Mapped[Trial] = relationship(lazy="joined", innerjoin=True)

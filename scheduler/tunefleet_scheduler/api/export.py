@@ -8,8 +8,9 @@ from tunefleet.core.libraries import Library
 from tunefleet.errors import Conflict, TunefleetError
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
-from tunefleet_db.queries import job_plugins, jobs, trials
+from tunefleet_db.queries import job_plugins, jobs, standings, trials
 from tunefleet_db.tables import Link
+from tunefleet_scheduler import rechecks
 from tunefleet_scheduler.api import insights
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.presentation import job_view
@@ -22,22 +23,22 @@ _REPORT_FILE = "report.html"
 
 def build_archive(context: Services, job_id: str) -> bytes:
     """Each library is the very binary that was verified and timed."""
+    rechecks.await_for(context.database, job_id)
     files: dict[str, bytes] = {}
     records: dict[int, steps.Records] = {}
     kernels = []
     with context.database.read() as session:
         job = jobs.find(session, job_id)
         plugins = job_plugins.of_job(session, job.id)
-        for link in job.links:
-            standings = trials.standings(session, link)
-            if not standings or not (library := trials.library_of(session, standings[0].trial)):
+        for link, ranked in standings.of_links(session, job.links).items():
+            if not ranked or not (library := trials.library_of(session, ranked[0].trial)):
                 continue
             files[f"{link.name}.so"] = library.content
             kernels.append(_describe_kernel(link, library))
             records[link.task_id] = steps.Records(
                 link.task.workload.module_json,
                 link.task.device_class.hardware.target,
-                [(standing.trial.trace, standing.latency_s) for standing in standings],
+                [(standing.trial.trace, standing.latency_s) for standing in ranked],
             )
         own = kind_of(job).exports(session)
         if not (files or own.files):

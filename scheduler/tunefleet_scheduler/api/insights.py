@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from sqlalchemy.orm import Session
 
+from tunefleet.core.ranking import anchors_time
 from tunefleet.protocol.views import FailureGroup, JobSummary, TaskProgress
-from tunefleet_db.queries import histories, tallies, trials
+from tunefleet_db.queries import histories, tallies
 from tunefleet_db.tables import Job, Link
 
 _COLUMNS, _ROWS = 130, 40
@@ -32,10 +33,12 @@ def summary_of(session: Session, job: Job) -> JobSummary:
 
 
 def progress_of(session: Session, link: Link) -> TaskProgress:
-    anchor = trials.anchor_of(session, link.task_id)
-    scale = (anchor and anchor.latency_s) or 0
     started = (link.job.started_at or link.job.created_at).timestamp()
-    ended, ratios, predicted_s = np.array(histories.timeline(session, link), float).reshape(-1, 3).T
+    rows = np.array(histories.timeline(session, link), float).reshape(-1, 4)
+    ended, ratios, predicted_s, clock_s = rows.T
+    scale = anchors_time(
+        zip(clock_s[ratios > 0].tolist(), ratios[ratios > 0].tolist(), strict=True)
+    )
     at_s, latencies_s = (ended - started).round(2), ratios * scale
     is_timed, has_failed = latencies_s > 0, ratios < 0
     timed = np.column_stack([at_s, latencies_s])[is_timed]

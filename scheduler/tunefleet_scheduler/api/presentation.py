@@ -10,16 +10,23 @@ from sqlalchemy.orm import Session
 from tunefleet.core.measurements import Outcome
 from tunefleet.protocol.views import JobError, JobView, RecordView, TaskView, TrialView
 from tunefleet_db.columns import now
-from tunefleet_db.queries import records, trials
-from tunefleet_db.queries.trials import Standing
+from tunefleet_db.queries import jobs, records, standings, trials
+from tunefleet_db.queries.standings import Standing
 from tunefleet_db.tables import Job, Link, Task, Trial
+from tunefleet_scheduler import rechecks
 from tunefleet_scheduler.api.waiting import waiting_for
 from tunefleet_scheduler.kinds import kind_of
 
 
 def job_view(session: Session, job: Job) -> JobView:
-    counts = trials.outcome_counts(session, job.links)
-    tasks = [_task_view(session, link, counts[link.id]) for link in job.links]
+    """It takes as many statements for a thousand tasks as for one."""
+    jobs.load_tasks(session, job)
+    counts, ranked = (
+        trials.outcome_counts(session, job.links),
+        standings.of_links(session, job.links),
+    )
+    defaults = trials.defaults_of(session, [link.task_id for link in job.links])
+    tasks = [_task_view(k, ranked[k], defaults.get(k.task_id), counts[k.id]) for k in job.links]
     kind = kind_of(job)
     kind.annotate(dict(zip(job.links, tasks, strict=True)))
     error = None
@@ -35,7 +42,7 @@ def job_view(session: Session, job: Job) -> JobView:
         started_at=job.started_at,
         finished_at=job.finished_at,
         waiting_for=waiting_for(session, job, kind),
-        warnings=job.warnings,
+        warnings=job.warnings + rechecks.warnings(session, ranked),
         error=error,
         # The row has it from the end of the search, but users take it for the end of the job.
         stop_reason=job.stop_reason if job.finished_at else None,
@@ -122,11 +129,12 @@ def _spec_of(job: Job) -> dict[str, object]:
     return {"workloads": workloads, **job.spec.model_dump(mode="json", exclude={"workloads"})}
 
 
-def _task_view(session: Session, link: Link, outcomes: Counter[Outcome]) -> TaskView:
-    standings = trials.standings(session, link)
-    best = standings[0] if standings else None
-    default_s = next((s.latency_s for s in standings if s.trial.origin == "default"), None)
-    if default_s is None and (default := trials.default_of(session, link.task_id)):
+def _task_view(
+    link: Link, ranked: list[Standing], default: Trial | None, outcomes: Counter[Outcome]
+) -> TaskView:
+    best = ranked[0] if ranked else None
+    default_s = next((s.latency_s for s in ranked if s.trial.origin == "default"), None)
+    if default_s is None and default:
         default_s = default.latency_s
     hardware = link.task.device_class.described
     view = TaskView(

@@ -121,7 +121,7 @@ def _with_most_to_gain(snapshot: Snapshot, job: Job, links: list[Link]) -> Link:
     """More may be saved where much time is spent and little has been tried."""
     if len(links) == 1:
         return links[0]
-    gains = kind_of(job).gains(trials.best_times(snapshot.session, job.links))
+    gains = kind_of(job).gains(trials.leaders_times(snapshot.session, job))
 
     def gain(link: Link) -> float:
         if link in gains:

@@ -82,11 +82,11 @@ def _rank(batch: Batch, shares: Counter[str]) -> tuple[float, ...]:
 def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
     if batch.stage == "build":
         return snapshot.can_run(batch.link.job)
+    task = batch.link.task
+    if batch.kind in ("trials", "race") and task.reference_blob is None:
+        return False
     if batch.kind != "trials":
         return True
-    task = batch.link.task
-    if task.reference_blob is None:
-        return False
     # A task's first results choose its anchor, which every later batch needs.
     alone = not any(other.link.task_id == task.id for other in out)
     return alone or task.id in snapshot.anchored

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.protocol.views import JobError, StopReason
 from tunefleet_db.columns import now
-from tunefleet_db.queries import batches, jobs, trials
+from tunefleet_db.queries import batches, jobs, standings, trials
 from tunefleet_db.tables import Batch, Job, Link, Trial
 from tunefleet_scheduler.kinds import kind_of
 from tunefleet_scheduler.kinds.interface import JobKind
@@ -19,7 +19,8 @@ _FINALISTS_BY_RAW_TIME = 3
 _PATIENCE = 160
 _WORTHWHILE_GAIN = 0.01
 _FAILURES_TO_GIVE_UP = 16
-_DEFAULT_MAY_WIN_WITHIN = 3.0
+_MAY_WIN_WITHIN = 3.0
+_HOLDERS = 3
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,8 @@ def _end_searches(session: Session, job: Job, kind: JobKind, in_flight: Sequence
             link.state = "done"
         elif not any(batch.kind == "reference" for batch in own) and link.task.reference_blob:
             _start_race(session, link, kind.race_divisor(link))
+        else:
+            link.state = "stopped"
 
 
 def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
@@ -140,16 +143,27 @@ def _start_race(session: Session, link: Link, divisor: int) -> None:
     if not finalists:
         link.state = "done"
         return
+    # Earlier winners defend their places, so that the next one has beaten them all.
+    terms = standings.Terms.of(link.job, weakly_verified=True)
+    holders = standings.raced_of(session, [link.task_id], terms)[link.task_id][:_HOLDERS]
+    finalists += [
+        s.trial
+        for s in holders
+        if s.trial not in finalists and s.latency_s <= _MAY_WIN_WITHIN * holders[0].latency_s
+    ]
     # On a contended machine ratios mislead too, and the best raw times come from quiet spells.
     quickest = trials.quickest(session, link, _FINALISTS_BY_RAW_TIME // divisor)
     finalists += [trial for trial in quickest if trial not in finalists]
     # The anchor's ratio is exact while the others' are lucky, so it may be better than it ranks.
-    anchor = trials.anchor_of(session, link.task_id)
-    if anchor and anchor not in finalists and link.tolerance.accepts(*anchor.errors):
+    if (anchor := trials.accepted_anchor(session, link)) and anchor not in finalists:
         finalists.append(anchor)
     default = trials.acceptable_default(session, link)
     slowest_s = max(trial.latency_s or 0 for trial in finalists)
-    if default and (default.latency_s or 0) <= _DEFAULT_MAY_WIN_WITHIN * slowest_s:
+    if (
+        default
+        and default not in finalists
+        and (default.latency_s or 0) <= _MAY_WIN_WITHIN * slowest_s
+    ):
         finalists.append(default)
     batches.add_race(session, link, finalists)
     link.state = "racing"

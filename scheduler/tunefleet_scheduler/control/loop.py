@@ -23,6 +23,7 @@ from tunefleet_db.columns import now
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, cluster, fleet, jobs, losses, tasks
 from tunefleet_db.tables import Job, Link
+from tunefleet_scheduler import rechecks
 from tunefleet_scheduler.control import allocation, lifecycle, proposer
 from tunefleet_scheduler.control.dispatch import dispatch
 from tunefleet_scheduler.control.job_changes import JobChanges
@@ -97,6 +98,8 @@ class Scheduler:
             if self._blameless_before is None:
                 # Nobody could renew a lease while the database, or the whole cluster, was down.
                 self._blameless_before = now(session) + self._lease
+                if self._jobs_since is None:
+                    rechecks.order(session)
             for batch in losses.expire_leases(session, self._blameless_before):
                 with logs.about(job=batch.job_id, task=batch.task_id, batch=batch.id):
                     log.warning("the batch's worker stopped answering in the %s stage", batch.stage)
@@ -186,7 +189,8 @@ def _lacking_references(job: Job) -> list[Link]:
     lacking = [
         link
         for link in job.links
-        if link.state in ("searching", "stopped") and not (link.error or link.task.reference_blob)
+        if link.state in ("searching", "stopped", "racing")
+        and not (link.error or link.task.reference_blob)
     ]
     if not lacking or job.checking or job.device_class.described is None:
         return []

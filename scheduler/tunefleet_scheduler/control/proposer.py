@@ -83,6 +83,9 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
                 link.stop_reason = "search_failed"
                 warning = f"{link.name}: its search ended early: {found.fault}"
                 job.warnings = [*job.warnings, warning]
+        if cause := next(filter(None, (p.stands_in_for for p in found.proposals)), None):
+            warning = f"{link.name}: {cause}, so other rules stood in, and the kernel may be slower"
+            job.warnings = [*dict.fromkeys([*job.warnings, warning])]
         if job.trial_budget is not None:
             proposed = proposed[: job.trial_budget - job.trials_reserved]
         proposed = proposed[: link.affordable(len(proposed))]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from sqlalchemy.orm import Session
 
 from tunefleet.core.conditions import Tolerance
+from tunefleet.core.ranking import anchors_time
 from tunefleet.core.signatures import Signature
 from tunefleet.search.messages import Observation, Point, SearchRequest
 from tunefleet_db.queries import neighbours, trials
@@ -25,14 +26,14 @@ def search_request(session: Session, link: Link, count: int) -> SearchRequest:
     if len(finished) < _ENOUGH_OF_ITS_OWN:
         for task in _nearest_tasks(session, link.task):
             tolerance = Tolerance(rtol=task.default_rtol or 0)
-            related.append(_observe(session, task, neighbours.lessons(session, task), tolerance))
+            related.append(_observe(neighbours.lessons(session, task), tolerance))
     return SearchRequest(
         module_json=link.task.workload.module_json,
         hardware=link.task.device_class.hardware,
         constants=link.task.conditions.constants,
         count=count,
         seed=link.job.spec.seed,
-        observations=_observe(session, link.task, finished, link.tolerance),
+        observations=_observe(finished, link.tolerance),
         pending=[_point(trial) for trial in history if trial.outcome is None],
         known_traces=trials.known_traces(session, link),
         related=related,
@@ -50,18 +51,11 @@ def _distance(ours: Signature, theirs: Signature) -> float:
     return sum(abs(math.log(a / b)) for a, b in sizes)
 
 
-def _observe(
-    session: Session, task: Task, finished: Sequence[Lesson], tolerance: Tolerance
-) -> list[Observation]:
-    anchor = trials.anchor_of(session, task.id)
-    scale = (anchor and anchor.latency_s) or 0
-
-    # The task's tolerance goes with its reference, which may have been freed.
-    has_tolerance = task.reference_blob is not None
+def _observe(finished: Sequence[Lesson], tolerance: Tolerance) -> list[Observation]:
+    scale = anchors_time((trial.latency_s, trial.anchor_ratio) for trial in finished)
 
     def latency_of(trial: Lesson) -> float | None:
-        errors = trial.relative_error, trial.absolute_error
-        is_right = tolerance.accepts(*errors) if has_tolerance else trial.outcome == "ok"
+        is_right = tolerance.accepts(trial.relative_error, trial.absolute_error)
         return trial.anchor_ratio * scale if is_right and trial.anchor_ratio is not None else None
 
     return [Observation(_point(trial), latency_of(trial)) for trial in finished]

@@ -33,7 +33,7 @@ class Exports:
 
 class JobKind(Protocol):
     def reuse(self, session: Session, earlier: Job) -> None:
-        """Its links have just been given an earlier job's results."""
+        """Its links have just been given an earlier job's results, which are still the best."""
 
     def needs_reference(self, link: Link) -> bool:
         """Whether an open link's reference is worth computing yet."""

@@ -19,7 +19,6 @@ from tunefleet_scheduler.kinds.operator_job import OperatorJob
 _MODEL_FILE, _LOWERED_FILE = "model.so", "lowered.json"
 _WRITE_LIMIT_S = 600
 _BEYOND_THE_BEST_RATE = 1.1
-_NAMED_KERNELS = 5
 
 
 class ModelJob(JobKind):
@@ -34,7 +33,7 @@ class ModelJob(JobKind):
 
     def needs_reference(self, link: Link) -> bool:
         """A short budget reaches few of the kernels, and must not go on the others' references."""
-        return link not in self._kernels or link.trials_reserved > 0
+        return link not in self._kernels or link.trials_reserved > 0 or link.state != "searching"
 
     def gains(self, timed: Mapping[Link, float]) -> dict[Link, float]:
         """Only the sum counts, and no kernel will compute much faster than the best one does."""
@@ -51,7 +50,7 @@ class ModelJob(JobKind):
             return self._others.skips_race(session, link)
         if self._contenders is None:
             self._contenders = model_phases.contenders(session, self._model)
-        return link not in self._contenders or link.task.reference_blob is None
+        return link not in self._contenders
 
     def race_divisor(self, link: Link) -> int:
         """A model has dozens of races to run, and each decides only a small part of its time."""
@@ -98,7 +97,13 @@ class ModelJob(JobKind):
                 tasks[link].calls = recipe.calls.get(name, 0)
 
     def model_view(self) -> ModelView | None:
-        return ModelView.model_validate(self._model, from_attributes=True)
+        ours_s, theirs_s = self._model.latency_s, self._model.onnxruntime_latency_s
+        return ModelView(
+            latency_s=ours_s,
+            onnxruntime_latency_s=theirs_s,
+            speed_up=theirs_s / ours_s if ours_s and theirs_s else None,
+            relative_error=self._model.relative_error,
+        )
 
     def exports(self, session: Session) -> Exports:
         model, files = self._model, {}
@@ -127,10 +132,15 @@ class ModelJob(JobKind):
             if was_tried and (failure := verdict.failure_of(session, link)):
                 used = recipe is not None and name in recipe.calls
                 notes.append(failure.message + "; the model has its default schedule" * used)
-        if untried := [link.name for link in model_phases.untried(self._model)]:
-            named, more = ", ".join(untried[:_NAMED_KERNELS]), len(untried) - _NAMED_KERNELS
+        if untried := model_phases.untried(self._model):
             notes.append(
                 f"the budget did not reach {len(untried)} of the model's kernels, which have "
-                f"default schedules: {named}" + f" and {more} more" * (more > 0)
+                f"default schedules: {verdict.names_of(untried)}"
+            )
+        notes += verdict.disturbances(self._kernels)
+        if self._model.disturbed:
+            notes.append(
+                "other work had the cores each time that the model was timed, so its time and "
+                "onnxruntime's may both be too long; submit it again when the machine is quiet"
             )
         return notes

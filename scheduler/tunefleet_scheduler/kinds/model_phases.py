@@ -5,17 +5,24 @@ from sqlalchemy.orm import Session
 from tunefleet.core import model_plan
 from tunefleet.core.model_plan import Recipe
 from tunefleet.core.traces import TraceJson
-from tunefleet_db.queries import job_models, trials
+from tunefleet_db.queries import job_models, standings
+from tunefleet_db.queries.standings import Standing
 from tunefleet_db.tables import Link, Model
 from tunefleet_scheduler.kinds.rivalry import fastest_rivals
 
+_BESIDE_THE_DEFAULT = 2
 _CONTENDS_WITHIN = 2.0
 """Times of different tasks are taken at different moments, so only a wide gap settles it."""
 
 
 def contenders(session: Session, model: Model) -> set[Link]:
     """The kernels that may yet be chosen, and so deserve a final race."""
-    timed = trials.best_times(session, model.links.values())
+    links = model.links.values()
+    terms = standings.Terms.of(model.job, weakly_verified=True)
+    best = standings.of_tasks(session, {link.task_id for link in links}, terms, _BESIDE_THE_DEFAULT)
+    timed = {
+        link: ranked[0].latency_s for link in links if _is_tuned(link, ranked := best[link.task_id])
+    }
     chosen = model_plan.choose(model.plan, {str(k.kernel): s for k, s in timed.items()}).calls
     fastest_s = fastest_rivals(timed)
     return {
@@ -27,24 +34,27 @@ def contenders(session: Session, model: Model) -> set[Link]:
 
 def draft_recipe(session: Session, model: Model, cautious: bool = False) -> Recipe:
     """From the best records so far. It has no starters yet."""
-    found = {link: trials.standings(session, link) for link in model.links.values()}
-    best = {
-        link: standings[0]
-        for link, standings in found.items()
-        if standings and (link.trials_reserved or standings[0].trial.origin != "default")
-    }
+    links = list(model.links.values())
+    found, finals = standings.of_links(session, links), standings.finals_of(session, links)
+    best = {link: ranked[0] for link, ranked in found.items() if _is_tuned(link, ranked)}
     # Rivals race one after another, so those times are the ones to compare.
-    raced = {link.alternatives for link, standing in best.items() if standing.spread is not None}
+    raced = {link.alternatives for link in finals}
     measured_s = {
         str(link.kernel): standing.latency_s
         for link, standing in best.items()
-        if cautious or standing.spread is not None or link.alternatives not in raced
+        if cautious or link in finals or link.alternatives not in raced
     }
     choice = model_plan.choose(model.plan, measured_s, winograd=not cautious)
     records = {str(k.kernel): s.trial.id for k, s in best.items() if k.kernel in choice.calls}
     return Recipe(
         choices=choice.implementations, calls=choice.calls, trials=records, cautious=cautious
     )
+
+
+def _is_tuned(link: Link, ranked: list[Standing]) -> bool:
+    """A default that no trial has challenged is most likely slower than a first guess."""
+    searched = (standing.trial.origin != "default" for standing in ranked)
+    return bool(ranked) and (link.trials_reserved > 0 or any(searched))
 
 
 def untried(model: Model) -> list[Link]:

@@ -62,7 +62,7 @@ class OperatorJob(JobKind):
                 failures.append(failure)
             elif note := verdict.note_on(session, link):
                 notes.append(note)
-        return failures, notes
+        return failures, notes + verdict.disturbances(self._links)
 
     def phase(self) -> object:
         return None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sqlalchemy.orm import Session
 
-from tunefleet_db.queries import batches, trials
+from tunefleet_db.queries import batches, standings
 from tunefleet_db.tables import Job, Link
 
 _RIVALRY = 3
@@ -36,11 +36,11 @@ def playoffs_are_over(session: Session, job: Job, groups: Sequence[Sequence[Link
 
     Their own races were at different moments, and a machine drifts by more than most rivals differ.
     """
-    if job.stop_reason == "reused" or not groups:
+    if not groups:
         return True
     ordered = batches.playoffs_of(session, job.id) or [
         batches.add_playoff(session, next(iter(winners)), len(winners))
         for group in groups
-        if len(winners := trials.winners_of(session, group)) > 1
+        if len(winners := standings.winners_of(session, group)) > 1
     ]
     return all(batch.finished_at for batch in ordered)

@@ -1,10 +1,14 @@
 """What a user should know of a link that has ended."""
 
+from collections.abc import Iterable, Sequence
+
 from sqlalchemy.orm import Session
 
 from tunefleet.protocol.views import JobError
-from tunefleet_db.queries import trials
+from tunefleet_db.queries import standings, trials
 from tunefleet_db.tables import Link
+
+_NAMED_LINKS = 5
 
 
 def failure_of(session: Session, link: Link) -> JobError | None:
@@ -19,7 +23,7 @@ def failure_of(session: Session, link: Link) -> JobError | None:
         )
         message = f"{link.name}: all {link.trials_reserved} trials failed; {cause}"
         return JobError(code="all_trials_failed", message=message)
-    if not trials.standings(session, link):
+    if not standings.of_link(session, link):
         default = trials.default_of(session, link.task_id)
         cause = (default and default.error) or "it is outside the job's tolerance"
         message = f"{link.name}: no trial was verified, nor was the function as submitted: {cause}"
@@ -46,3 +50,19 @@ def note_on(session: Session, link: Link) -> str | None:
     if default is not None and default.outcome != "ok":
         return f"{link.name}: the function as submitted has no time, as it {default.error}"
     return None
+
+
+def disturbances(links: Iterable[Link]) -> list[str]:
+    """One warning for all of them, if any."""
+    if not (disturbed := [link for link in links if link.disturbed]):
+        return []
+    return [
+        f"other work had the device during every attempt at the final race of "
+        f"{names_of(disturbed)}, so a slower kernel may have won, and the times may be off; "
+        "tune again with --no-reuse when the machine is quiet"
+    ]
+
+
+def names_of(links: Sequence[Link]) -> str:
+    more = len(links) - _NAMED_LINKS
+    return ", ".join(link.name for link in links[:_NAMED_LINKS]) + f" and {more} more" * (more > 0)

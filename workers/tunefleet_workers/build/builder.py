@@ -25,6 +25,7 @@ from tunefleet_workers.plugins import plugin_reader
 from tunefleet_workers.standby import Standby
 
 _REMEMBERED_TASKS = 64
+_ANALYSIS_LIMIT_S = 60
 
 
 class Builder:
@@ -90,17 +91,22 @@ class Builder:
             )
             for trial_id, trace in message.traces.items()
         ]
-        reference = None
+        reference, integer_bits = None, None
         try:
             if message.kind == "reference":
+                source = self._reference_request(message.task, request)
+                integer_bits = self._integer_bits(message.task, [request, source], limit_s)
                 # Some functions cannot be widened. The function as submitted then stands in.
                 with suppress(Fault):
-                    source = self._reference_request(message.task, request)
                     reference = self._run(steps.BUILD_REFERENCE, source, limit_s)[0].content
         finally:
             wait(pending)
         builds = [future.result() for future in pending]
-        lease.write(lambda session, batch: results.record_builds(session, batch, builds, reference))
+        lease.write(
+            partial(
+                results.record_builds, builds=builds, reference=reference, integer_bits=integer_bits
+            )
+        )
         for built in builds:
             if built.outcome is not None:
                 faults.log_outcome(built.trial_id, built.outcome, built.error)
@@ -118,6 +124,19 @@ class Builder:
                 return own
             module_json = session.get_one(Workload, rival).module_json
         return replace(own, module_json=module_json, is_rivals=True)
+
+    def _integer_bits(
+        self, task_id: int, functions: list[steps.BuildRequest], limit_s: float
+    ) -> list[int] | None:
+        with self._database.read() as session:
+            task = session.get_one(Task, task_id)
+            signature, conditions = task.workload.signature, task.conditions
+        if not conditions.drawn_integers(signature):
+            return None
+        modules = list({function.module_json for function in functions})
+        with self._child() as child:
+            request = steps.IntegersRequest(modules, signature, conditions)
+            return child.run(steps.INTEGER_BITS, request, max(limit_s, _ANALYSIS_LIMIT_S))
 
     def _read_terms(self, job_id: str, task_id: int) -> tuple[steps.BuildRequest, float]:
         """All of a build but its trace, and its time limit. Neither changes during a job."""

@@ -1,25 +1,21 @@
 """A task's baseline: its reference, its default tolerance, and the function as submitted."""
 
-import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tunefleet.core import dtypes
-from tunefleet.core.conditions import Tolerance
+from tunefleet.core.conditions import Tolerance, default_rtol
 from tunefleet.core.libraries import SUBMITTED_ENTRY, WIDENED_ENTRY, Library
 from tunefleet.core.measurements import Measured
-from tunefleet.core.signatures import Signature
 from tunefleet.formats.shared_libraries import has_entry
 from tunefleet.protocol.children import Fault
 from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
-from tunefleet_workers.measure.messages import ReferenceRequest, Setup, TrialRequest
+from tunefleet_workers.measure.messages import ReferenceRequest, Setup, TrialRequest, WideRequest
 
 _REFERENCE_TIME_FACTOR = 10
 """The reference runs once a task, in float64 and barely scheduled, so it gets longer."""
 _ROUNDING_AT_MOST = Tolerance(rtol=0.15)
-_LOOSEST_RTOL = 0.25
-_MARGIN_OVER_DEFAULT = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,7 @@ def establish(
     measured = Measured(trial_id, "build_error", "its reference does not build for a CPU")
     has_disagreed, limit_of_reference_s = False, _REFERENCE_TIME_FACTOR * limit_s
     is_whole = widened is not None and has_entry(widened, SUBMITTED_ENTRY)
+    as_submitted = TrialRequest(default, limit_s, _ROUNDING_AT_MOST)
     for request in _attempts(device, setup, default, widened, is_whole, limit_of_reference_s):
         # Where the default is not the plain function, it must not overrule that.
         if request.binary is default and is_whole and has_disagreed:
@@ -56,13 +53,36 @@ def establish(
                 break
             continue
         device.load(replace(setup, reference=reference))
-        measured = device.measure(trial_id, TrialRequest(default, limit_s, _ROUNDING_AT_MOST))
+        measured = device.measure(trial_id, as_submitted)
+        if measured.outcome == "ok" and any(setup.integer_bits):
+            twins = _twins(default, widened, is_whole, limit_of_reference_s)
+            rtol = default_rtol(setup.signature, measured.relative_error or 0)
+            with suppress(Fault):
+                wide = WideRequest(request, twins, rtol, setup.integer_bits)
+                if extended := device.add_wide_integers(wide):
+                    device.load(replace(setup, reference=(reference := extended)))
+                    measured = device.measure(trial_id, as_submitted)
         if measured.outcome in ("ok", "run_timeout"):
             # Else an implementation that is a little wrong would widen its own tolerance.
             trusted = None if setup.conditions.has_outside_reference else measured.relative_error
             return Baseline(measured, reference, default_rtol(setup.signature, trusted or 0))
         has_disagreed = True
     return Baseline(measured)
+
+
+def _twins(
+    default: Library, widened: bytes | None, is_whole: bool, limit_s: float
+) -> tuple[ReferenceRequest, ReferenceRequest] | None:
+    """One function in float64 and in its own types, if it could be widened."""
+    if widened is None or (is_whole and not has_entry(widened, WIDENED_ENTRY)):
+        return None
+    library = Library(widened)
+    if not is_whole:
+        return ReferenceRequest(library, True, limit_s), ReferenceRequest(default, False, limit_s)
+    return (
+        ReferenceRequest(library, True, limit_s, WIDENED_ENTRY),
+        ReferenceRequest(library, False, limit_s, SUBMITTED_ENTRY),
+    )
 
 
 def _attempts(
@@ -83,21 +103,3 @@ def _attempts(
         yield ReferenceRequest(Library(widened), True, limit_s)
     if not device.is_gpu and not setup.conditions.has_outside_reference:
         yield ReferenceRequest(default, False, limit_s)
-
-
-def default_rtol(signature: Signature, default_error: float) -> float:
-    """By type, widened for long sums and for functions that round worse than that as submitted."""
-    outputs = [argument for argument in signature.arguments if argument.role != "input"]
-    formats = [dtypes.FLOATS[output.dtype] for output in outputs if output.dtype in dtypes.FLOATS]
-    formats += [dtypes.FloatFormat(0, output.tolerance) for output in outputs if output.tolerance]
-    if not formats:
-        return 0.0
-    terms = signature.flop_count / sum(output.size for output in outputs)
-    # A 16-bit result may have been summed in float32; if not, the default's own error shows it.
-    epsilon = min(max(form.epsilon for form in formats), dtypes.FLOATS["float32"].epsilon)
-    candidates = (
-        *(form.tolerance for form in formats),
-        2 * epsilon * math.sqrt(terms),
-        _MARGIN_OVER_DEFAULT * default_error,
-    )
-    return min(max(candidates), _LOOSEST_RTOL)

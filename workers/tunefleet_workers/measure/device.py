@@ -35,8 +35,8 @@ class Device:
             self.restart()
         setup = replace(setup, on_gpu=self.is_gpu)
         self._child.set_up_with(messages.SET_UP, setup, _OVERHEAD_LIMIT_S)
-        # The tensors, their initial values, a float64 copy and the reference.
-        self._child.extra_memory_bytes = 12 * setup.signature.nbytes
+        # The tensors, their initial values, a float64 copy and the reference, for each input set.
+        self._child.extra_memory_bytes = 12 * setup.signature.nbytes * (1 + any(setup.integer_bits))
 
     def use_plugins(self, plugins: PluginSet) -> None:
         self._child.use_plugins(plugins)
@@ -76,6 +76,10 @@ class Device:
 
     def compute_reference(self, request: messages.ReferenceRequest) -> bytes:
         return self._child.run(messages.COMPUTE_REFERENCE, request, _total_limit(request.limit_s))
+
+    def add_wide_integers(self, request: messages.WideRequest) -> bytes | None:
+        limit_s = _total_limit(request.source.limit_s)
+        return self._child.run(messages.ADD_WIDE_INTEGERS, request, limit_s)
 
     def race(self, request: messages.RaceRequest, limit_s: float) -> messages.RaceReply:
         return self._child.run(

@@ -20,6 +20,9 @@ class Setup:
     reference: bytes | None
     anchor: Library | None = None
     on_gpu: bool = False
+    anchor_s: float | None = None
+    """What it took when it was chosen."""
+    integer_bits: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,15 @@ class ReferenceRequest:
 
 
 @dataclass(frozen=True)
+class WideRequest:
+    source: ReferenceRequest
+    twins: tuple[ReferenceRequest, ReferenceRequest] | None
+    """The function in float64 and as submitted. They must agree within `rtol`."""
+    rtol: float
+    integer_bits: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class RaceRequest:
     binaries: list[Library]
     seed: int
@@ -71,6 +83,8 @@ class RaceReply:
 
     samples_s: list[list[float]]
     anchor_samples_s: list[float]
+    is_busy: bool = False
+    """Other work kept its threads waiting."""
 
 
 @dataclass(frozen=True)
@@ -94,11 +108,13 @@ class ModelReply:
     latency_s: float = 0.0
     onnxruntime_latency_s: float | None = None
     """None on a GPU, where a time from the CPU would be no comparison."""
+    is_disturbed: bool = False
 
 
 SET_UP = Step[Setup, None](_RUNNER, "set_up")
 RUN_TRIAL = Step[TrialRequest, TrialReply](_RUNNER, "run_trial")
 COMPUTE_REFERENCE = Step[ReferenceRequest, bytes](_RUNNER, "compute_reference")
+ADD_WIDE_INTEGERS = Step[WideRequest, bytes | None](_RUNNER, "add_wide_integers")
 RACE = Step[RaceRequest, RaceReply](_RUNNER, "race")
 CHECK_MODEL = Step[ModelCheck, ModelReply](
     "tunefleet_workers.measure.runner.model_check", "check_model"

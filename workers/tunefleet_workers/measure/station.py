@@ -49,10 +49,10 @@ class Station:
             }
             if message.kind == "reference":
                 widened = _blob(session, terms.widened_blob)
-                return Work(requests, widened, _with_blobs(session, bare, None), False)
+                return Work(requests, widened, _with_blobs(session, bare, terms, False), False)
             key = message.task, terms.reference_blob, terms.anchor_blob
             if not self.device.has_loaded(key):
-                self.device.load(_with_blobs(session, bare, terms), key)
+                self.device.load(_with_blobs(session, bare, terms, True), key)
             return Work(requests, None, None, terms.anchor_blob is not None)
 
     def _read_bare_setup(self, _job_id: str, task_id: int) -> Setup:
@@ -62,17 +62,21 @@ class Station:
             return Setup(task.workload.signature, task.conditions, None, None)
 
 
-def _with_blobs(session: Session, bare: Setup, terms: assignments.Terms | None) -> Setup:
-    """The task's inputs and, given terms, its reference and anchor."""
-    keys = [
-        bare.conditions.inputs_blob,
-        terms and terms.reference_blob,
-        terms and terms.anchor_blob,
-    ]
+def _with_blobs(session: Session, bare: Setup, terms: assignments.Terms, to_compare: bool) -> Setup:
+    """The task's inputs and, to compare trials with, its reference and anchor."""
+    keys = [bare.conditions.inputs_blob, None, None]
+    if to_compare:
+        keys[1:] = terms.reference_blob, terms.anchor_blob
     contents = blobs.get_all(session, [key for key in keys if key])
     inputs, reference, binary = (contents[key] if key else None for key in keys)
-    anchor = trials.as_library(binary, terms.anchor_packed) if terms and binary else None
-    return replace(bare, samples=inputs, reference=reference, anchor=anchor)
+    return replace(
+        bare,
+        samples=inputs,
+        reference=reference,
+        anchor=trials.as_library(binary, terms.anchor_packed) if binary else None,
+        anchor_s=terms.anchor_s,
+        integer_bits=tuple(terms.integer_bits or ()),
+    )
 
 
 def _blob(session: Session, key: str | None) -> bytes | None:

@@ -1,5 +1,6 @@
 """What a device must do, each tried through the measure worker's own code."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -107,7 +108,8 @@ class Behaviours:
         self._load(case := self._suite.misbehaving)
         names = ["slow", "wrong", "right"]
         finalists = {number: self._request(case, name) for number, name in enumerate(names)}
-        placings = final_race.run_race(self._device, finalists, seed=0, duration_s=0)
+        known_s = dict.fromkeys(finalists, math.inf)
+        placings = final_race.run_race(self._device, finalists, known_s, 0, duration_s=0).placings
         timed = sorted((p.latency_s, p.measured.trial_id) for p in placings if p.latency_s)
         if (ranked := [names[number] for _, number in timed]) != ["right", "slow"]:
             raise Unexpected(f"it ranked {ranked}")

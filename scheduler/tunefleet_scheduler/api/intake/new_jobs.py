@@ -78,8 +78,8 @@ def insert_job(
     job.links = links
     session.add(job)
     session.flush()
-    if spec.reuse and (earlier := reuse.answer_to(session, job)):
-        reuse.answer_from(session, job, earlier)
+    if spec.reuse and reuse.answer_to(session, job):
+        reuse.answer(session, job)
     if contents.plugins and job.finished_at is None:
         job_plugins.add_check(session, job)
     return job

@@ -25,8 +25,12 @@ export function duration(seconds) {
 }
 
 export function times(ratio) {
-  return ratio && Number.isFinite(ratio) ? `${ratio.toFixed(ratio < 100 ? 1 : 0)}×` : NOTHING;
+  return ratio && Number.isFinite(ratio) ? `${ratio.toFixed((ratio < 100) + (ratio < 2))}×` : NOTHING;
 }
+
+// A model's kernels beat their defaults by far more than they beat any runtime.
+export const speedUpOf = (job) =>
+  job.model ? { ratio: job.model.speed_up, baseline: "onnxruntime" } : { ratio: job.speed_up, baseline: "default" };
 
 export function gigaflops(operations, seconds) {
   return operations && seconds ? (operations / seconds / 1e9).toFixed(1) : NOTHING;

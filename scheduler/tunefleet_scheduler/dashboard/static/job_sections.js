@@ -1,7 +1,7 @@
 // What a job's page and its report both show.
 import { chart, drawPredictions, drawProgress } from "./charts.js";
 import { badge, bar, empty, figures, h, muted, notice, section, table, update } from "./dom.js";
-import { count, duration, gigaflops, latency, percent, small, times } from "./format.js";
+import { count, duration, gigaflops, latency, percent, small, speedUpOf, times } from "./format.js";
 
 const STAGES = {
   search: "Searching",
@@ -30,11 +30,12 @@ export function shareDone(job) {
 function overview(job) {
   const only = job.tasks.length === 1 ? job.tasks[0] : job.tasks.find((task) => task.chosen);
   const budget = isActive(job) && job.trial_budget ? ` of ${count(job.trial_budget)}` : "";
+  const { ratio, baseline } = speedUpOf(job);
   const model = job.model?.latency_s ? job.model : null;
   return [
     figures([
       ["State", badge(job.state)],
-      ["Speed-up", times(job.speed_up)],
+      [`Speed-up vs ${baseline}`, times(ratio)],
       model ? ["Model", latency(model.latency_s)] : only && ["Best", latency(only.best_latency_s)],
       model?.onnxruntime_latency_s && ["onnxruntime", latency(model.onnxruntime_latency_s)],
       ["Trials", count(job.trials) + budget],
@@ -61,7 +62,7 @@ function tasksByShare(job, nameOf) {
     ["Trials", (task) => count(task.trials), "number"],
     ["Default", (task) => latency(task.default_latency_s), "number"],
     ["Best", (task) => latency(task.best_latency_s), "number"],
-    ["Speed-up", (task) => times(task.default_latency_s / task.best_latency_s), "number"],
+    ["Speed-up vs default", (task) => times(task.default_latency_s / task.best_latency_s), "number"],
     ["GFLOP/s", (task) => gigaflops(task.flop_count, task.best_latency_s), "number"],
   ];
   return table("Tasks", columns, byShare(job));

@@ -25,7 +25,7 @@ def check_model(station: Station, lease: Lease, message: BatchMessage) -> str:
         station.health.require()
         lease.write(partial(job_models.record_failure, error=reply.mismatch))
         return reply.mismatch
-    found = reply.relative_error, reply.latency_s, reply.onnxruntime_latency_s
+    found = reply.relative_error, reply.latency_s, reply.onnxruntime_latency_s, reply.is_disturbed
     lease.write(partial(job_models.record_check, checked=job_models.Checked(*found)))
     return f"the model is right, and takes {reply.latency_s * 1e3:,.2f} ms"
 

@@ -3,7 +3,7 @@
 import ctypes
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
@@ -26,16 +26,23 @@ class Recipe:
     """For functions such as `log`, which negative inputs would turn into NaN."""
     fill_outputs: bool = False
     """For functions that leave part of an output alone, or read it after all."""
+    integer_bits: tuple[int, ...] = ()
+    """For each argument, how many bits its values fill. With 0, they are the usual small ones."""
 
 
 @dataclass(frozen=True)
 class Reference:
     recipe: Recipe
     outputs: dict[int, Array]
+    wide: "Reference | None" = None
+    """For a second set of inputs, with large integers."""
 
     def to_bytes(self) -> bytes:
         stream = io.BytesIO()
         arrays = {f"output{position}": array for position, array in self.outputs.items()}
+        if self.wide is not None:
+            arrays |= {f"wide{position}": array for position, array in self.wide.outputs.items()}
+            arrays["bits"] = np.array(self.wide.recipe.integer_bits)
         recipe = np.array([self.recipe.positive, self.recipe.fill_outputs])
         np.savez(stream, allow_pickle=False, recipe=recipe, **arrays)
         return stream.getvalue()
@@ -43,9 +50,16 @@ class Reference:
     @classmethod
     def from_bytes(cls, content: bytes) -> "Reference":
         with np.load(io.BytesIO(content)) as archive:
-            names = [name for name in archive.files if name.startswith("output")]
-            outputs = {int(name.removeprefix("output")): archive[name] for name in names}
-            return cls(Recipe(*archive["recipe"].tolist()), outputs)
+
+            def named(prefix: str) -> dict[int, Array]:
+                names = [name for name in archive.files if name.startswith(prefix)]
+                return {int(name.removeprefix(prefix)): archive[name] for name in names}
+
+            recipe, wide = Recipe(*archive["recipe"].tolist()), None
+            if "bits" in archive:
+                bits = tuple(archive["bits"].tolist())
+                wide = cls(replace(recipe, integer_bits=bits), named("wide"))
+            return cls(recipe, named("output"), wide)
 
 
 class Buffers:
@@ -145,6 +159,8 @@ def _initial_value(
             return custom_values.encode(custom, given)
         return given.astype(tensors.numpy_type(argument.dtype), order="C")
     ranges, seed = setup.conditions.ranges, _SEED + position
+    if recipe.integer_bits and (bits := recipe.integer_bits[position]):
+        return tensors.random_bits(argument, seed, bits, recipe.positive)
     low, high = ranges.get(position) or tensors.default_range(argument, recipe.positive)
     if custom is None:
         return tensors.random_array(argument, seed, low, high)

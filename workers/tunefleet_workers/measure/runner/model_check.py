@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -20,7 +20,7 @@ from tunefleet.formats import onnx_files
 from tunefleet.models.preparation import bind_inputs
 from tunefleet.service.children.serve import time_limit
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply
-from tunefleet_workers.measure.runner import timing
+from tunefleet_workers.measure.runner import contention, timing
 from tunefleet_workers.measure.runner.gpu.cuda_runtime import runtime
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
@@ -31,6 +31,14 @@ _TURN_S = 0.25
 _IDLE_CHECK_S = 0.01
 _IDLE_CHECKS = 50
 _FATAL_ONLY = 4
+_ATTEMPTS = 3
+_ERRATIC_ABOVE = 3.0
+
+
+class _Timings(NamedTuple):
+    ours_s: float
+    theirs_s: float
+    is_disturbed: bool
 
 
 def check_model(request: ModelCheck) -> ModelReply:
@@ -58,8 +66,8 @@ def check_model(request: ModelCheck) -> ModelReply:
             errors.append(error)
     if request.on_gpu:
         return ModelReply(None, max(errors), _time_on_gpu(lambda: main(*arguments)))
-    ours_s, theirs_s = _race(lambda: main(*arguments), lambda: session.run(None, feed))
-    return ModelReply(None, max(errors), ours_s, theirs_s)
+    timings = time_both(lambda: main(*arguments), lambda: session.run(None, feed))
+    return ModelReply(None, max(errors), *timings)
 
 
 def compare(
@@ -115,15 +123,25 @@ def _time_on_gpu(run: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def _race(ours: Callable[[], object], theirs: Callable[[], object]) -> tuple[float, float]:
+def time_both(ours: Callable[[], object], theirs: Callable[[], object]) -> _Timings:
+    """Again if other work had the cores. If it always had, the quickest attempt stands."""
+    attempts: list[_Timings] = []
+    while len(attempts) < _ATTEMPTS and all(each.is_disturbed for each in attempts):
+        attempts.append(_race(ours, theirs))
+    return min(attempts, key=lambda each: (each.is_disturbed, each.ours_s + each.theirs_s))
+
+
+def _race(ours: Callable[[], object], theirs: Callable[[], object]) -> _Timings:
     """Our time is theirs times the median ratio of a round, so that drift cancels."""
     rounds: list[tuple[float, float]] = []
-    deadline = time.monotonic() + _BUDGET_S
+    deadline, others = time.monotonic() + _BUDGET_S, contention.Contention()
     while len(rounds) < (_MOST_ROUNDS if time.monotonic() < deadline else _FEWEST_ROUNDS):
         rounds.append((_turn(ours), _turn(theirs)))
     own_s, other_s = zip(*rounds, strict=True)
     theirs_s = statistics.median(other_s)
-    return (paired_ratio(own_s, other_s) or 0) * theirs_s, theirs_s
+    is_erratic = any(statistics.median(s) > _ERRATIC_ABOVE * min(s) for s in (own_s, other_s))
+    is_disturbed = is_erratic or others.share() > contention.BUSY_ABOVE
+    return _Timings((paired_ratio(own_s, other_s) or 0) * theirs_s, theirs_s, is_disturbed)
 
 
 def _turn(run: Callable[[], object]) -> float:

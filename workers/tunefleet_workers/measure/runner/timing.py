@@ -44,7 +44,7 @@ class Kernel:
         self._cold = self._tensors if conditions.flush_cache else []
         if conditions.cold_constants and not self._cold:
             self._cold = packed or buffers.constants
-        self.latest_s = math.inf
+        self.latest_s = self._shortest_s = math.inf
 
     def run(self) -> float:
         """One run on the buffers as they are. Returns its time."""
@@ -67,7 +67,8 @@ class Kernel:
         for _ in range(_ATTEMPTS):
             preemptions = _preemptions()
             fastest_s = min(fastest_s, self._mean_time(at_least_s))
-            if _preemptions() == preemptions or fastest_s > _LONG_RUN_S:
+            self._shortest_s = min(self._shortest_s, fastest_s)
+            if _preemptions() == preemptions or self._shortest_s > _LONG_RUN_S:
                 break
         self.latest_s = fastest_s
         return fastest_s

@@ -1,6 +1,6 @@
 import { get } from "../api.js";
 import { badge, bar, empty, h, table, update } from "../dom.js";
-import { count, duration, moment, percent, times } from "../format.js";
+import { count, duration, moment, percent, speedUpOf, times } from "../format.js";
 import { isActive, shareDone } from "../job_sections.js";
 
 const COLUMNS = [
@@ -9,7 +9,7 @@ const COLUMNS = [
   ["Progress", progress, "wraps"],
   ["Trials", (job) => count(job.trials), "number"],
   ["Time left", (job) => duration(job.seconds_left), "number"],
-  ["Speed-up", (job) => times(job.speed_up), "number"],
+  ["Speed-up", speedUp, "number"],
   ["Submitted", (job) => moment(job.created_at)],
 ];
 const ENDINGS = {
@@ -20,6 +20,11 @@ const ENDINGS = {
   reused: "an earlier job had the answer",
   cancelled: "its results so far are kept",
 };
+
+function speedUp(job) {
+  const { ratio, baseline } = speedUpOf(job);
+  return [times(ratio), ratio && h("span", { class: "muted" }, ` vs ${baseline}`)];
+}
 
 function progress(job) {
   if (isActive(job) && !job.waiting_for) return bar(shareDone(job), percent(shareDone(job)));
