@@ -1,5 +1,6 @@
 """How long the dashboard takes over one job of very many trials, in real Chromium."""
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -9,7 +10,7 @@ from sqlalchemy import text
 
 from benchmarks.scale.cluster import running
 from tests.support import browser
-from tunefleet.client.following import follow
+from tests.support.waiting import wait_for
 
 TRIALS = 100_000
 _ROUNDS = 5
@@ -34,7 +35,7 @@ def times_to_show(folder: Path) -> dict[str, float]:
     with running(folder) as cluster:
         cluster.start_real_services()
         job = cluster.api.job(cluster.submit("matmul:m=256,n=256,k=256", trials=4))
-        follow(cluster.api, job, lambda _: None)
+        wait_for(lambda: cluster.api.job(job.id).finished, "the job", math.inf)
         with cluster.database.write() as session:
             session.execute(text(_COPY_TRIALS), {"count": TRIALS - 4})
             session.execute(text("ANALYZE"))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tunefleet.errors import BadInput
+from tunefleet.errors import BadInput, TunefleetError
 from tunefleet.formats import exports
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet_scheduler.api.intake.naming import task_names
@@ -27,6 +27,18 @@ def test_overwriting_replaces_the_earlier_export_and_nothing_else(tmp_path):
     exports.write_export(export("new.so"), tmp_path)
 
     assert {path.name for path in tmp_path.iterdir()} == {"mine.so", "new.so", "result.json"}
+
+
+def test_a_failed_export_leaves_the_earlier_one_whole(tmp_path):
+    exports.write_export(export("old.so"), tmp_path)
+    (tmp_path / "new.so").mkdir()
+    before = (tmp_path / "result.json").read_text()
+
+    with pytest.raises(TunefleetError, match="could not be written"):
+        exports.write_export(export("new.so"), tmp_path)
+
+    assert {path.name for path in tmp_path.iterdir()} == {"old.so", "new.so", "result.json"}
+    assert (tmp_path / "result.json").read_text() == before
 
 
 def test_an_export_cannot_write_outside_its_folder(tmp_path):

@@ -7,10 +7,14 @@ from typing import Annotated
 import typer
 
 from tunefleet.cli.options import AsJson, JobId, Out, Overwrite, Server, client_settings
+from tunefleet.cli.own_cluster import own_cluster, take_signals_as_ctrl_c
+from tunefleet.cli.saving import save
 from tunefleet.client import display
+from tunefleet.client.attachment import Attachment
 from tunefleet.client.servers import find_server, require_server
 from tunefleet.core import catalog
 from tunefleet.formats import exports
+from tunefleet.local.home import Home
 from tunefleet.protocol.views import JobView
 
 commands = typer.Typer()
@@ -76,11 +80,13 @@ def export(
     server: Server = None,
 ) -> None:
     """Write a job's kernels and records: the best so far, if it is still running."""
-    with require_server(client_settings(context, server)) as connection:
-        job_id = connection.job(job).id
+    settings = client_settings(context, server)
+    take_signals_as_ctrl_c()
+    with Attachment(settings, own_cluster if Home(settings).has_run else None) as cluster:
+        job_id = cluster.call(lambda connection: connection.job(job)).id
         folder = out or exports.default_folder(job_id)
         exports.check_folder(folder, overwrite)
-        names = exports.write_export(connection.export(job_id), folder)
+        names = save(cluster, job_id, folder)
     if as_json:
         print(json.dumps({"job": job_id, "folder": str(folder), "files": names}, indent=2))
     else:
@@ -90,8 +96,8 @@ def export(
 @commands.command()
 def operators(context: typer.Context, as_json: AsJson = False, server: Server = None) -> None:
     """List the catalog's operators and their parameters."""
-    with find_server(client_settings(context, server)) as connection:
-        found = list(connection.operators() if connection else catalog.OPERATORS.values())
+    with find_server(client_settings(context, server)) as server_found:
+        found = list(server_found[0].operators() if server_found else catalog.OPERATORS.values())
     if as_json:
         display.print_json(found)
         return

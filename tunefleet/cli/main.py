@@ -1,6 +1,5 @@
 """The command line's entry point. It imports neither TVM nor the services."""
 
-import io
 import signal
 import sys
 from typing import Annotated
@@ -12,6 +11,7 @@ from tunefleet.cli import (
     job_commands,
     secret_commands,
     service_commands,
+    streams,
     token_commands,
     tuning_commands,
     upkeep_commands,
@@ -58,11 +58,20 @@ def _root(
 def main() -> None:
     # A shell starts background jobs with SIGINT ignored, yet `kill -INT` should still stop them.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A job's name may hold characters that this terminal's encoding lacks.
-        sys.stdout.reconfigure(errors="replace")
+    streams.outlive_readers()
     try:
-        with_help(app)(prog_name="tunefleet")
+        _run()
     except TunefleetError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+
+
+def _run() -> None:
+    try:
+        with_help(app)(prog_name="tunefleet")
+    except SystemExit as end:
+        if not end.code and (cause := streams.lost_output()):
+            raise TunefleetError(
+                f"the command is done, but its output was lost ({cause}); send that elsewhere"
+            ) from None
+        raise

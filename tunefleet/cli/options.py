@@ -1,5 +1,6 @@
 """Options that several commands share, and the server that they lead to."""
 
+import shlex
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -45,6 +46,12 @@ Plugins = Annotated[
     typer.Option(metavar="FILE.py", help="Python to run in every child of the job, or C to link."),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Write into a folder in use.")]
+
+
+def command_line(settings: Settings, *words: str) -> str:
+    """A command to advise, which reaches the same server as this one."""
+    server = ("--server", settings.server) if settings.server else ()
+    return f"`tunefleet {shlex.join([*words, *server])}`"
 
 
 def client_settings(context: typer.Context, server: str | None) -> Settings:

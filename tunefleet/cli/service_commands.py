@@ -4,17 +4,18 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import time
-from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from tunefleet.cli.options import AsJson, Server
+from tunefleet.cli.streams import say
 from tunefleet.core.hardware import DEVICE_KINDS, check_class_name
 from tunefleet.errors import BadInput
-from tunefleet.host import processes
+from tunefleet.host import disks, processes
 from tunefleet.host.cores import parse_cores
 from tunefleet.host.gpus import HostGpu
 from tunefleet.host.memory import build_child_count
@@ -26,6 +27,7 @@ from tunefleet.service.launch import Launch, PackOrder, Service
 from tunefleet.service.settings import Settings, load_settings
 
 _CHECK_INTERVAL_S = 0.25
+_ROOM_INTERVAL_S = 1.0
 
 DatabaseUrl = Annotated[
     str | None,
@@ -76,10 +78,11 @@ def up(
     )
     _require_linux()
     settings.cores = cores or settings.cores
-    measured = own_devices.for_cluster(settings, devices, partial(print, file=sys.stderr))
+    measured = own_devices.for_cluster(settings, devices, say)
     if build_workers > 1 and settings.build_children is None:
         settings.build_children = max(1, build_child_count() // build_workers)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _wait_for_room(settings.home, Path(tempfile.gettempdir()))
     with LocalCluster(settings, measured, build_workers) as cluster:
         cluster.wait_until_ready()
         print(f"tunefleet is up at {cluster.running.url}")
@@ -127,7 +130,7 @@ def migrate(
         ),
     ] = None,
     wait: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="For the database to answer.")
+        float, typer.Option(min=0, metavar="SECONDS", help="For the database to take writes.")
     ] = 0,
 ) -> None:
     """Create the database's tables, or bring them to this release."""
@@ -217,13 +220,21 @@ def measure(
 
 
 def _settings(database: str | None, broker: str | None, **flags: object) -> Settings:
-    """A service that is given no database joins the cluster running in its home, if any."""
+    """A service joins the cluster running in its home, if any, unless it has another database."""
     _require_linux()
     settings = load_settings(database_url=database, broker_url=broker, **flags)
-    if settings.database_url is None and (running := Home(settings).running()):
+    running = Home(settings).running()
+    if running and settings.database_url in (None, running.database_url):
         settings.database_url = running.database_url
         settings.broker_url = settings.broker_url or running.broker_url
     return settings
+
+
+def _wait_for_room(*folders: Path) -> None:
+    for folder in filter(disks.is_full, folders):
+        say(f"Waiting: the disk of {folder} is full; free some space there.")
+        while disks.is_full(folder):
+            time.sleep(_ROOM_INTERVAL_S)
 
 
 def _declaration(text: str) -> tuple[str, str]:

@@ -1,9 +1,8 @@
 """The commands that start jobs, or follow them."""
 
-import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -18,19 +17,21 @@ from tunefleet.cli.options import (
     Plugins,
     Server,
     client_settings,
+    command_line,
     complete_workload,
 )
+from tunefleet.cli.own_cluster import own_cluster, take_signals_as_ctrl_c
+from tunefleet.cli.saving import save
+from tunefleet.cli.streams import say
 from tunefleet.client import display
+from tunefleet.client.attachment import Attachment
 from tunefleet.client.connection import Connection
 from tunefleet.client.following import follow
-from tunefleet.client.servers import find_server, own_cpu_class, require_server
+from tunefleet.client.servers import own_cpu_class
 from tunefleet.errors import Conflict, TunefleetError
 from tunefleet.formats import exports, job_files
 from tunefleet.formats.job_files import Submission
-from tunefleet.host.gpus import HostGpu
 from tunefleet.local import devices
-from tunefleet.local.cluster import LocalCluster
-from tunefleet.local.home import ClusterBusy
 from tunefleet.protocol.spec import ImportSpec, JobSpec
 from tunefleet.protocol.views import JobView
 from tunefleet.service.settings import Settings
@@ -85,16 +86,22 @@ def _tune_or_submit(
         exports.check_folder(out or exports.default_folder("next"), overwrite)
         _run(settings, submission, partial(_report, out=out, as_json=as_json))
         return
-    with require_server(settings) as connection:
-        job = connection.send(submission)
+    with Attachment(settings) as cluster:
+        job = cluster.connection.send(submission)
+        if cluster.is_temporary and not job.finished:
+            say(
+                "This cluster stops with the command that started it. If the job has not ended by "
+                "then, it carries on at the next `tunefleet up`."
+            )
     if as_json:
         display.print_json(job)
     else:
         print(job.id)
     if job.error is not None:
-        _say(f"The job has already failed: {job.error.message}")
+        say(f"The job has already failed: {job.error.message}")
     if out is not None:
-        _say(f"`submit` writes no files; fetch them with `tunefleet export {job.id} --out {out}`.")
+        fetch = command_line(settings, "export", job.id, "--out", str(out))
+        say(f"`submit` writes no files; fetch them with {fetch}.")
 
 
 commands.command("tune", help="Tune workloads, show progress, and write the results.")(
@@ -110,19 +117,20 @@ def watch(
     context: typer.Context, job: JobId, as_json: AsJson = False, server: Server = None
 ) -> None:
     """Show a job's progress until it ends. Ctrl-C leaves it running."""
-    with require_server(client_settings(context, server)) as connection:
-        found = connection.job(job)
+    settings = client_settings(context, server)
+    with Attachment(settings, say=say) as cluster:
+        found = cluster.connection.job(job)
         try:
             with display.Progress() as progress:
                 if not found.finished:
                     progress.show(found)
-                found = follow(connection, found, progress.show)
+                found = follow(cluster, found, progress.show)
         except KeyboardInterrupt:
-            _say_it_goes_on(found)
+            _say_it_goes_on(settings, found)
             raise
     display.show(found, as_json)
     if not as_json and any(task.file for task in found.tasks):
-        print(f"`tunefleet export {found.id}` writes its files.")
+        print(f"{command_line(settings, 'export', found.id)} writes its files.")
     _exit_as(found)
 
 
@@ -156,38 +164,38 @@ def import_database(
 def _run(
     settings: Settings,
     submission: Submission[JobSpec] | Submission[ImportSpec],
-    report: Callable[[Connection, JobView], None],
+    report: Callable[[Attachment, JobView], None],
 ) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    take_signals_as_ctrl_c()
     device = submission.spec.device or "cpu"
-    with _server_or_own_cluster(settings, device) as (connection, cluster):
-        if cluster is not None and isinstance(gpu := cluster.devices[0], HostGpu):
-            submission.spec.device = gpu.hardware.class_name
-        elif cluster is not None and device.lower() in ("cpu", "llvm"):
-            submission.spec.device = own_cpu_class(connection, settings)
-        job, interrupted = connection.send(submission), False
+
+    def send(connection: Connection) -> JobView:
+        if cluster.is_own and device.lower() in ("cpu", "llvm"):
+            submission.spec.device = own_cpu_class(connection, cluster.settings)
+        elif cluster.is_own:
+            submission.spec.device = devices.gpu_class(device) or device
+        return connection.send(submission)
+
+    with Attachment(settings, partial(own_cluster, device=device), say) as cluster:
+        job, interrupted = cluster.call(send), False
         try:
             with display.Progress() as progress:
-                job = follow(
-                    connection, job, progress.show, cluster.check if cluster else lambda: None
-                )
+                job = follow(cluster, job, progress.show)
         except KeyboardInterrupt:
-            if cluster is None:
-                _say_it_goes_on(job)
+            if not cluster.is_temporary:
+                _say_it_goes_on(settings, job)
                 raise
-            _say("\nInterrupted. What was measured is kept, and the next run builds on it.")
-            job, interrupted = connection.cancel(job.id), True
-        report(connection, job)
+            say("\nInterrupted. What was measured is kept, and the next run builds on it.")
+            job, interrupted = cluster.call(lambda connection: connection.cancel(job.id)), True
+        report(cluster, job)
         if interrupted:
             raise KeyboardInterrupt
     _exit_as(job)
 
 
-def _say_it_goes_on(job: JobView) -> None:
-    _say(
-        f"\nJob {job.id} goes on. Attach again with `tunefleet watch {job.id}`, "
-        f"or stop it with `tunefleet cancel {job.id}`."
-    )
+def _say_it_goes_on(settings: Settings, job: JobView) -> None:
+    attach, stop = (command_line(settings, verb, job.id) for verb in ("watch", "cancel"))
+    say(f"\nJob {job.id} goes on. Attach again with {attach}, or stop it with {stop}.")
 
 
 def _exit_as(job: JobView) -> None:
@@ -197,66 +205,19 @@ def _exit_as(job: JobView) -> None:
         raise typer.Exit(1)
 
 
-@contextmanager
-def _server_or_own_cluster(
-    settings: Settings, device: str
-) -> Iterator[tuple[Connection, LocalCluster | None]]:
-    own = settings.model_copy(update={"host": "127.0.0.1", "port": 0})
-    while True:
-        with find_server(settings) as connection:
-            if connection is not None:
-                yield connection, None
-                return
-        # Elsewhere, the cluster itself says what to do.
-        measured = devices.for_job(settings, device) if sys.platform == "linux" else []
-        if not any(isinstance(each, HostGpu) for each in measured):
-            # Trying a compiler would hold up the start.
-            own.cuda_compiler = "none"
-        with ExitStack() as stack:
-            try:
-                cluster = stack.enter_context(LocalCluster(own, measured, temporary=True))
-            except ClusterBusy:
-                continue
-            running = cluster.running
-            connection = stack.enter_context(Connection(running.url, running.token, False))
-            cluster.wait_until_ready()
-            try:
-                yield connection, cluster
-            except TunefleetError:
-                _stay_for_visitors(cluster)
-                raise
-            _stay_for_visitors(cluster)
-            return
-
-
-def _stay_for_visitors(cluster: LocalCluster) -> None:
-    notices = ["Another command is using this cluster; it stops when that one is done."]
-
-    def meanwhile() -> None:
-        if notices:
-            _say(notices.pop())
-        cluster.check()
-
-    cluster.home.wait_for_visitors(meanwhile)
-
-
-def _report(connection: Connection, job: JobView, out: Path | None, as_json: bool) -> None:
-    folder = out or exports.default_folder(job.id)
-    display.show(job, as_json)
-    if job.state == "failed":
+def _report(cluster: Attachment, job: JobView, out: Path | None, as_json: bool) -> None:
+    folder, names = out or exports.default_folder(job.id), []
+    try:
+        # First, since whoever reads the output may be slow to.
+        with suppress(Conflict):
+            names = [] if job.state == "failed" else save(cluster, job.id, folder)
+    finally:
+        display.show(job, as_json)
+    if job.state != "failed" and job.model is not None and job.model.latency_s is None:
+        say("There is no model.so yet. Tune again with --seconds 1 to build it from these trials.")
+    if not names:
         return
-    if job.model is not None and job.model.latency_s is None:
-        _say("There is no model.so yet. Tune again with --seconds 1 to build it from these trials.")
-    with suppress(Conflict):
-        names = exports.write_export(connection.export(job.id), folder)
-        if job.model is not None:
-            kernels = {task.file for task in job.tasks} & set(names)
-            names = [
-                *sorted(set(names) - kernels),
-                f"and the kernels' own libraries ({len(kernels)})",
-            ]
-        print(f"Files in {folder}: {', '.join(names)}", file=sys.stderr if as_json else sys.stdout)
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if job.model is not None:
+        kernels = {task.file for task in job.tasks} & set(names)
+        names = [*sorted(set(names) - kernels), f"and the kernels' own libraries ({len(kernels)})"]
+    print(f"Files in {folder}: {', '.join(names)}", file=sys.stderr if as_json else sys.stdout)

@@ -1,21 +1,22 @@
 """`tunefleet.Client`."""
 
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 from tunefleet.client import workloads as reading
+from tunefleet.client.attachment import Attachment
 from tunefleet.client.connection import Connection
 from tunefleet.client.job import Job
-from tunefleet.client.servers import find_server, own_cpu_class
+from tunefleet.client.servers import own_cpu_class
 from tunefleet.client.workloads import PluginLike
 from tunefleet.errors import BadInput
 from tunefleet.formats import job_files
 from tunefleet.protocol.views import DeviceView
-from tunefleet.service.settings import load_settings
+from tunefleet.service.settings import Settings, load_settings
 
 
 class Client:
@@ -31,11 +32,8 @@ class Client:
         *,
         home: str | PathLike[str] | None = None,
     ) -> None:
-        self._settings = load_settings(server=server, token=token, home=home)
-        self._resources = ExitStack()
-        self._connection: Connection | None = None
-        self._is_embedded = False
-        weakref.finalize(self, self._resources.close)
+        self._cluster = Attachment(load_settings(server=server, token=token, home=home), _embedded)
+        weakref.finalize(self, self._cluster.close)
 
     def __enter__(self) -> Self:
         return self
@@ -45,8 +43,7 @@ class Client:
 
     def close(self) -> None:
         """A later call connects again."""
-        self._connection, self._is_embedded = None, False
-        self._resources.close()
+        self._cluster.close()
 
     def submit(
         self,
@@ -69,7 +66,7 @@ class Client:
             reading.add_workload(reader, workload, schedules)
         submission = reader.submission(fields)
         submission.spec.device = self.resolve(submission.spec.device)
-        return Job(self, self.connection.send(submission))
+        return Job(self, self._cluster.call(lambda connection: connection.send(submission)))
 
     def tune(self, *workloads: Any, progress: bool = True, **options: Any) -> Job:
         """`submit`, and then wait."""
@@ -91,25 +88,30 @@ class Client:
         files = reading.plugin_files(plugins)
         submission = job_files.assemble_import(Path(folder), fields, files, samples)
         submission.spec.device = submission.spec.device and self.resolve(submission.spec.device)
-        return Job(self, self.connection.send(submission))
+        return Job(self, self._cluster.call(lambda connection: connection.send(submission)))
 
     def job(self, job_id: str) -> Job:
-        return Job(self, self.connection.job(job_id))
+        return Job(self, self._cluster.call(lambda connection: connection.job(job_id)))
 
     def devices(self) -> list[DeviceView]:
-        return list(self.connection.devices())
+        return self._cluster.call(lambda connection: list(connection.devices()))
 
     def resolve(self, device: str) -> str:
         """On its own cluster, `cpu` means this machine's, whatever others the home remembers."""
         connection, is_cpu = self.connection, device.lower() in ("cpu", "llvm")
-        return own_cpu_class(connection, self._settings) if self._is_embedded and is_cpu else device
+        is_own_cpu = self._cluster.is_own and is_cpu
+        return own_cpu_class(connection, self._cluster.settings) if is_own_cpu else device
 
     @property
     def connection(self) -> Connection:
-        while self._connection is None:
-            self._connection = self._resources.enter_context(find_server(self._settings))
-            if self._connection is None:
-                from tunefleet.local.embedded import embedded_cluster
+        return self._cluster.connection
 
-                self._is_embedded = self._resources.enter_context(embedded_cluster(self._settings))
-        return self._connection
+    @property
+    def attachment(self) -> Attachment:
+        return self._cluster
+
+
+def _embedded(settings: Settings) -> AbstractContextManager[Callable[[], None]]:
+    from tunefleet.local.embedded import embedded_cluster
+
+    return embedded_cluster(settings)

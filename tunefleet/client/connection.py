@@ -70,10 +70,13 @@ class Connection:
 
     def is_ready(self, timeout_s: float) -> bool:
         try:
-            self._request("GET", "/readyz", timeout=timeout_s)
+            self.require_ready(timeout_s)
         except errors.Unreachable:
             return False
         return True
+
+    def require_ready(self, timeout_s: float = _POLL_TIMEOUT_S) -> None:
+        self._request("GET", "/readyz", timeout=timeout_s)
 
     def upload(self, content: bytes) -> Upload:
         return self._get(Upload, "POST", "/v1/uploads", content=content)

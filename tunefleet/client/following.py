@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from tunefleet.client.connection import Connection
+from tunefleet.client.attachment import Attachment
 from tunefleet.errors import Unreachable
 from tunefleet.protocol.views import JobView
 
@@ -14,27 +14,26 @@ _PATIENCE_S = 60.0
 
 
 def follow(
-    connection: Connection,
-    job: JobView,
-    show: Callable[[JobView], None],
-    meanwhile: Callable[[], None] = lambda: None,
-    timeout_s: float = math.inf,
+    cluster: Attachment, job: JobView, show: Callable[[JobView], None], timeout_s: float = math.inf
 ) -> JobView:
-    answered, pause_s = time.monotonic(), _POLL_S
-    deadline = answered + timeout_s
+    deadline, pause_s = time.monotonic() + timeout_s, _POLL_S
+    away_since: float | None = None
     while not job.finished:
         if (left_s := deadline - time.monotonic()) <= 0:
             raise TimeoutError(
                 f"job {job.id} is still {job.state} after {timeout_s:g} s, and goes on"
             )
         time.sleep(min(pause_s, left_s))
-        meanwhile()
+        cluster.check()
         try:
-            job, answered = connection.job(job.id), time.monotonic()
+            job, away_since = cluster.poll(job.id), None
             # Describing many tasks takes the server a while, perhaps on the device's cores.
             pause_s = min(max(_POLL_S, _POLL_S_PER_TASK * len(job.tasks)), _LONGEST_POLL_S)
         except Unreachable as error:
-            if time.monotonic() - answered > _PATIENCE_S:
+            if away_since is None:
+                away_since = time.monotonic()
+                cluster.say(f"Job {job.id} waits for up to {_PATIENCE_S:g} s: {error}")
+            elif time.monotonic() - away_since > _PATIENCE_S:
                 raise Unreachable(f"{error}; job {job.id} is kept there") from None
         if not job.finished:
             show(job)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self
 
 from tunefleet.client import display
-from tunefleet.client.connection import Connection
+from tunefleet.client.attachment import Attachment
 from tunefleet.client.following import follow
 from tunefleet.errors import BadInput, Conflict, JobFailed, suggest
 from tunefleet.formats import exports
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 
 
 class Connected(Protocol):
-    """A `Client`. It is asked at each use, since one that was closed connects again."""
+    """A `Client`. A job keeps it, since its embedded cluster stops when it is collected."""
 
     @property
-    def connection(self) -> Connection: ...
+    def attachment(self) -> Attachment: ...
 
 
 class Job:
@@ -44,29 +44,30 @@ class Job:
     def status(self) -> JobView:
         """The job object of the HTTP API."""
         if not self._view.finished:
-            self._view = self._client.connection.job(self.id)
+            self._view = self._client.attachment.call(lambda api: api.job(self.id))
         return self._view
 
     def wait(self, timeout: float | None = None, progress: bool = True) -> Self:
         """Raises `JobFailed`, or `TimeoutError`. After that or Ctrl-C, the job goes on."""
-        connection, limit_s = self._client.connection, math.inf if timeout is None else timeout
+        cluster, limit_s = self._client.attachment, math.inf if timeout is None else timeout
         if progress:
             with display.Progress() as shown:
-                self._view = follow(connection, self.status(), shown.show, timeout_s=limit_s)
+                self._view = follow(cluster, self.status(), shown.show, timeout_s=limit_s)
                 shown.end_with(self._view)
         else:
-            self._view = follow(connection, self.status(), lambda _: None, timeout_s=limit_s)
+            self._view = follow(cluster, self.status(), lambda _: None, timeout_s=limit_s)
         if self._view.error is not None:
             raise JobFailed(f"job {self.id} failed: {self._view.error.message}")
         return self
 
     def cancel(self) -> None:
         """What it has measured is kept."""
-        self._view = self._client.connection.cancel(self.id)
+        self._view = self._client.attachment.call(lambda api: api.cancel(self.id))
 
     def export(self, folder: str | PathLike[str], overwrite: bool = False) -> Path:
         exports.check_folder(path := Path(folder), overwrite)
-        exports.write_export(self._client.connection.export(self.id), path)
+        archive = self._client.attachment.call(lambda api: api.export(self.id))
+        exports.write_export(archive, path, "export the job to another folder")
         return path
 
     def module(self, task: str | None = None) -> Module:
@@ -84,7 +85,7 @@ class Job:
         from tunefleet.client import records
 
         chosen = self._task(task)
-        module = records.fetch_module(self._client.connection, chosen.workload or "")
+        module = records.fetch_module(self._client.attachment.connection, chosen.workload or "")
         return records.best_schedule(self.database(), module, chosen.target)
 
     def database(self) -> Database:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from tunefleet.client.connection import Connection
 from tunefleet.errors import Unreachable
 from tunefleet.host.cores import device_cores
-from tunefleet.local.home import Home
+from tunefleet.local.home import Home, Running
 from tunefleet.service.settings import Settings
 
 
 @contextmanager
-def find_server(settings: Settings) -> Iterator[Connection | None]:
+def find_server(settings: Settings) -> Iterator[tuple[Connection, Running | None] | None]:
+    """With the record of the home's cluster, unless a server was named."""
     home, token = Home(settings), settings.token or settings.admin_token
     secret = token.get_secret_value() if token else None
     if settings.server is not None:
@@ -19,7 +20,7 @@ def find_server(settings: Settings) -> Iterator[Connection | None]:
         if secret is None and (local := home.running()) and _same(settings.server, local.url):
             secret = local.token
         with Connection(settings.server, secret) as connection:
-            yield connection
+            yield connection, None
         return
     with home.visit() as running:
         if running is None:
@@ -27,18 +28,21 @@ def find_server(settings: Settings) -> Iterator[Connection | None]:
             return
         secret = settings.token.get_secret_value() if settings.token else running.token
         with Connection(running.url, secret, use_proxy=False) as connection:
-            yield connection
+            yield connection, running
 
 
 @contextmanager
 def require_server(settings: Settings) -> Iterator[Connection]:
-    with find_server(settings) as connection:
-        if connection is None:
-            raise Unreachable(
-                f"no cluster is running in {settings.home}; start one with `tunefleet up`, "
-                "or give --server"
-            )
-        yield connection
+    with find_server(settings) as found:
+        if found is None:
+            raise no_cluster(settings)
+        yield found[0]
+
+
+def no_cluster(settings: Settings) -> Unreachable:
+    return Unreachable(
+        f"no cluster is running in {settings.home}; start one with `tunefleet up`, or give --server"
+    )
 
 
 def _same(given: str, local: str) -> bool:

@@ -1,5 +1,6 @@
 """Writes an export into a folder."""
 
+import errno
 import io
 import json
 import os
@@ -25,26 +26,35 @@ def check_folder(folder: Path, overwrite: bool) -> None:
         raise BadInput(f"{folder} is not empty; choose another --out, or add --overwrite")
 
 
-def write_export(archive: bytes, folder: Path) -> list[str]:
-    """Replaces an earlier export's files and leaves all others. Returns the names written."""
+def write_export(archive: bytes, folder: Path, remedy: str = "choose another folder") -> list[str]:
+    """Replaces an earlier export's files and leaves all others. Returns the names written.
+
+    Nothing is replaced until all is written, so a full disk leaves the folder as it was.
+    """
+    drafts: dict[str, Path] = {}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         stale = _earlier_files(folder)
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
-            names = [name for name in files.namelist() if name == Path(name).name]
-            for name in names:
-                # By rename: overwriting a library in place would crash whoever has it loaded.
-                draft = folder / f".{name}.partial"
-                draft.write_bytes(files.read(name))
-                draft.replace(folder / name)
-        for name in stale - set(names):
+            for name in (name for name in files.namelist() if name == Path(name).name):
+                if (folder / name).is_dir():
+                    raise OSError(errno.EISDIR, f"{name} is a folder")
+                drafts[name] = folder / f".{name}.partial"
+                drafts[name].write_bytes(files.read(name))
+        # By rename: overwriting a library in place would crash whoever has it loaded.
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+        for name in stale - drafts.keys():
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise TunefleetError(
-            f"{folder} could not be written ({error.strerror}); the results are kept, so run "
-            "`tunefleet export` with another --out"
+            f"{folder} could not be written ({error.strerror}); the results are kept, so {remedy}"
         ) from None
-    return sorted(names)
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
+    return sorted(drafts)
 
 
 def _earlier_files(folder: Path) -> set[str]:

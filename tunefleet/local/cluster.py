@@ -1,14 +1,13 @@
 """Runs every service as a process on this host, and restarts those that die."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import IO, Self
@@ -18,6 +17,7 @@ from pydantic import SecretStr
 
 from tunefleet.errors import BadInput, TunefleetError, Unreachable
 from tunefleet.host import processes
+from tunefleet.host.cores import format_cores
 from tunefleet.host.gpus import HostGpu
 from tunefleet.local.devices import Device
 from tunefleet.local.home import Home, Running
@@ -31,6 +31,7 @@ _RESTART_PAUSE_S = 1.0
 _MAX_QUICK_DEATHS = 5
 _QUICK_DEATH_S = 10.0
 _DRAIN_S = 3.0
+_OUTAGE_POLL_S = 0.25
 
 
 @dataclass
@@ -101,9 +102,17 @@ class LocalCluster:
             self._cleanup.close()
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_LIMIT_S
-        while not self._answers():
+        """`up` waits for as long as the database takes no writes. A temporary cluster raises."""
+        deadline, said = time.monotonic() + _START_LIMIT_S, None
+        while (answer := self._readiness()) is None or not answer.is_success:
             self.check()
+            if answer is not None and answer.status_code == Unreachable.http_status:
+                cause, deadline = answer.json()["detail"], time.monotonic() + _START_LIMIT_S
+                if self._temporary:
+                    raise Unreachable(f"the cluster in {self.home.path} cannot start: {cause}")
+                if cause != said:
+                    self._notify(f"Waiting: {(said := cause)}")
+                time.sleep(_OUTAGE_POLL_S)
             if time.monotonic() > deadline:
                 raise Unreachable(
                     f"the cluster did not start in {_START_LIMIT_S} s{self._log_tail()}"
@@ -122,22 +131,28 @@ class LocalCluster:
             status = member.status or 0
             member.kill()
             member.reap()
-            member.quick_deaths = member.quick_deaths + 1 if lived_s < _QUICK_DEATH_S else 0
+            # One that cannot start during an outage is not to blame.
+            is_own_fault = lived_s < _QUICK_DEATH_S and status != Unreachable.exit_code
+            member.quick_deaths = member.quick_deaths + 1 if is_own_fault else 0
             name = member.service.name.lower()
             if not self._is_ready or member.quick_deaths > _MAX_QUICK_DEATHS:
                 kind = {2: BadInput, 3: Unreachable}.get(status, TunefleetError)
                 raise kind(f"the {name} service stopped with status {status}{self._log_tail()}")
-            notice = f"the {name} service stopped with status {status}; restarting it\n"
-            os.write(self._log.fileno() if self._log else 2, notice.encode())
+            self._notify(f"the {name} service stopped with status {status}; restarting it")
             self._spawn([[member]])
 
-    def _answers(self) -> bool:
+    def _notify(self, notice: str) -> None:
+        # The log may be on a full disk, or a pipe that nobody reads any more.
+        with suppress(OSError):
+            os.write(self._log.fileno() if self._log else 2, f"{notice}\n".encode())
+
+    def _readiness(self) -> httpx.Response | None:
         try:
             # Plain HTTP on this host needs no proxy, and no time spent loading certificates.
             url = f"{self.running.url}/readyz"
-            return httpx.get(url, timeout=0.5, trust_env=False, verify=False).is_success
+            return httpx.get(url, timeout=0.5, trust_env=False, verify=False)
         except httpx.HTTPError:
-            return False
+            return None
 
     def _start(self, cleanup: ExitStack) -> None:
         settings = self._settings
@@ -147,12 +162,7 @@ class LocalCluster:
         # One nursery for all, so that TVM is imported once.
         preload = (*MEASURING, *PARSING, *SEARCHING, *BUILDING)
         nursery = cleanup.enter_context(Nursery(preload))
-        # An earlier run's messages mean nothing: the scheduler sends again what is still due.
-        # And a killed Celery worker leaves temporary files.
-        for name in ("broker", "tmp"):
-            shutil.rmtree(self.home.path / name, ignore_errors=True)
-            (self.home.path / name).mkdir()
-            cleanup.callback(shutil.rmtree, self.home.path / name, ignore_errors=True)
+        cleanup.enter_context(self.home.working_folders())
         if self._temporary:
             self.home.log_file.unlink(missing_ok=True)
             self._log = cleanup.enter_context(self.home.log_file.open("ab"))
@@ -195,6 +205,8 @@ class LocalCluster:
             database_url=settings.database,
             broker_url=settings.broker,
             flower_url=flower and _url_of(flower),
+            temporary=self._temporary,
+            cores=next((format_cores(d) for d in self.devices if isinstance(d, tuple)), None),
         )
         self.home.announce(self.running)
         cleanup.callback(self.home.withdraw)
@@ -251,7 +263,7 @@ def _signals_held() -> Iterator[None]:
     held: list[int] = []
     previous = {
         number: signal.signal(number, lambda number, _: held.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     }
     try:
         yield

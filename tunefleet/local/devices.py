@@ -47,22 +47,33 @@ def for_cluster(settings: Settings, listed: str | None, say: Callable[[str], Non
 
 def for_job(settings: Settings, wanted: str) -> list[Device]:
     """The devices of the one class that a job's `device` means on this host."""
+    if not (found := _gpus_meant(wanted)):
+        return [device_cores(settings.cores)]
+    refusals: list[str] = []
+    if free := _free(found, settings, refusals.append):
+        return list(free)
+    raise BadInput(refusals[0])
+
+
+def gpu_class(wanted: str) -> str | None:
+    """The class that a job's `device` means on this host, if that is of GPUs."""
+    return next((gpu.hardware.class_name for gpu in _gpus_meant(wanted)), None)
+
+
+def _gpus_meant(wanted: str) -> list[HostGpu]:
     wanted = wanted.lower()
     if wanted == "cuda" or wanted.startswith("cuda:"):
         found = gpus.select(wanted, gpus.find_gpus())
     elif wanted.startswith("cuda-") and gpus.has_driver():
         found = [gpu for gpu in gpus.find_gpus() if gpu.hardware.class_name == wanted]
     else:
-        return [device_cores(settings.cores)]
+        return []
     classes = sorted({gpu.hardware.class_name for gpu in found})
     if len(classes) != 1:
         known = classes or sorted({gpu.hardware.class_name for gpu in gpus.find_gpus()})
         problem = "could mean several classes" if classes else "is not on this host"
         raise BadInput(f"device '{wanted}' {problem}; choose from {', '.join(known)}")
-    refusals: list[str] = []
-    if free := _free(found, settings, refusals.append):
-        return list(free)
-    raise BadInput(refusals[0])
+    return found
 
 
 def _free(found: list[HostGpu], settings: Settings, say: Callable[[str], None]) -> list[HostGpu]:

@@ -7,7 +7,7 @@ user's program. The cluster ends when its standard input does, however that prog
 import select
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from tunefleet.errors import BadInput, TunefleetError, Unreachable
@@ -23,8 +23,8 @@ _STOP_WAIT_S = 10
 
 
 @contextmanager
-def embedded_cluster(settings: Settings) -> Iterator[bool]:
-    """Yields False if another cluster took the home first."""
+def embedded_cluster(settings: Settings) -> Iterator[Callable[[], None]]:
+    """A `Starter`, whose check has nothing to do."""
     if sys.platform != "linux":
         raise BadInput("the services run only on Linux; use `docker compose up`, and give a server")
     supervisor = subprocess.Popen(
@@ -38,9 +38,11 @@ def embedded_cluster(settings: Settings) -> Iterator[bool]:
     )
     assert supervisor.stdin and supervisor.stdout
     try:
-        if (answer := supervisor.stdout.readline().strip()) not in (_READY, _BUSY):
+        if (answer := supervisor.stdout.readline().strip()) == _BUSY:
+            raise ClusterBusy("another cluster took the home first")
+        if answer != _READY:
             raise Unreachable(answer or "the embedded cluster did not start")
-        yield answer == _READY
+        yield lambda: None
     finally:
         supervisor.stdin.close()
         supervisor.stdout.close()

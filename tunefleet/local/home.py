@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -34,6 +35,10 @@ class Running(BaseModel):
     database_url: str
     broker_url: str
     flower_url: str | None = None
+    temporary: bool = False
+    """It stops with the command that started it."""
+    cores: str | None = None
+    """Its CPU device's."""
 
 
 class Home:
@@ -42,6 +47,12 @@ class Home:
         self.log_file = self.path / "cluster.log"
         self._settings = settings
         self._record = self.path / "cluster.json"
+        self._asked_for = self.path / "asked-for"
+
+    @property
+    def has_run(self) -> bool:
+        """Whether it has ever had a cluster."""
+        return (self.path / "cluster.lock").exists()
 
     def admin_token(self) -> str:
         """The one that was set, else the one stored here, which is generated on first use."""
@@ -86,11 +97,41 @@ class Home:
             finally:
                 self.withdraw()
 
+    @contextmanager
+    def working_folders(self) -> Iterator[None]:
+        """Emptied for each cluster.
+
+        An earlier run's messages mean nothing: the scheduler sends again what is still due. And a
+        killed Celery worker leaves temporary files.
+        """
+        folders = self.path / "broker", self.path / "tmp", self._asked_for
+        try:
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+                with self._usable():
+                    folder.mkdir(exist_ok=True)
+            yield
+        finally:
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def ask_for(self, job_id: str) -> None:
+        """Have the temporary cluster run this job, even if the job is older than the cluster."""
+        with suppress(OSError):
+            (self._asked_for / job_id).touch()
+
+    def jobs_asked_for(self) -> list[str]:
+        with suppress(OSError):
+            return [path.name for path in self._asked_for.iterdir()]
+        return []
+
     def announce(self, running: Running) -> None:
         self._write_draft(running.model_dump_json()).replace(self._record)
 
     def withdraw(self) -> None:
-        self._record.unlink(missing_ok=True)
+        # If it stays, as on a disk that has turned read-only, the free lock shows it to be stale.
+        with suppress(OSError):
+            self._record.unlink()
 
     @contextmanager
     def visit(self) -> Iterator[Running | None]:
@@ -129,7 +170,11 @@ class Home:
         draft = self.path / f".draft-{secrets.token_hex(8)}"
         with self._usable():
             draft.touch(mode=0o600)
-            draft.write_text(text)
+            try:
+                draft.write_text(text)
+            except OSError:
+                draft.unlink()
+                raise
         return draft
 
     @contextmanager
