@@ -1,12 +1,14 @@
 """The Celery app, on Redis or on a folder."""
 
 import re
+import uuid
 
 from celery import Celery
 from kombu import serialization
 
 from tunefleet.errors import BadInput, Unreachable
 from tunefleet.formats import fast_json
+from tunefleet.service import redis_tls
 
 _SOCKET_TIMEOUT_S = 5
 _SERIALIZER = "plain-json"
@@ -36,7 +38,7 @@ def create_app(broker_url: str) -> Celery:
         app.conf.broker_transport = "tunefleet.service.file_broker:Transport"
         app.conf.broker_transport_options = {"folder": location}
     elif scheme in ("redis", "rediss"):
-        app.conf.broker_url = broker_url
+        app.conf.broker_url, app.conf.broker_use_ssl = redis_tls.split_off(broker_url)
         app.conf.broker_transport_options = {
             # Redis need keep no copy of a message that a worker holds: the batch's row is one.
             "ack_emulation": False,
@@ -54,12 +56,20 @@ def address_of(app: Celery) -> str:
     return re.sub(r"//.*@", "//", str(app.conf.broker_url)).partition("?")[0]
 
 
-def check_broker(app: Celery) -> None:
+def check_broker(app: Celery, takes_messages: bool = False) -> None:
+    """A replica answers, and so does a Redis whose memory is full, but neither `takes_messages`."""
+    problem = "does not answer"
+    remedy = "start it, or correct --broker or TUNEFLEET_BROKER_URL"
     try:
         with app.connection_for_write() as connection:
             connection.ensure_connection(max_retries=0)
+            if takes_messages:
+                problem, remedy = "takes no messages", "use the primary, and give it room"
+                # A write that changes nothing, since there is no such list.
+                connection.default_channel.client.lpushx(uuid.uuid4().hex, "")
     except Exception as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            problem, remedy = "is not trusted", redis_tls.ADVICE
         raise Unreachable(
-            f"the broker at {address_of(app)} does not answer ({error}); "
-            "start it, or correct --broker or TUNEFLEET_BROKER_URL"
+            f"the broker at {address_of(app)} {problem} ({error}); {remedy}"
         ) from None

@@ -9,6 +9,7 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tunefleet.errors import BadInput
+from tunefleet.service import environment
 
 PREFIX = "TUNEFLEET_"
 FLOWER_PORT = 5555
@@ -73,13 +74,13 @@ class Settings(BaseSettings):
         return self.broker_url or f"file://{self.home / 'broker'}"
 
     def as_environment(self) -> dict[str, str]:
-        """This process's environment, with these settings in it."""
+        """This process's environment, with these settings and nothing that would override them."""
         values = {
             PREFIX + name.upper(): str(v.get_secret_value() if isinstance(v, SecretStr) else v)
             for name, v in self
             if v is not None
         }
-        return {**os.environ, **values}
+        return environment.without_foreign() | values
 
 
 def load_settings(**flags: Any) -> Settings:
