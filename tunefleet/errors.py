@@ -57,6 +57,8 @@ class Unreachable(TunefleetError):
 
     exit_code = 3
     http_status = 503
+    public = "a service behind the API does not answer; see the API's log"
+    """What the API says of it. The message names hosts, and health checks need no token."""
 
 
 class TokenRefused(TunefleetError):

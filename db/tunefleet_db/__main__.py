@@ -1,7 +1,6 @@
 """`tunefleet migrate`."""
 
 import time
-from contextlib import suppress
 
 from tunefleet.errors import Unreachable
 from tunefleet.service.launch import Launch, Service
@@ -16,16 +15,22 @@ _RETRY_S = 0.5
 
 def main(settings: Settings, launch: Launch) -> None:
     database, deadline = Database(settings.database), time.monotonic() + launch.wait_s
-    while time.monotonic() < deadline:
-        with suppress(Unreachable):
-            schema.current_revision(database)
+    while True:
+        try:
+            _bring_up_to_date(database, launch)
             break
+        except Unreachable:
+            if time.monotonic() >= deadline:
+                raise
         time.sleep(_RETRY_S)
+    print(f"The database has schema {schema.current_revision(database)}.")
+
+
+def _bring_up_to_date(database: Database, launch: Launch) -> None:
     schema.migrate(database)
     if launch.declared_classes:
         with database.write() as session:
             fleet.declare_classes(session, launch.declared_classes)
-    print(f"The database has schema {schema.current_revision(database)}.")
 
 
 if __name__ == "__main__":

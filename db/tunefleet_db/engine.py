@@ -1,31 +1,31 @@
 """Connections and transactions, on PostgreSQL or SQLite."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, NullPool, create_engine, event, make_url, text
-from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
+from sqlalchemy import Connection, NullPool, create_engine, event, text
+from sqlalchemy.exc import DBAPIError, DisconnectionError, InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 
-from tunefleet.errors import BadInput, Unreachable
 from tunefleet.formats import fast_json
-from tunefleet_db import bulk
+from tunefleet_db import bulk, outages, probes
+from tunefleet_db.outages import DatabaseDown, DatabaseUnwritable, Refusal
 from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import tallies
+from tunefleet_db.urls import address_of, parse_url
 
 CHANGES_CHANNEL = "tunefleet"
 
 _BUSY_TIMEOUT_S = 60
 _CONNECT_TIMEOUT_S = 5
 _STALL_S = 15
+_PROBE_EVERY_S = 1.0
+_NEVER = float("-inf")
 _NOTIFY = Prepared(text(f"NOTIFY {CHANGES_CHANNEL}"))
-
-
-class DatabaseDown(Unreachable):
-    """The database did not serve a transaction."""
 
 
 class Database:
@@ -37,7 +37,9 @@ class Database:
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         options: dict[str, Any] = {"max_overflow": -1} if pooled else {"poolclass": NullPool}
         if self.is_sqlite:
-            Path(self.url.database or "").parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # If this fails, so does each transaction, and that says why.
+            with suppress(OSError):
+                Path(self.url.database or "").parent.mkdir(0o700, parents=True, exist_ok=True)
             options["connect_args"] = {"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}
         else:
             options["connect_args"] = {"connect_timeout": _CONNECT_TIMEOUT_S}
@@ -49,10 +51,16 @@ class Database:
             json_deserializer=fast_json.loads,
             **options,
         )
+        self._refused_at = _NEVER
+        self._probed: tuple[float, Refusal | None] = _NEVER, None
+        event.listen(self.engine, "connect", self._note_birth)
+        event.listen(self.engine, "checkout", self._retire_if_refused)
         if self.is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", _begin_sqlite)
         else:
+            event.listen(self.engine, "do_connect", _prefer_the_primary)
+            event.listen(self.engine, "checkin", _leave_writing_to_the_server)
             event.listen(self.engine, "connect", _send_arrays_in_binary)
             if pooled:
                 event.listen(self.engine, "connect", _compress_quickly)
@@ -69,16 +77,14 @@ class Database:
 
     @property
     def address(self) -> str:
-        """Its URL without the password."""
-        plain = self.url.set(drivername=self.url.get_backend_name(), query={})
-        return plain.render_as_string(hide_password=True)
+        return address_of(self.url)
 
     @contextmanager
     def read(self) -> Iterator[Session]:
         with (
-            self._reporting_outages(),
+            self.reporting_outages(),
             self._reader.connect() as connection,
-            Session(connection, autoflush=False) as session,
+            Session(connection, autoflush=False, info={"database": self}) as session,
         ):
             yield session
             if not self.is_sqlite:
@@ -89,8 +95,8 @@ class Database:
     def write(self, notify: bool = True) -> Iterator[Session]:
         """Commits on success. Unless `notify` is off, that wakes the schedulers."""
         with (
-            self._reporting_outages(),
-            Session(self._writer, expire_on_commit=False) as session,
+            self.reporting_outages(),
+            Session(self._writer, expire_on_commit=False, info={"database": self}) as session,
             session.begin(),
         ):
             if notify and not self.is_sqlite:
@@ -98,37 +104,82 @@ class Database:
                 _NOTIFY.run(session)
             yield session
             tallies.store(session)
+        if self._probed[1] is not None:
+            self._probed = _NEVER, None
 
     def close(self) -> None:
         self.engine.dispose()
 
+    def write_refusal(self) -> Refusal | None:
+        """Why it would take no write now. The answer may be a second old."""
+        asked, refusal = self._probed
+        if time.monotonic() - asked >= _PROBE_EVERY_S:
+            if refusal := self._probe():
+                self._refused_at = time.monotonic()
+            self._probed = time.monotonic(), refusal
+        return refusal
+
+    def require_writable(self) -> None:
+        if refusal := self.write_refusal():
+            raise DatabaseUnwritable(refusal, self.address)
+
     @contextmanager
-    def _reporting_outages(self) -> Iterator[None]:
+    def reporting_outages(self) -> Iterator[None]:
         try:
             yield
-        except DBAPIError as error:
-            is_outage = isinstance(error, OperationalError | InterfaceError)
-            if not (is_outage or error.connection_invalidated):
+        except (DBAPIError, sqlite3.Error) as error:
+            original = error.orig if isinstance(error, DBAPIError) else error
+            is_lost = isinstance(error, DBAPIError) and error.connection_invalidated
+            kinds = OperationalError, InterfaceError, sqlite3.OperationalError
+            refusal = outages.refusal_in(original)
+            if not (refusal or is_lost or isinstance(error, kinds)):
                 raise
-            cause = str(error.orig).strip().splitlines()[0]
+            # SQLite reports some of these only as a file that it cannot open or write.
+            if refusal := refusal or (self._probe() if self.is_sqlite else None):
+                self._refused_at = time.monotonic()
+                self._probed = self._refused_at, refusal
+                raise DatabaseUnwritable(refusal, self.address) from error
+            cause = str(original).strip().splitlines()[0]
             raise DatabaseDown(
                 f"the database at {self.address} cannot be used "
                 f"({cause}); start it, or correct --database or TUNEFLEET_DATABASE_URL"
             ) from error
 
+    def _probe(self) -> Refusal | None:
+        if self.is_sqlite:
+            return probes.of_sqlite(Path(self.url.database or ""))
+        with self.reporting_outages(), self.engine.connect() as connection:
+            return probes.of_postgresql(connection.connection.driver_connection)
 
-def parse_url(url: str) -> URL:
-    try:
-        parsed = make_url(url)
-        if parsed.get_backend_name() in ("postgresql", "postgres"):
-            return parsed.set(drivername="postgresql+psycopg")
-        if parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
-            return parsed
-    except (ArgumentError, ValueError):
-        pass
-    raise BadInput(
-        "the database's URL must look like postgresql://USER:PASSWORD@HOST/NAME or sqlite:///FILE"
-    )
+    def _note_birth(self, _: object, record: Any) -> None:
+        record.info["opened_at"] = time.monotonic()
+
+    def _retire_if_refused(self, _: object, record: Any, __: object) -> None:
+        """A connection stays read-only, or on its standby, after others could write again."""
+        if record.info["opened_at"] < self._refused_at:
+            raise DisconnectionError
+
+
+def database_of(session: Session) -> Database:
+    database: Database = session.info["database"]
+    return database
+
+
+def _prefer_the_primary(dialect: Any, _: object, arguments: Any, options: dict[str, Any]) -> Any:
+    """Of several hosts. While there is none, a standby serves the reads."""
+    if "," in str(options.get("host", "")) and "target_session_attrs" not in options:
+        try:
+            return dialect.connect(*arguments, **options, target_session_attrs="read-write")
+        except dialect.loaded_dbapi.Error as error:
+            if outages.refusal_in(error) is None:
+                raise
+    return None
+
+
+def _leave_writing_to_the_server(connection: Any, _: object) -> None:
+    """After a read, SQLAlchemy would have each write overrule default_transaction_read_only."""
+    if connection is not None and not connection.closed:
+        connection.read_only = None
 
 
 def _send_arrays_in_binary(connection: Any, _: object) -> None:

@@ -48,7 +48,7 @@ def migrate(database: Database, revision: str = "head") -> None:
     from alembic import command, config
 
     if database.is_sqlite:
-        with closing(database.engine.raw_connection()) as connection:
+        with database.reporting_outages(), closing(database.engine.raw_connection()) as connection:
             connection.cursor().execute("PRAGMA journal_mode = WAL")
     settings = config.Config()
     settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))

@@ -7,6 +7,12 @@ from tests.support.program import matmul, still_running
 from tests.support.servers import free_port
 from tests.support.waiting import wait_for
 
+FOREIGN = {
+    "CELERY_BROKER_URL": "memory://",
+    "CELERY_CONFIG_MODULE": "another_project.settings",
+    "CELERY_RESULT_BACKEND": "another_project.Backend",
+}
+
 
 def test_ctrl_c_stops_every_process_and_keeps_what_was_measured(site):
     with site.start("tune", "matmul:m=64,n=64,k=64", "--trials", 9999, "--out", "so-far") as tune:
@@ -22,6 +28,36 @@ def test_ctrl_c_stops_every_process_and_keeps_what_was_measured(site):
     assert "Traceback" not in tune.log.read_text()
     assert (site.folder / "so-far" / "matmul.so").exists()
     assert site.json("tune", "matmul:m=64,n=64,k=64", "--trials", 1)["trials_reused"] >= measured
+
+
+def test_a_second_tune_takes_over_and_when_hung_up_on_leaves_nothing_running(site):
+    def tune(operator, out):
+        return site.start("tune", operator, "--trials", 9999, "--out", out, **FOREIGN)
+
+    with tune("matmul:m=32,n=64,k=64", "first") as first:
+        cluster = site.cluster_of(first)
+        with tune("matmul:m=64,n=32,k=64", "second") as second:
+            jobs = wait_for(
+                lambda: (found := cluster.get("/v1/jobs")["items"])[1:] and found, "both"
+            )
+            (job_id,) = (j["id"] for j in jobs if j["spec"]["workloads"][0]["params"]["m"] == 64)
+            first.send_signal(signal.SIGINT)
+            assert first.wait(60) == 130
+            successor = site.cluster_of(second)
+            before = successor.job(job_id)["trials"]
+            successor.wait(job_id, until=lambda job: job["trials"] > before)
+            processes = successor.processes()
+
+            second.send_signal(signal.SIGHUP)
+
+            assert second.wait(60) == 130
+    assert still_running(processes) == []
+    assert "Carrying on with a new cluster" in second.log.read_text()
+    site.run("export", job_id, "--out", "again")
+    for folder in (site.folder / "second", site.folder / "again"):
+        assert '"state": "cancelled"' in (folder / "result.json").read_text()
+        assert (folder / "matmul.so").exists()
+    assert not (site.home / "cluster.json").exists()
 
 
 def test_up_resumes_a_killed_clusters_job_and_tune_leaves_it_alone(site):

@@ -12,7 +12,7 @@ from tests.support.waiting import wait_for
 from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Measured
 from tunefleet_db import bulk
-from tunefleet_db.engine import DatabaseDown
+from tunefleet_db.outages import DatabaseDown
 from tunefleet_db.queries import batches, blobs, jobs, leases, results
 from tunefleet_db.tables import Batch, Blob, Trial
 

@@ -88,6 +88,14 @@ class Postgres(Server):
             connection.execute(f"CREATE DATABASE {name} TEMPLATE {template or 'template1'}")
         return self.url(name)
 
+    def become_a_standby(self) -> None:
+        with self.crashed():
+            Path(self._options["cwd"], "data", "standby.signal").touch()
+
+    def promote(self) -> None:
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute("SELECT pg_promote()")
+
 
 class Redis(Server):
     @property

@@ -35,9 +35,17 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
         if self._size(queue) >= _UNREAD_MESSAGES:
             return
         name = f"{time.time_ns():020d}-{uuid.uuid4().hex}"
-        draft = self._folder("drafts") / name
-        draft.write_text(dumps(payload))
-        draft.rename(self._folder(_folder_name(queue)) / name)
+        draft = self.root / "drafts" / name
+        try:
+            self._folder(draft.parent.name)
+            draft.write_text(dumps(payload))
+            draft.rename(self._folder(_folder_name(queue)) / name)
+        except OSError:
+            with suppress(OSError):
+                draft.unlink()
+            # The scheduler sends a batch again. A worker must not stop for one of Flower's events.
+            if "task" in payload.get("headers", {}):
+                raise
 
     def _put_fanout(self, exchange: str, payload: dict[str, Any], *_: object, **__: object) -> None:
         for binding in self.get_table(exchange):
@@ -45,8 +53,9 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
 
     def _get(self, queue: str) -> Any:
         for message in self._messages(queue):
-            claimed = self._folder("claimed") / message.name
-            with suppress(FileNotFoundError):
+            # Another has claimed it, or the disk cannot be written just now.
+            with suppress(OSError):
+                claimed = self._folder("claimed") / message.name
                 text = message.rename(claimed).read_text()
                 claimed.unlink()
                 return loads(text)
@@ -93,6 +102,8 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
 class Transport(filesystem.Transport):  # type: ignore[misc]
     Channel = Channel
     polling_interval = 0.01
+    # A worker then connects again, until the disk has room.
+    connection_errors = (*filesystem.Transport.connection_errors, OSError)
 
     def drain_events(self, connection: Any, timeout: float | None = None) -> None:
         # A worker notices a shutdown only between two of these calls.

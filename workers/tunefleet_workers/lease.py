@@ -2,18 +2,20 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from sqlalchemy.orm import Session
 
+from tunefleet.host import disks
 from tunefleet.host.versions import tvm_version
 from tunefleet.protocol.queues import BatchMessage
-from tunefleet.service.children.handle import Aborted, Child
+from tunefleet.service.children.handle import Aborted, Child, ScratchFull
 from tunefleet.service.children.serve import describe_error
-from tunefleet_db.engine import Database, DatabaseDown
+from tunefleet_db import outages
+from tunefleet_db.engine import Database
+from tunefleet_db.outages import DatabaseDown
 from tunefleet_db.queries import cluster, fleet, leases, losses
 from tunefleet_db.tables import Stage
 from tunefleet_workers.standby import Standby
@@ -38,13 +40,12 @@ class Lease:
 
     def write(self, record: Callable[[Session, leases.Held], None]) -> None:
         """Raises `LeaseLost`. Results are worth waiting out a database's restart for."""
-        while True:
-            try:
-                with self._writing, self._database.write() as session:
-                    return record(session, leases.hold(session, self._claim))
-            except DatabaseDown as error:
-                log.warning("%s", error)
-                time.sleep(_RENEWAL_S)
+
+        def attempt() -> None:
+            with self._writing, self._database.write() as session:
+                record(session, leases.hold(session, self._claim))
+
+        outages.outwait(attempt)
 
     def renew_until(self, finished: threading.Event, children: Sequence[Child]) -> None:
         while not finished.wait(min(_RENEWAL_S, self._lease_s / 3)):
@@ -94,10 +95,13 @@ class Leaser:
             return "dropped: the batch was cancelled, or has passed to another worker"
         except Exception as error:
             cause = describe_error(error)
-            blamed = None if isinstance(error, Unfit | DatabaseDown) else cause
+            blamed = None if isinstance(error, Unfit | DatabaseDown | ScratchFull) else cause
             log.error("giving the batch back: %s", cause)
             with suppress(leases.LeaseLost):
                 lease.write(lambda session, batch: losses.give_back(session, batch, blamed))
+            if isinstance(error, ScratchFull):
+                finished.set()
+                self._wait_for_room(error)
             return f"given back: {cause}"
         finally:
             finished.set()
@@ -105,6 +109,16 @@ class Leaser:
                 log.error("the lease was not renewed: %s", describe_error(failure))
             for child in self._children:
                 child.resume()
+
+    def _wait_for_room(self, full: ScratchFull) -> None:
+        """Meanwhile its row says why it takes no work."""
+        for _ in self._standby.every(_RENEWAL_S):
+            fault = str(full) if disks.is_full(full.folder) else None
+            with suppress(DatabaseDown):
+                with self._database.write(notify=not fault) as session:
+                    fleet.set_fault(session, self._worker_id, fault)
+                if fault is None:
+                    return
 
     def _claim(self, message: BatchMessage) -> leases.Claim | None:
         """Waits while the database is down, or the cluster has another TVM."""

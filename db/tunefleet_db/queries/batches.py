@@ -96,6 +96,12 @@ def open_batches(session: Session, job_id: str | None = None) -> Sequence[Batch]
     return session.scalars(_OPEN if job_id is None else _OPEN_OF_JOB, {"job": job_id}).all()
 
 
+def others_have_trials_out(session: Session, link: Link) -> bool:
+    """Whether another job has unmeasured trials of the link's task."""
+    theirs = _OPEN.join(Link).where(Link.task_id == link.task_id, Link.job_id != link.job_id)
+    return session.scalar(theirs.where(Batch.kind == "trials").limit(1)) is not None
+
+
 def members(session: Session, batch: Batch | Held) -> Sequence[Trial]:
     """The trials that the batch has yet to finish."""
     if batch.kind == "race":

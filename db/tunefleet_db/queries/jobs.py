@@ -1,6 +1,6 @@
 """Finding, locking and ending jobs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
 from sqlalchemy import bindparam, func, select, update
@@ -9,7 +9,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 
 from tunefleet.errors import NotFound
 from tunefleet.protocol.views import JobError, JobState
-from tunefleet_db.columns import Now, now
+from tunefleet_db.columns import IsAmong, Now, now
 from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import batches
 from tunefleet_db.tables import Batch, Job, Link, Task
@@ -22,7 +22,7 @@ _ACTIVE = (
     .options(selectinload(Job.links), joinedload(Job.model))
     .order_by(Job.priority.desc(), Job.number)
 )
-_ACTIVE_SINCE = _ACTIVE.where(Job.created_at >= bindparam("since"))
+_ACTIVE_SINCE = _ACTIVE.where((Job.created_at >= bindparam("since")) | IsAmong(Job.id, "also"))
 _SERVE = (
     update(Job)
     .filter_by(id=bindparam("job"), finished_at=None)
@@ -58,9 +58,10 @@ def newest(session: Session, before: int | None, limit: int) -> Sequence[Job]:
     return session.scalars(query if before is None else query.where(Job.number < before)).all()
 
 
-def active(session: Session, since: datetime | None) -> Sequence[Job]:
+def active(session: Session, since: datetime | None, also: Collection[str] = ()) -> Sequence[Job]:
+    """`also` names jobs that are wanted even if they are older than `since`."""
     query = _ACTIVE if since is None else _ACTIVE_SINCE
-    found = session.scalars(query, {"since": since}).all()
+    found = session.scalars(query, {"since": since, "also": list(also)}).all()
     for job in found:
         attach_links(job, job.links)
     return found

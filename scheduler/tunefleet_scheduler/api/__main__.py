@@ -2,6 +2,7 @@
 
 import socket
 import time
+from functools import partial
 
 import uvicorn
 
@@ -17,6 +18,7 @@ from tunefleet_db import schema
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import cluster, fleet
 from tunefleet_scheduler.api.app import create_app
+from tunefleet_scheduler.api.startup import Startup
 
 _POLL_S = 0.02
 
@@ -29,21 +31,26 @@ def main(settings: Settings, launch: Launch) -> None:
         listener = listen(settings.host, settings.port)
     else:
         listener = socket.socket(fileno=launch.listener_fd)
+    if launch.supervisor_pid is not None:
+        broker.check_broker(broker.create_app(settings.broker))
+    app = create_app(settings, database, launch.nursery or "", Home(settings).admin_token())
+    startup = Startup(app, database, partial(_prepare, database, launch))
+    config = uvicorn.Config(
+        startup, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=2
+    )
+    config.load()
+    startup.begin()
+    uvicorn.Server(config).run([listener])
+
+
+def _prepare(database: Database, launch: Launch) -> None:
     # An existing database is upgraded only when asked, since older services may be using it.
     if launch.migrate or schema.current_revision(database) is None:
         schema.migrate(database)
     schema.wait_until_current(database)
     with database.write() as session:
         cluster.set_tvm_version(session, tvm_version())
-    if launch.supervisor_pid is not None:
-        broker.check_broker(broker.create_app(settings.broker))
-    app = create_app(settings, database, launch.nursery or "", Home(settings).admin_token())
-    config = uvicorn.Config(
-        app, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=2
-    )
-    config.load()
     _await_workers(database, launch)
-    uvicorn.Server(config).run([listener])
 
 
 def _await_workers(database: Database, launch: Launch) -> None:
@@ -55,6 +62,7 @@ def _await_workers(database: Database, launch: Launch) -> None:
             ]
         if len(ours) >= launch.await_workers:
             return
+        database.require_writable()
         time.sleep(_POLL_S)
 
 

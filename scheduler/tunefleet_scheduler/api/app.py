@@ -81,28 +81,29 @@ def create_app(settings: Settings, database: Database, nursery: str, admin_token
 
 async def _as_problem(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, Unreachable):
-        # The cause names hosts, and health checks answer without a token.
         log.warning("%s", error)
-        return _problem(503, "a service behind the API does not answer; see the API's log")
+        return problem_response(503, error.public)
     if isinstance(error, OSError):
         log.warning("%s %s: %s", request.method, request.url.path, error)
         cause = error.strerror or type(error).__name__
-        return _problem(
+        return problem_response(
             503, f"the server ran into a fault of its host ({cause}); see the API's log"
         )
     if isinstance(error, NoRoom):
         log.warning("%s", error)
     if isinstance(error, TunefleetError):
-        return _problem(error.http_status, str(error), _HEADERS.get(error.http_status))
+        return problem_response(error.http_status, str(error), _HEADERS.get(error.http_status))
     if isinstance(error, HTTPException):
         detail = f"{request.method} {request.url.path}: {error.detail}; /docs lists the routes"
-        return _problem(error.status_code, detail, error.headers)
+        return problem_response(error.status_code, detail, error.headers)
     if isinstance(error, RequestValidationError):
-        return _problem(422, "; ".join(map(describe_problem, error.errors())))
-    return _problem(500, "the server failed on this request; its log has the cause")
+        return problem_response(422, "; ".join(map(describe_problem, error.errors())))
+    return problem_response(500, "the server failed on this request; its log has the cause")
 
 
-def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+def problem_response(
+    status: int, detail: str, headers: Mapping[str, str] | None = None
+) -> JSONResponse:
     text = detail.encode(errors="replace").decode()
     problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=text)
     return JSONResponse(problem.model_dump(), status, headers, media_type=_PROBLEM_TYPE)

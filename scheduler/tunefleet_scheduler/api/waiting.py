@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from sqlalchemy.orm import Session
 
+from tunefleet_db.engine import database_of
 from tunefleet_db.queries import cluster, fleet, jobs
 from tunefleet_db.tables import Job, Worker
 from tunefleet_scheduler.kinds.interface import JobKind
@@ -12,6 +13,9 @@ from tunefleet_scheduler.kinds.interface import JobKind
 def waiting_for(session: Session, job: Job, kind: JobKind) -> str | None:
     if job.finished_at is not None:
         return None
+    # First, since no worker or scheduler can then show that it is alive.
+    if refusal := database_of(session).write_refusal():
+        return f"a database that takes writes: {refusal}"
     workers = fleet.live_faults(session)
     if cause := _why_nobody_takes(job.queue("measure"), workers):
         return f"a measure worker of class {job.class_name}; {cause}"

@@ -34,8 +34,10 @@ class Order:
         return math.ceil(self.count / self.batch_size)
 
 
-def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Order]:
-    """Orders in turn, while their class has room for another batch."""
+def next_orders(
+    snapshot: Snapshot, searching: Collection[Order], held_up: Collection[int] = ()
+) -> Iterator[Order]:
+    """Orders in turn, while their class has room for another batch. `held_up` links get none."""
     orders = list(searching)
     hopeless: set[str] = set()
     while True:
@@ -57,7 +59,8 @@ def next_orders(snapshot: Snapshot, searching: Collection[Order]) -> Iterator[Or
             return
         # Within a priority: the job with least in flight, then the one that has waited longest.
         job = min(candidates, key=lambda job: (-job.priority, by_job[job.id], job.turn))
-        if (order := _order_for(snapshot, job, orders, rooms[job] // len(candidates))) is None:
+        room = rooms[job] // len(candidates)
+        if (order := _order_for(snapshot, job, orders, room, held_up)) is None:
             hopeless.add(job.id)
         else:
             orders.append(order)
@@ -78,7 +81,9 @@ def _room(snapshot: Snapshot, job: Job, in_flight: int) -> int:
     return builders + devices + min(devices - 1, _MOST_BATCHES - 1) - in_flight
 
 
-def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> Order | None:
+def _order_for(
+    snapshot: Snapshot, job: Job, orders: list[Order], room: int, held_up: Collection[int]
+) -> Order | None:
     """`room` is the job's share of the batches that its class lacks."""
     remaining = _LARGEST_BATCH * _MOST_BATCHES * len(job.links)
     if job.trial_budget is not None:
@@ -89,6 +94,7 @@ def _order_for(snapshot: Snapshot, job: Job, orders: list[Order], room: int) -> 
         link
         for link in job.links
         if link.state == "searching" and link.task_id not in busy and link.affordable(1)
+        if link.id not in held_up
     ]
     if remaining <= 0 or not links:
         return None

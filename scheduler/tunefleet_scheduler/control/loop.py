@@ -8,8 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 
+from sqlalchemy.orm import Session
+
 from tunefleet.errors import NotFound, Unreachable
 from tunefleet.host.cores import usable_cores
+from tunefleet.local.home import Home
 from tunefleet.protocol.children import ChildOptions
 from tunefleet.protocol.views import JobError
 from tunefleet.service import logs
@@ -24,13 +27,15 @@ from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, cluster, fleet, jobs, losses, tasks
 from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler import rechecks
-from tunefleet_scheduler.control import allocation, lifecycle, proposer
+from tunefleet_scheduler.control import allocation, lifecycle, proposer, shared_tasks
 from tunefleet_scheduler.control.dispatch import dispatch
 from tunefleet_scheduler.control.job_changes import JobChanges
 from tunefleet_scheduler.control.snapshot import Snapshot
 from tunefleet_scheduler.kinds import kind_of
 
 _PASS_AT_LEAST_EVERY_S = 1.0
+_GRACE_S = 4.0
+"""After an outage, for the workers to renew their leases and store the results that they hold."""
 _CORES_PER_SEARCH_CHILD = 4
 _MAX_SEARCH_CHILDREN = 8
 _SEARCH_MEMORY_BYTES = 4 << 30
@@ -60,9 +65,13 @@ class Scheduler:
         count = min(1 + len(usable_cores()) // _CORES_PER_SEARCH_CHILD, _MAX_SEARCH_CHILDREN)
         self._children = [Child(nursery, options) for _ in range(settings.search_children or count)]
         self._searches: dict[Child, allocation.Order] = {}
+        self._held_up: set[int] = set()
+        """Links that have nothing to propose until other jobs' trials have ended."""
         self._changes = JobChanges()
         self._next_upkeep = 0.0
         self._blameless_before: datetime | None = None
+        self._outage: str | None = None
+        self._lenient_until = 0.0
 
     def run(self) -> None:
         schema.wait_until_current(self._database)
@@ -74,8 +83,10 @@ class Scheduler:
                 with suppress(NotFound):
                     self._watcher.wait(self.one_pass())
             except Unreachable as error:
-                log.warning("%s", error)
-                self._blameless_before = None
+                if str(error) != self._outage:
+                    log.warning("waiting: %s", error)
+                self._outage, self._blameless_before, self._next_upkeep = str(error), None, 0
+                self._watcher.close()
                 time.sleep(_PASS_AT_LEAST_EVERY_S)
 
     def one_pass(self) -> float:
@@ -83,8 +94,9 @@ class Scheduler:
         if time.monotonic() >= self._next_upkeep:
             self._upkeep()
         searches = self._searches.copy()
+        asked_for = Home(self._settings).jobs_asked_for() if self._jobs_since else []
         with self._database.read() as session:
-            snapshot = Snapshot.take(session, self._jobs_since)
+            snapshot = Snapshot.take(session, self._jobs_since, asked_for)
             dispatch(self._database, self._app, snapshot)
             self._advance_jobs(snapshot)
             self._order_references(snapshot)
@@ -100,15 +112,21 @@ class Scheduler:
                 self._blameless_before = now(session) + self._lease
                 if self._jobs_since is None:
                     rechecks.order(session)
-            for batch in losses.expire_leases(session, self._blameless_before):
-                with logs.about(job=batch.job_id, task=batch.task_id, batch=batch.id):
-                    log.warning("the batch's worker stopped answering in the %s stage", batch.stage)
-            fleet.forget_expired_workers(session)
+            if self._outage is None and time.monotonic() >= self._lenient_until:
+                self._expire(session, self._blameless_before)
             cluster.note_scheduler(session)
+        if self._outage is not None:
+            self._outage, self._lenient_until = None, time.monotonic() + _GRACE_S
         if leased := [order.task_id for order in self._searches.copy().values()]:
             with self._database.write(notify=False) as session:
                 tasks.renew_leases(session, leased, self._name)
         self._next_upkeep = time.monotonic() + _PASS_AT_LEAST_EVERY_S
+
+    def _expire(self, session: Session, blameless_before: datetime) -> None:
+        for batch in losses.expire_leases(session, blameless_before):
+            with logs.about(job=batch.job_id, task=batch.task_id, batch=batch.id):
+                log.warning("the batch's worker stopped answering in the %s stage", batch.stage)
+        fleet.forget_expired_workers(session)
 
     def _advance_jobs(self, snapshot: Snapshot) -> None:
         for job_id, quiet in self._changes.due(snapshot):
@@ -155,16 +173,24 @@ class Scheduler:
                 # An order for no trials, which only marks the child as busy with this job.
                 link = job.carrier
                 no_trials = allocation.Order(job.id, link.id, link.task_id, job.class_name, 0, 1)
+                task_ids = {each.task_id for each in job.links}
+                shared_tasks.take_back(self._database, snapshot, job.id, task_ids)
                 self._run_beside(self._guess, idle.pop(), no_trials)
-        orders = allocation.next_orders(snapshot, searches.values())
+        if held_up := self._held_up.copy():
+            self._held_up -= held_up - shared_tasks.still_held_up(snapshot, held_up)
+        orders = allocation.next_orders(snapshot, searches.values(), self._held_up)
         while idle and (order := next(orders, None)):
             with self._database.write(notify=False) as session:
                 if not tasks.lease(session, order.task_id, self._name):
                     continue
+            shared_tasks.take_back(self._database, snapshot, order.job_id, [order.task_id])
             self._run_beside(self._search, idle.pop(), order)
 
     def _search(self, child: Child, order: allocation.Order) -> None:
-        proposer.store(self._database, self._name, order, self._find(self._database, child, order))
+        found = self._find(self._database, child, order)
+        proposer.store(self._database, self._name, order, found)
+        if found.is_held_up:
+            self._held_up.add(order.link_id)
 
     def _guess(self, child: Child, order: allocation.Order) -> None:
         proposer.find_first_guesses(self._database, child, order.job_id)

@@ -29,6 +29,8 @@ class Found:
     proposals: list[Proposal]
     search_s: float | None = None
     fault: Exception | None = None
+    is_held_up: bool = False
+    """There may be more to propose, if another job's unmeasured trials are dropped."""
 
 
 Finder = Callable[[Database, Child, Order], Found]
@@ -42,12 +44,14 @@ def find(database: Database, child: Child, order: Order) -> Found:
         request = search_request(session, link, order.count)
         own = {content_key(trace): trace for trace in link.own_traces}
         untried = [trace for key, trace in own.items() if key not in request.known_traces]
+        is_held_up = batches.others_have_trials_out(session, link)
         if not untried and not link.job.spec.search:
-            return Found([])
+            return Found([], is_held_up=is_held_up)
     try:
         if untried:
             return Found(_own_proposals(child, request, untried[: order.count]))
-        return Found(_search(child, request), child.last_step_s)
+        proposals = _search(child, request)
+        return Found(proposals, child.last_step_s, is_held_up=is_held_up and not proposals)
     except (Fault, PluginFailed) as fault:
         # The job's warning has all of it.
         log.warning("the search failed: %s", str(fault).partition("\n")[0])
@@ -77,7 +81,7 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
         )
         if not tasks.release(session, order.task_id, scheduler) or not is_wanted:
             return
-        if not proposed:
+        if not proposed and not found.is_held_up:
             link.state, link.stop_reason = "stopped", "exhausted"
             if found.fault is not None:
                 link.stop_reason = "search_failed"

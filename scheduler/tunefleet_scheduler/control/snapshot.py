@@ -1,7 +1,7 @@
 """What one pass of the scheduler sees: the active jobs, their open batches, and the consumers."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -21,14 +21,20 @@ class Snapshot:
     """By priority, then age."""
     slots: Counter[str]
     batches: list[Batch]
+    left_alone: list[Batch]
+    """The open batches of the jobs that this scheduler does not run."""
     by_job: dict[str, list[Batch]] = field(default_factory=lambda: defaultdict(list))
 
     @classmethod
-    def take(cls, session: Session, jobs_since: datetime | None) -> "Snapshot":
-        active = jobs.active(session, jobs_since)
+    def take(
+        cls, session: Session, jobs_since: datetime | None, also: Collection[str] = ()
+    ) -> "Snapshot":
+        active = jobs.active(session, jobs_since, also)
         link_ids = {link.id for job in active for link in job.links}
-        ours = [batch for batch in batches.open_batches(session) if batch.link_id in link_ids]
-        snapshot = cls(session, now(session), active, fleet.live_slots(session), ours)
+        found = batches.open_batches(session)
+        ours = [batch for batch in found if batch.link_id in link_ids]
+        others = [batch for batch in found if batch.link_id not in link_ids]
+        snapshot = cls(session, now(session), active, fleet.live_slots(session), ours, others)
         for batch in ours:
             snapshot.by_job[batch.link.job_id].append(batch)
         return snapshot

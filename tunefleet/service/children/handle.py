@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self, cast
 
 import psutil
 
 from tunefleet.errors import PluginFailed, TunefleetError, Unreachable
+from tunefleet.host import disks
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import ChildOptions, Fault, Request, Result, Step
 from tunefleet.protocol.plugin_files import PluginSet
@@ -29,6 +31,17 @@ log = logging.getLogger(__name__)
 
 class Aborted(Exception):
     """`Child.abort` was called. No step is to blame."""
+
+
+class ScratchFull(Unreachable):
+    """The children have no room for their temporary files. No step is to blame."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            f"the disk of the temporary folder {folder} is full (No space left on device); "
+            "free some space there, or set another TMPDIR"
+        )
+        self.folder = folder
 
 
 class Child:
@@ -158,18 +171,38 @@ class _Process:
                 self._control.settimeout(_FORK_TIMEOUT_S)
                 self._control.connect(f"\0{nursery}")
                 socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-            if not (answer := self._control.recv(4096)).isdigit():
-                raise OSError(answer.decode(errors="replace") or "their parent process ended")
-            self.pid = int(answer)
+            if not (answer := self._control.recv(1 << 16)):
+                raise OSError("their parent process ended")
+            pid, failure, scratch = json.loads(answer)
+            self._scratch = Path(scratch)
+            if failure is not None:
+                self._require_room()
+                raise OSError(failure)
+            self.pid = int(pid)
             self._watched = psutil.Process(self.pid)
             self._initial_size = self._size()
             self._pipe.send(options)
-        except (OSError, psutil.Error) as error:
+        except (OSError, psutil.Error, ScratchFull) as error:
             self._pipe.close()
             self._control.close()
+            if isinstance(error, ScratchFull):
+                raise
             raise Unreachable(f"no child process could be started ({error})") from error
 
     def call(self, step: Step[Any, Any], request: object, limit_s: float) -> tuple[object, float]:
+        try:
+            return self._call(step, request, limit_s)
+        except Fault:
+            # Its own files go with it, so a step that has filled the disk is still to blame.
+            self._end()
+            self._require_room()
+            raise
+
+    def _require_room(self) -> None:
+        if disks.is_full(self._scratch):
+            raise ScratchFull(self._scratch)
+
+    def _call(self, step: Step[Any, Any], request: object, limit_s: float) -> tuple[object, float]:
         asked = time.monotonic()
         try:
             self._pipe.send((step, request, limit_s))

@@ -88,13 +88,16 @@ class Zygote:
                 control.close()
                 self._become_child(parent, descriptors[0], scratch)
         except OSError as error:
-            control.send(str(error).encode(errors="replace"))
+            self._answer(control, None, str(error))
             return
         finally:
             os.close(descriptors[0])
         self._children[pid] = _Forked(control, scratch)
         self._selector.register(control, selectors.EVENT_READ, pid)
-        control.send(str(pid).encode())
+        self._answer(control, pid, None)
+
+    def _answer(self, control: socket.socket, pid: int | None, failure: str | None) -> None:
+        control.send(json.dumps([pid, failure, str(self._scratch.parent)]).encode())
 
     def _become_child(self, parent: int, descriptor: int, scratch: Path) -> NoReturn:
         try:

@@ -1,4 +1,4 @@
-"""Whether the database, the broker, the workers and the API are there. Nothing is written."""
+"""Whether the database, the broker, the workers and the API are there. Nothing is changed."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,14 +6,16 @@ from pathlib import Path
 
 from tunefleet.client.connection import Connection
 from tunefleet.errors import TunefleetError
-from tunefleet.host import gpus, linkers
+from tunefleet.host import disks, gpus, linkers
+from tunefleet.local.home import Home
 from tunefleet.protocol import queues
 from tunefleet.service.broker import address_of, check_broker, create_app
 from tunefleet.service.settings import Settings
 from tunefleet_db import schema
-from tunefleet_db.engine import Database, parse_url
+from tunefleet_db.engine import Database
 from tunefleet_db.queries import fleet
 from tunefleet_db.tables import DeviceClass
+from tunefleet_db.urls import parse_url
 from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
 
 
@@ -21,6 +23,9 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
     finding, database = _database(settings)
     yield finding
     yield _broker(settings)
+    running = Home(settings).running()
+    if running and running.database_url == settings.database:
+        yield from _broker_in_use(settings, running.broker_url)
     if database is not None:
         yield from _devices(database, is_embedded=settings.database_url is None)
     if settings.server is not None:
@@ -28,13 +33,15 @@ def check_cluster(settings: Settings) -> Iterator[Finding]:
 
 
 def _database(settings: Settings) -> tuple[Finding, Database | None]:
-    """The database too, if its rows can be read."""
+    """The database too, if its rows can be believed: workers must write to show they are alive."""
     try:
         url = parse_url(settings.database)
         if url.get_backend_name() == "sqlite" and not Path(url.database or "").exists():
             return ok("database", f"the first run will create {url.database}"), None
         database = Database(settings.database, pooled=False)
-        if schema.is_current(database):
+        is_current = schema.is_current(database)
+        database.require_writable()
+        if is_current:
             revision = schema.current_revision(database)
             return ok("database", f"{database.address} has schema {revision}"), database
     except TunefleetError as error:
@@ -49,16 +56,28 @@ def _broker(settings: Settings) -> Finding:
     try:
         app = create_app(settings.broker)
         if not settings.broker.startswith("file://"):
-            check_broker(app)
+            check_broker(app, takes_messages=True)
             return ok("broker", f"{address_of(app)} answers")
     except TunefleetError as error:
         return failed("broker", error)
+    if disks.is_full(folder := Path(settings.broker.removeprefix("file://"))):
+        return failed("broker", f"the disk of {folder} is full; free some space there")
     if settings.database.startswith("postgres"):
         return warning(
             "broker",
             "it is a folder, which no other machine can reach; set TUNEFLEET_BROKER_URL to Redis",
         )
-    return ok("broker", f"the folder {settings.broker.removeprefix('file://')}")
+    return ok("broker", f"the folder {folder}")
+
+
+def _broker_in_use(settings: Settings, url: str) -> Iterator[Finding]:
+    if url != settings.broker:
+        yield _broker(settings.model_copy(update={"broker_url": url}))
+        yield warning(
+            "broker",
+            f"the cluster in {settings.home} uses the second of these, so a service started with "
+            "the first would get no work; correct --broker or TUNEFLEET_BROKER_URL",
+        )
 
 
 def _devices(database: Database, is_embedded: bool) -> Iterator[Finding]:
@@ -106,6 +125,7 @@ def _server(url: str, settings: Settings) -> Finding:
     try:
         with Connection(url, token.get_secret_value() if token else None) as connection:
             next(connection.operators())
+            connection.require_ready()
     except TunefleetError as error:
         return failed("server", error)
     return ok("server", "it answers, and accepts the token")

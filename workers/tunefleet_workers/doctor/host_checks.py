@@ -1,14 +1,16 @@
 """Whether this host can build and time kernels."""
 
+import os
 import platform
 import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 
 from tunefleet.errors import BadInput, TunefleetError
-from tunefleet.host import gpus, linkers, processes
+from tunefleet.host import disks, gpus, linkers, processes
 from tunefleet.host.cores import device_cores, format_cores, shared_cores_warning
 from tunefleet.host.memory import build_child_count
 from tunefleet.host.versions import tvm_version, version_of
@@ -25,6 +27,22 @@ _SELF_TEST_LIMIT_S = 120
 
 
 def check_host(settings: Settings) -> Iterator[Finding]:
+    # Python passes over a TMPDIR that it cannot write to.
+    temporary = Path(os.environ.get("TMPDIR") or tempfile.gettempdir())
+    for folder in filter(disks.is_full, (settings.home, temporary)):
+        yield failed("disk", f"the disk of {folder} is full; free some space there")
+    # Whatever builds would fail for want of room, and be blamed for it.
+    can_build = not disks.is_full(temporary)
+    if can_build:
+        yield from _tvm_and_linkers()
+    yield _cores(settings)
+    if gpus.has_driver():
+        yield _gpus()
+    if can_build and settings.cuda_compiler != "none":
+        yield from _cuda_compiler(settings)
+
+
+def _tvm_and_linkers() -> Iterator[Finding]:
     found = linkers.find_linkers()
     native = found.get(platform.machine())
     fault = _self_test(native)
@@ -42,11 +60,6 @@ def check_host(settings: Settings) -> Iterator[Finding]:
         )
     else:
         yield ok("compiler", ", ".join(f"{name} links for {kind}" for kind, name in found.items()))
-    yield _cores(settings)
-    if gpus.has_driver():
-        yield _gpus()
-    if settings.cuda_compiler != "none":
-        yield from _cuda_compiler(settings)
 
 
 def _gpus() -> Finding:

@@ -15,9 +15,9 @@ from tunefleet.service.children.core_lock import CoreLock
 from tunefleet.service.children.handle import Child
 from tunefleet.service.children.nursery import Nursery
 from tunefleet.service.launch import MEASURING, Launch, Service
-from tunefleet.service.running import run_service
+from tunefleet.service.running import run_service, show_alive
 from tunefleet.service.settings import Settings
-from tunefleet_db import schema
+from tunefleet_db import outages, schema
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import fleet
 from tunefleet_workers import consumer
@@ -78,10 +78,10 @@ def _consume(
             return fleet.register_device(session, class_name, hardware, *identity).id
 
     try:
-        device_id = register()
+        device_id = outages.outwait(register, partial(show_alive, settings))
     except IntegrityError:
         # Another worker added the class at the same moment.
-        device_id = register()
+        device_id = outages.outwait(register, partial(show_alive, settings))
     worker = consumer.new_worker(
         launch, "measure", [queues.measure_queue(class_name)], 1, device_id
     )

@@ -5,7 +5,8 @@ import logging
 from tunefleet.errors import TunefleetError
 from tunefleet.protocol.children import Fault
 from tunefleet.service.children.handle import Child
-from tunefleet_db.engine import Database, DatabaseDown
+from tunefleet_db.engine import Database
+from tunefleet_db.outages import DatabaseDown
 from tunefleet_db.queries import fleet
 from tunefleet_workers.lease import Unfit
 from tunefleet_workers.measure.device import Device

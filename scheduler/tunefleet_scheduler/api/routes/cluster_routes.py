@@ -30,6 +30,7 @@ async def is_ready(context: Context) -> dict[str, str]:
     """Whether jobs can be accepted, which needs only the database."""
     if not await context.lanes.checks.run(schema.is_current, context.database):
         raise Unreachable("the database's schema is old; run `tunefleet migrate`")
+    await context.lanes.checks.run(context.database.require_writable)
     return {"status": "ok"}
 
 
