@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from sqlalchemy import select
 
 from benchmarks.interleave import environment
+from tunefleet.core.ranking import anchors_time
 from tunefleet_db.engine import Database
 from tunefleet_db.tables import Finalist, Link, Trial
 
@@ -111,11 +112,12 @@ def run_ours(script: Path, folder: Path, *budget: object, beside: OurRun | None 
             path.write_text(json.dumps({"module": module, "target": target, "trace": trial.trace}))
             return path
 
+        scale_s = anchors_time((trial.latency_s, trial.anchor_ratio) for trial in trials)
         progress, holders, best = [], {}, float("inf")
         for number, trial in enumerate(trials, start=1):
             ratio = trial.anchor_ratio if trial.outcome == "ok" else None
             stored_at = trial.finished_at.timestamp() - started if trial.finished_at else wall_s
-            progress.append((stored_at, ratio and ratio * (anchor.latency_s or 0)))
+            progress.append((stored_at, ratio and ratio * scale_s))
             if ratio is not None and ratio < best:
                 best, holders[number] = ratio, save(trial)
         anchor_s = raced.latency_s if raced else None

@@ -63,22 +63,29 @@ def await_for(database: Database, job_id: str) -> None:
 
 
 def _held_back(session: Session, ranked: Mapping[Link, list[Standing]]) -> list[Link]:
-    empty = [link for link, found in ranked.items() if link.state == "done" and not found]
+    """A default is verified again first, and does not make up for them until they have raced."""
+    empty = [
+        link
+        for link, found in ranked.items()
+        if link.state == "done"
+        if all(each.trial.origin == "default" and each.spread is None for each in found)
+    ]
     weak = trials.weakly_verified_tasks(session, [link.task_id for link in empty])
     return [link for link in empty if link.task_id in weak]
 
 
 def _job_for(session: Session, tasks: list[Task], like: Job | None) -> Job:
+    names = [records.name_of(session, task) for task in tasks]
     links = [
         Link(
             task=task,
-            name=f"{records.name_of(session, task)}_{task.id}",
+            name=name if names.count(name) == 1 else f"{name}_{task.id}",
             weight=1,
             alternatives=number,
             argument_names=[argument.name for argument in task.workload.signature.arguments],
             own_traces=[],
         )
-        for number, task in enumerate(tasks)
+        for number, (task, name) in enumerate(zip(tasks, names, strict=True))
     ]
     workloads = [WorkloadSpec(ir_json="stored")]
     spec = JobSpec.model_validate({"workloads": workloads, "search": False, "reuse": False})

@@ -7,7 +7,7 @@ from tvm import s_tir, te
 
 import tunefleet
 from tests.support import kernels, onnx_models
-from tests.support.program import EXAMPLES, matmul
+from tests.support.program import EXAMPLES, matmul, warnings_of
 from tunefleet.errors import BadInput, Conflict
 
 
@@ -44,7 +44,7 @@ def test_a_model_and_tensors_with_inputs_of_their_own(cluster):
             job.module()
         library, schedule = job.wait().module(), job.schedule("lookup")
 
-    assert not job.status().warnings
+    assert not warnings_of(job.status().model_dump())
     assert library.implements_function("vm_load_executable")
     assert [str(parameter.name) for parameter in schedule.mod["main"].params] == [
         "ids",

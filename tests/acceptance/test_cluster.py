@@ -9,7 +9,7 @@ import psycopg
 import tvm
 
 from tests.support import kernels
-from tests.support.program import EXAMPLES, matmul
+from tests.support.program import EXAMPLES, matmul, warnings_of
 from tests.support.waiting import wait_for
 from tunefleet.formats.job_files import read_operator
 from tunefleet.search.messages import SearchRequest
@@ -55,7 +55,7 @@ def test_a_job_sent_with_curl_succeeds_and_its_trials_are_rows(cluster):
 def test_every_catalog_operator_tunes_in_one_job(cluster):
     job = cluster.tune(*map(read_operator, kernels.SMALL_OPERATORS.values()), trials=18)
 
-    assert (job["state"], job["warnings"]) == ("succeeded", [])
+    assert (job["state"], warnings_of(job)) == ("succeeded", [])
     assert [task["outcomes"]["ok"] for task in job["tasks"]] == [2] * 9
     folder = cluster.export(job["id"])
     assert {path.stem for path in folder.glob("*.so")} == kernels.SMALL_OPERATORS.keys()
@@ -175,7 +175,7 @@ def test_a_function_with_no_blocks_is_kept_as_submitted(cluster):
     job = cluster.tune({"tvmscript": source})
 
     assert (job["stop_reason"], job["tasks"][0]["source"]) == ("exhausted", "default")
-    assert "T.sblock" in job["warnings"][0]
+    assert "T.sblock" in warnings_of(job)[0]
     kernel = kernels.load(cluster.export(job["id"]) / "main.so")
     assert kernels.run(kernel, np.zeros(8, "float32")).tolist() == [3] * 8
 
@@ -225,3 +225,16 @@ def test_ten_shapes_in_turn_then_together_leave_nothing_behind(cluster):
         " EXCEPT SELECT unnest(ARRAY[inputs_blob, module_blob, library_blob]) FROM models"
     )
     assert query(cluster, orphans) == []
+
+
+def test_a_reused_job_gets_the_best_of_what_other_jobs_stored(cluster):
+    first, other = matmul(40, 41, 42), matmul(8, 9, 10)
+    cluster.tune(first, trials=1)
+    between = cluster.tune(first, other, trials=8)
+    again = cluster.tune(first, trials=1)
+
+    (record,) = cluster.get("/v1/records", search="40x42")["items"]
+    assert (again["stop_reason"], again["trials"]) == ("reused", 0)
+    assert record["id"] == again["tasks"][0]["best_trial"]
+    raced = "SELECT trial_id::text FROM finalists JOIN job_tasks ON id = link_id WHERE job_id = %s"
+    assert (between["tasks"][0]["best_trial"],) in query(cluster, raced, again["id"])

@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from tests.support import onnx_models
 from tests.support.api import upload
-from tests.support.program import matmul
+from tests.support.program import matmul, warnings_of
 from tunefleet.errors import BadInput
 from tunefleet.formats import stock_files
 from tunefleet_db.tables import Link, Task
@@ -127,7 +127,7 @@ def test_operators_keep_their_names_conditions_and_own_records(
 
     imported = imported_into(api, folder, **operators.files)
 
-    assert (imported["warnings"], imported["spec"]["tolerance"]["rtol"]) == ([], 0.01)
+    assert (warnings_of(imported), imported["spec"]["tolerance"]["rtol"]) == ([], 0.01)
     assert ids_of(imported) == operators.tasks_in(api)
     assert len(set(ids_of(imported).values())) == 5
     with database.read() as session:
@@ -145,7 +145,7 @@ def test_a_models_kernels_keep_their_constant_weights(model, api, is_first_relea
         assert "imported both ways" in imported["warnings"][0]
         assert set(wanted.values()) < set(ids_of(imported).values())
     else:
-        assert (ids_of(imported), imported["warnings"]) == (wanted, [])
+        assert (ids_of(imported), warnings_of(imported)) == (wanted, [])
 
 
 def test_cold_weights_stay_cold(model, api, database):

@@ -1,6 +1,7 @@
 """ONNX in, a checked library out."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import psycopg
 import tvm
 
 from tests.support import kernels, onnx_models
-from tests.support.program import EXAMPLES, holder_of
+from tests.support.program import EXAMPLES, holder_of, warnings_of
 
 
 def upload(cluster, source):
@@ -38,10 +39,11 @@ def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(
     assert (again["state"], again["stop_reason"], again["trials"]) == ("succeeded", "reused", 0)
     for done, model, origin in ((job, source, "tuned"), (again, retrained, "reused")):
         assert 0 < done["model"]["relative_error"] < 1e-4
-        assert done["model"]["latency_s"] > 0 < done["model"]["onnxruntime_latency_s"]
+        ours_s, theirs_s = done["model"]["latency_s"], done["model"]["onnxruntime_latency_s"]
+        assert done["model"]["speed_up"] == theirs_s / ours_s > 0
         called = {task["name"]: task["source"] for task in done["tasks"] if task["calls"]}
         assert [how for name, how in called.items() if "conv" in name] == [origin] * 2
-        (warning,) = done["warnings"]
+        (warning,) = warnings_of(done)
         assert warning.startswith("the budget did not reach")
         assert "to_plain_1x24x96x96" in warning
         assert called["to_plain_1x24x96x96"] == "default"
@@ -81,9 +83,11 @@ def test_a_kernel_that_cannot_be_tuned_does_not_fail_the_model(cluster):
     )
 
     assert "--shape x=1x24" in refused.stderr
-    assert "end to end, against onnxruntime's" in done.stdout
+    lead = r"Model: .* end to end, against onnxruntime's .* \([\d.]+x as fast\)"
+    assert re.match(lead, done.stdout.splitlines()[1])
+    assert "x vs default" not in done.stderr
     result = json.loads((site.folder / "root" / "result.json").read_text())
-    (warning,) = result["warnings"]
+    (warning,) = warnings_of(result)
     assert warning.startswith("subtract_sqrt_6x24: ")
     assert warning.endswith("the model has its default schedule")
     assert {task["name"]: task["calls"] for task in result["tasks"]} == {

@@ -11,7 +11,7 @@ from tvm import te
 
 import tunefleet
 from tests.support import kernels
-from tests.support.program import EXAMPLES, holder_of, matmul
+from tests.support.program import EXAMPLES, holder_of, matmul, warnings_of
 from tunefleet.errors import BadInput, JobFailed
 from tunefleet.protocol.plugin_files import PICKLE_MARK
 
@@ -149,7 +149,9 @@ def test_the_search_uses_a_plugins_rule_and_intrinsic(cluster):
 def test_a_rule_that_raises_is_quoted(cluster):
     with cluster.client() as client:
         plugin = tunefleet.Plugin(rules=[lambda schedule, block: {}["no rule"]])
-        (warning,) = client.tune(matmul(6, 7, 8), plugins=[plugin]).status().warnings
+        (warning,) = warnings_of(
+            client.tune(matmul(6, 7, 8), plugins=[plugin]).status().model_dump()
+        )
 
     assert re.search(r"last\):\n  File [^\n]*<lambda>\n[^F]*KeyError: 'no rule'$", warning)
 

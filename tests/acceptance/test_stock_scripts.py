@@ -7,7 +7,7 @@ from tvm.s_tir import meta_schedule
 
 import tunefleet
 from tests.support import kernels
-from tests.support.program import holder_of, matmul
+from tests.support.program import holder_of, matmul, warnings_of
 from tests.support.stock_runs import stock_schedules, write_database, wrong_schedule
 from tunefleet.compiler import traces
 from tunefleet.errors import BadInput
@@ -122,7 +122,7 @@ def test_an_import_is_verified_timed_and_built_on(cluster, tmp_path):
 
     (task,) = imported["tasks"]
     assert (imported["trials"], task["outcomes"]["wrong_result"]) == (5, 1)
-    assert [warning[:10] for warning in imported["warnings"]] == ["1 of the 7"] * 2
+    assert [warning[:10] for warning in warnings_of(imported)] == ["1 of the 7"] * 2
     ours = [record for record in served["items"] if record["trace"][0]]
     assert sorted(map(str, (r["trace"] for r in ours))) == sorted(
         str(traces.encode(traces.replay(kernels.module_of(function), t["trace"]).trace))

@@ -14,7 +14,7 @@ import psutil
 import psycopg
 
 from tests.support import servers
-from tests.support.program import Site, matmul, still_running
+from tests.support.program import Site, matmul, still_running, warnings_of
 from tests.support.waiting import wait_for
 
 LEASE_S = 4
@@ -101,7 +101,7 @@ class Rig:
     def check_all_jobs_end_well(self):
         wait_for(self.cluster.is_ready, "the API")
         for job in map(self.cluster.wait, self.jobs):
-            ended = job["state"], job["stop_reason"], job["trials"], job["warnings"]
+            ended = job["state"], job["stop_reason"], job["trials"], warnings_of(job)
             assert ended == ("succeeded", "trials", BUDGET, []), job
             assert job["tasks"][0]["outcomes"]["ok"] == BUDGET, job
         self.check_nothing_is_lost()

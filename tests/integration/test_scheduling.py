@@ -195,3 +195,19 @@ def test_later_results_are_judged_within_a_second_and_the_last_at_once(database)
     with database.write() as session:
         batches.cancel(session, last)
     assert due_after(0, at_s=1) == [("job", {link_id})]
+
+
+def test_a_job_is_told_once_that_other_rules_stood_in(database):
+    rows.add_job(database, trial_budget=8)
+    rows.add_workers(database)
+    with database.read() as session:
+        order = next(iter(next_orders(Snapshot.take(session, None), [])))
+    for number in range(2):
+        with database.write() as session:
+            assert tasks.lease(session, order.task_id, "me")
+        found = proposer.Found([Proposal([[number], []], None, stands_in_for="a space broke")])
+        proposer.store(database, "me", order, found)
+
+    with database.read() as session:
+        (warning,) = jobs.find(session, order.job_id).warnings
+    assert "a space broke, so other rules stood in" in warning

@@ -3,15 +3,17 @@ import re
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import CheckConstraint, inspect, text
+from sqlalchemy import CheckConstraint, inspect, select, text, update
 from sqlalchemy.exc import IntegrityError
 
-from tests.support import rows
+from tests.support import kernels, rows
 from tests.support.servers import free_port
+from tunefleet.core.conditions import default_rtol
 from tunefleet.errors import Conflict, Unreachable
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
-from tunefleet_db.tables import Finalist, Job, Row
+from tunefleet_db.queries import blobs
+from tunefleet_db.tables import Finalist, Job, RaceResult, Row, Task, Trial, Workload
 
 
 def test_the_migrations_produce_the_declared_schema(database):
@@ -42,13 +44,23 @@ INSERT INTO trials (id, task_id, origin, trace, trace_hash, decisions, features,
 INSERT INTO measurements VALUES (1, 1, 7, 'trials', '[0.5]', '[]', :now), (2, 1, 8, 'race', '[0.4]', '[]', :now);
 INSERT INTO finalists VALUES (1, 1, 0.4, 0.1, NULL)
 """  # noqa: E501
+LUCKY_TRIAL = """
+INSERT INTO trials (id, task_id, origin, trace, trace_hash, decisions, features, packed, outcome,
+  relative_error, absolute_error, latency_s, anchor_ratio, is_anchor, withdrawn, finished_at)
+SELECT 2, 1, origin, trace, 'lucky', decisions, features, packed, 'ok', 0, 0, 0.25, 0.001, FALSE,
+  FALSE, finished_at FROM trials
+"""
+
+
+def fill_first_schema(database):
+    schema.migrate(database, "0001")
+    with database.write() as session:
+        for statement in FIRST_SCHEMA_ROWS.split(";"):
+            session.execute(text(statement.replace(":now", "'2026-01-01 00:00:00.000000'")))
 
 
 def test_an_upgrade_keeps_the_rows_and_finds_their_devices(empty_database):
-    schema.migrate(empty_database, "0001")
-    with empty_database.write() as session:
-        for statement in FIRST_SCHEMA_ROWS.split(";"):
-            session.execute(text(statement.replace(":now", "'2026-01-01 00:00:00.000000'")))
+    fill_first_schema(empty_database)
     assert not schema.is_current(empty_database)
 
     schema.migrate(empty_database)
@@ -59,6 +71,43 @@ def test_an_upgrade_keeps_the_rows_and_finds_their_devices(empty_database):
         assert (trial.latency_s, trial.device_id, trial.withdrawn) == (0.5, 7, False)
         assert (finalist.latency_s, finalist.device_id) == (0.4, 8)
         assert session.get_one(Job, 1).token_name == "admin"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("statement", "dtype", "flop_count", "is_weak"),
+    [
+        ("C[i] = A[i] >> 8", "int32", 10**12, True),
+        ("C[i] = A[i] * 2", "float32", 10**12, False),
+        ('for k in range(T.Cast("int32", A[i])): C[i] = A[k]', "float32", 0, True),
+    ],
+)
+def test_an_upgrade_mends_weak_checks_and_impossible_figures(
+    empty_database, statement, dtype, flop_count, is_weak
+):
+    (function,) = kernels.parse(tvmscript=kernels.elementwise(statement, 64, dtype))
+    signature = function.signature.model_copy(update={"flop_count": 10**12})
+    fill_first_schema(empty_database)
+    schema.migrate(empty_database, "0008")
+    with empty_database.write() as session:
+        session.execute(
+            update(Workload).values(module_json=function.module_json, signature=signature)
+        )
+        reference = blobs.put(session, b"reference")
+        session.execute(
+            update(Task).values(reference_blob=reference, default_rtol=default_rtol(signature))
+        )
+        session.execute(text(LUCKY_TRIAL))
+
+    schema.migrate(empty_database)
+
+    with empty_database.read() as session:
+        task, lucky = session.get_one(Task, 1), session.get_one(Trial, 2)
+        assert task.workload.signature.flop_count == flop_count
+        assert (lucky.weakly_verified, task.reference_blob is None) == (is_weak, is_weak)
+        assert lucky.anchor_ratio == 0.25 / 0.5
+        (raced,) = session.scalars(select(RaceResult))
+        assert (raced.trial_id, raced.standing_s, raced.device_id) == (1, 0.4, 8)
 
 
 def test_a_newer_schema_is_left_alone(database):

@@ -140,6 +140,7 @@ def test_weakly_verified_trials_are_served_only_after_they_race_again(device):
         recheck.stop_reason = "exhausted"
     device.failing = {2}
     device.finish(recheck.id)
+    assert best_records(device) == {"m8": (3.0, 3.0)}
     assert (served(device, old), view(device, old).warnings) == (3.0, [])
 
 

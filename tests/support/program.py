@@ -221,3 +221,8 @@ def still_running(processes):
             return False
 
     return [process for process in processes if is_running(process)]
+
+
+def warnings_of(job):
+    """Without the notice of busy cores, which tests that run side by side may rightly get."""
+    return [warning for warning in job["warnings"] if not warning.startswith("other work had")]

@@ -182,6 +182,7 @@ def test_an_unrecognised_function_gets_stocks_rules():
     proposals = propose(SearchRequest(function.module_json, HARDWARE, 3, 0))
 
     assert [proposal.point.space for proposal in proposals] == [StockSpace.name] * 3
+    assert not any(proposal.stands_in_for for proposal in proposals)
 
 
 def test_a_chooser_refits_kept_decisions_to_the_nearest_option():
@@ -202,3 +203,17 @@ def test_a_copy_small_enough_for_the_stack_is_never_a_parameter(k, is_packed_ahe
     assert bool(packed) == is_packed_ahead
     listing = tvm.tirx.build(module, target=kernels.HARDWARE.target).inspect_source("ll")
     assert ("AllocWorkspace" in listing) == is_packed_ahead
+
+
+def test_a_space_that_breaks_is_named_and_tried_again(monkeypatch):
+    request = SearchRequest(
+        kernels.parse_operator("matmul:m=9,n=19,k=29").module_json, HARDWARE, 1, 0
+    )
+    with monkeypatch.context() as broken:
+        broken.setattr(DeviceSpace, "__init__", lambda *_: {}["a slip"])
+        (stand_in,) = propose(request)
+    (later,) = propose(request)
+
+    assert stand_in.point.space == StockSpace.name
+    assert stand_in.stands_in_for == "the device space could not be opened (KeyError: 'a slip')"
+    assert (later.point.space, later.stands_in_for) == (DeviceSpace.name, None)

@@ -20,7 +20,10 @@ def compute_reference(station: Station, lease: Lease, message: BatchMessage) -> 
     )
     station.before_storing([found.default])
     if found.reference is None:
-        error = f"the function as submitted cannot be checked: {found.default.error}"
+        fault = "cannot be checked"
+        if found.default.outcome == "wrong_result" and work.setup.conditions.has_outside_reference:
+            fault = "differs from its reference"
+        error = f"the function as submitted {fault}: {found.default.error}"
         default = replace(found.default, samples_s=[])
         lease.write(
             partial(
