@@ -93,6 +93,18 @@ def test_a_plugin_may_fail_with_any_text(api):
     assert "b?c" in job["error"]["message"]
 
 
+@on_sqlite
+@pytest.mark.parametrize("value", ["C\ud800", {"\udfff": 0}], ids=["value", "key"])
+def test_a_trace_that_no_answer_could_repeat_is_refused_before_it_is_stored(api, value):
+    trace = [[["GetSBlock", [], [value, "main"], ["b0"]]], []]
+    job = {"workloads": [FINE | {"traces": [trace]}]}
+
+    refused = api.http.post("/v1/jobs", content=json.dumps(job))
+
+    assert (refused.status_code, "half of a surrogate pair" in refused.text) == (422, True)
+    assert api.get("/v1/jobs")["items"] == []
+
+
 def test_an_upload_that_is_pruned_while_its_job_is_read_is_named(api, monkeypatch):
     run, plugin = Child.run, upload(api, b"# nothing")
 

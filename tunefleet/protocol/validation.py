@@ -1,6 +1,8 @@
 """Checks what users send against a model, and words each problem with its remedy."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -12,6 +14,7 @@ NO_TARGETS = (
     "the target comes from the device, so give the job a 'device' instead: cpu, cuda, "
     "or a class from `tunefleet devices`"
 )
+_HALF_OF_A_PAIR = re.compile("[\ud800-\udfff]")
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -31,8 +34,10 @@ class Strict(BaseModel):
 
 
 def parse(model: type[_Model], data: object) -> _Model:
-    if _nesting(data) > MAX_NESTING:
-        raise BadInput(f"it is nested too deeply: the limit is {MAX_NESTING} levels")
+    for depth, level in enumerate(_levels(data), start=1):
+        if depth > MAX_NESTING:
+            raise BadInput(f"it is nested too deeply: the limit is {MAX_NESTING} levels")
+        _require_text(level)
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -52,14 +57,23 @@ def describe_problem(problem: Mapping[str, Any]) -> str:
     return f"{where.lstrip('.')}: {what}" if where else what
 
 
-def _nesting(data: object) -> int:
-    """Counted to just past the limit, and by identity, since YAML can repeat a list or loop."""
-    depth, level = 0, [data]
-    while depth <= MAX_NESTING and (
-        containers := {id(each): each for each in level if isinstance(each, dict | list)}.values()
-    ):
-        depth += 1
+def _levels(data: object) -> Iterator[list[object]]:
+    """The keys and values at each depth. By identity, since YAML can repeat a list or loop."""
+    level = [data]
+    while containers := {id(each): each for each in level if isinstance(each, dict | list)}:
         level = [
-            x for each in containers for x in (each.values() if isinstance(each, dict) else each)
+            part
+            for each in containers.values()
+            for part in (chain(each, each.values()) if isinstance(each, dict) else each)
         ]
-    return depth
+        yield level
+
+
+def _require_text(values: list[object]) -> None:
+    """JSON can escape half of a surrogate pair, which no answer could then repeat."""
+    for value in values:
+        if isinstance(value, str) and (half := _HALF_OF_A_PAIR.search(value)):
+            raise BadInput(
+                f"{value[max(half.start() - 30, 0) : half.end()]!a} is not text: "
+                "its last character is half of a surrogate pair; remove that"
+            )
