@@ -69,7 +69,10 @@ def test_up_resumes_a_killed_clusters_job_and_tune_leaves_it_alone(site):
         cluster.process.kill()
     wait_for(lambda: not still_running(processes), "the services to die with their supervisor")
 
-    site.run("tune", "softmax:m=8,n=64", "--trials", 2)
+    with site.start("tune", "matmul:m=64,n=64,k=64", "--trials", 9999) as tune:
+        own = site.cluster_of(tune)
+        wait_for(lambda: (js := own.get("/v1/jobs")["items"])[1:] and js[0]["trials"] > 1, "trials")
+        assert "`tunefleet up`" in own.job(job_id)["waiting_for"]
 
     with site.up() as cluster:
         job = cluster.wait(job_id)

@@ -189,7 +189,11 @@ class LocalCluster:
         since = datetime.now(UTC) - timedelta(milliseconds=2) if self._temporary else None
         self._members = [
             member(
-                Service.API, listener_fd=listener.fileno(), migrate=True, await_workers=len(workers)
+                Service.API,
+                listener_fd=listener.fileno(),
+                migrate=True,
+                await_workers=len(workers),
+                jobs_since=since,
             ),
             member(Service.SCHEDULER, jobs_since=since),
             *workers,

@@ -44,7 +44,7 @@ class Launch(BaseModel):
     await_workers: int = 0
     """The API starts to answer when this many of its supervisor's workers have registered."""
     jobs_since: datetime | None = None
-    """The scheduler leaves older jobs alone."""
+    """The scheduler leaves older jobs alone, and the API says so."""
     cores: tuple[int, ...] = ()
     gpu: HostGpu | None = None
     needs_cuda: bool = False

@@ -33,7 +33,8 @@ def main(settings: Settings, launch: Launch) -> None:
         listener = socket.socket(fileno=launch.listener_fd)
     if launch.supervisor_pid is not None:
         broker.check_broker(broker.create_app(settings.broker))
-    app = create_app(settings, database, launch.nursery or "", Home(settings).admin_token())
+    token = Home(settings).admin_token()
+    app = create_app(settings, database, launch.nursery or "", token, launch.jobs_since)
     startup = Startup(app, database, partial(_prepare, database, launch))
     config = uvicorn.Config(
         startup, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=2

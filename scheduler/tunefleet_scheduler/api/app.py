@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from datetime import datetime
 from http import HTTPStatus
 from typing import Any
 
@@ -52,14 +53,20 @@ class _Api(FastAPI):
         return description
 
 
-def create_app(settings: Settings, database: Database, nursery: str, admin_token: str) -> FastAPI:
+def create_app(
+    settings: Settings,
+    database: Database,
+    nursery: str,
+    admin_token: str,
+    jobs_since: datetime | None = None,
+) -> FastAPI:
     app = _Api(
         title="tunefleet",
         version=tunefleet.__version__,
         redoc_url=None,
         responses={"4XX": _PROBLEM, "5XX": _PROBLEM},
     )
-    app.state.services = Services(settings, database, nursery, admin_token)
+    app.state.services = Services(settings, database, nursery, admin_token, jobs_since)
     app.include_router(cluster_routes.health)
     app.include_router(dashboard.router)
     # Every scope may read. A route that changes anything asks for more itself.

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Query, Request
 
+from tunefleet.local.home import Home
 from tunefleet.protocol.children import ChildOptions
 from tunefleet.protocol.plugin_files import PluginSet
 from tunefleet.protocol.views import Item, Page
 from tunefleet.service.children.handle import Child
 from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
+from tunefleet_db.tables import Job
 from tunefleet_scheduler.api import disk
 from tunefleet_scheduler.api.lanes import Lanes
 
@@ -28,7 +31,14 @@ class Services:
     database: Database
     nursery: str
     admin_token: str
+    jobs_since: datetime | None = None
+    """A temporary cluster runs an older job only once a command waits for it."""
     lanes: Lanes = field(default_factory=Lanes)
+
+    def leaves_alone(self, job: Job) -> bool:
+        if self.jobs_since is None or job.finished_at or job.created_at >= self.jobs_since:
+            return False
+        return job.id not in Home(self.settings).jobs_asked_for()
 
     @contextmanager
     def child(self, plugins: PluginSet = ()) -> Iterator[Child]:

@@ -9,6 +9,8 @@ from tunefleet_db.queries import cluster, fleet, jobs
 from tunefleet_db.tables import Job, Worker
 from tunefleet_scheduler.kinds.interface import JobKind
 
+LEFT_ALONE = "`tunefleet up` or `tunefleet watch`; it is left from a cluster that has stopped"
+
 
 def waiting_for(session: Session, job: Job, kind: JobKind) -> str | None:
     if job.finished_at is not None:

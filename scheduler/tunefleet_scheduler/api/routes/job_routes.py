@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import IO, Annotated
 
 from fastapi import APIRouter, Header, Request, Response
+from sqlalchemy.orm import Session
 
 from tunefleet.core.limits import MAX_JOB_BYTES
 from tunefleet.protocol.spec import parse_job
 from tunefleet.protocol.views import JobView, Page, TrialView
 from tunefleet.service import logs
 from tunefleet_db.queries import jobs, trials
-from tunefleet_scheduler.api import bodies, export, presentation
+from tunefleet_db.tables import Job
+from tunefleet_scheduler.api import bodies, export, presentation, waiting
 from tunefleet_scheduler.api.callers import Caller, Submitter
 from tunefleet_scheduler.api.context import Context, Paged, Services
 from tunefleet_scheduler.api.intake import submission
@@ -67,13 +69,20 @@ def list_jobs(context: Context, paging: Paged) -> Page[JobView]:
     """Newest first."""
     with context.database.read() as session:
         found = jobs.newest(session, paging.cursor, paging.limit + 1)
-        return paging.page(found, lambda j: j.number, lambda j: presentation.job_view(session, j))
+        return paging.page(found, lambda j: j.number, lambda j: _view(context, session, j))
 
 
 @router.get("/{job_id}")
 def get_job(context: Context, job_id: str) -> JobView:
     with context.database.read() as session:
-        return presentation.job_view(session, jobs.find(session, job_id))
+        return _view(context, session, jobs.find(session, job_id))
+
+
+def _view(context: Services, session: Session, job: Job) -> JobView:
+    view = presentation.job_view(session, job)
+    if context.leaves_alone(job):
+        view.waiting_for = waiting.LEFT_ALONE
+    return view
 
 
 @router.get("/{job_id}/trials")
