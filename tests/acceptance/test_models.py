@@ -99,6 +99,25 @@ def test_a_kernel_that_cannot_be_tuned_does_not_fail_the_model(cluster):
     assert "(6, 40)" in subprocess.check_output(use, text=True)
 
 
+def test_the_check_follows_the_model_as_written_and_says_what_it_could_not_show(cluster):
+    # onnxruntime's optimiser would drop the coarser of the two roundings.
+    source = onnx_models.model(
+        "(float[64] x) => (float[64] y, float[64] dead)",
+        """
+        a = QuantizeLinear (x, coarse, zero) b = DequantizeLinear (a, coarse, zero)
+        c = QuantizeLinear (b, fine, zero) y = DequantizeLinear (c, fine, zero)
+        d = Sub (x, far) dead = Relu (d)
+        """,
+        **{"coarse": np.float32(0.5), "fine": np.float32(1 / 64), "far": np.float32(1000)},
+        zero=np.uint8(100),
+    )
+
+    job = cluster.tune(upload(cluster, source), trials=1)
+
+    assert (job["state"], job["model"]["relative_error"]) == ("succeeded", 0)
+    assert any("output 'dead' is always 0.0" in warning for warning in job["warnings"])
+
+
 def test_a_library_that_fails_its_check_twice_is_never_served(cluster):
     source = onnx_models.two_convolutions(7)
 

@@ -16,7 +16,10 @@ from tunefleet.protocol import steps
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.strategy import propose
+from tunefleet_workers.measure.runner.model_check import arrays_of
 from tunefleet_workers.measure.runner.timing import load_library
+
+_FATAL_ONLY = 4
 
 
 def model(signature, body, opset=17, seed=0, **weights):
@@ -71,6 +74,18 @@ def first_guess(function):
     )
 
 
+def first_guesses(parsed):
+    """For the kernels that the search has a schedule for."""
+    guesses = {}
+    for function in parsed.functions:
+        request = SearchRequest(function.module_json, HARDWARE, 1, 0, constants=function.constants)
+        for proposal in propose(request):
+            guesses[function.name] = steps.BuildRequest(
+                function.module_json, HARDWARE.target, proposal.trace, function.constants
+            )
+    return guesses
+
+
 def build(parsed, choices, kernels=None):
     request = steps.ModelBuild(choice_of(parsed, choices), kernels or {}, HARDWARE.target)
     return load_library(assembly.build_model(request))
@@ -84,3 +99,19 @@ def assert_matches_onnxruntime(library, source, inputs):
         assert np.ptp(theirs) > 0
         scale = np.abs(theirs).max() * (1e-2 if theirs.dtype == "float16" else 5e-5)
         np.testing.assert_allclose(ours.numpy(), theirs, rtol=0, atol=scale, strict=True)
+
+
+def unoptimised(source):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    return onnxruntime.InferenceSession(source.SerializeToString(), options)
+
+
+def compiled(source, scheduled=False):
+    """A function from the model's inputs to the list of its outputs."""
+    parsed = parse(source)
+    schedules = first_guesses(parsed) if scheduled else None
+    library = build(parsed, [0] * len(parsed.model.plan.sites), schedules)
+    main = tvm.relax.VirtualMachine(library, tvm.cpu())["main"]
+    return lambda *inputs: arrays_of(main(*map(tvm.runtime.tensor, inputs)))

@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm import te, tirx
 
+from tunefleet.compiler.extremes import MAX, like
 from tunefleet.core import dtypes
 from tunefleet.core.catalog import OperatorCall, window_count
 
@@ -50,7 +51,7 @@ def _summed(
         for offset in offsets:
             value = value + offset[index[channel_axis]].astype(dtypes.wide(dtype))
         if relu:
-            value = te.max(value, tirx.const(0, dtypes.wide(dtype)))
+            value = MAX.bounded(value, like(value, 0))
         return value.astype(_result_type(dtype))
 
     return [*offsets, te.compute(shape, finish, name=name)]

@@ -1,35 +1,44 @@
 """Operators that work element by element, or only move elements."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from tvm import tirx
+from tvm.ir.prim import expr_deep_equal
 
+from tunefleet.compiler.extremes import MAX, MIN, clipped, like
 from tunefleet.core import dtypes
 from tunefleet.models.formulas import Formula, Index, Stages
 from tunefleet.models.graph import Node, axes_of
 
 _SMALL_POWERS = (1, 2, 3, 4)
+_EXTREMES = {"maximum": MAX, "minimum": MIN}
+_COPIES = {"nn.relu": 2, "maximum": 2, "minimum": 2, "clip": 4, "nn.leakyrelu": 3}
 
 
-def _like(x: Any, number: float) -> Any:
-    return tirx.const(number, str(x.ty.dtype))
+def _subtract(a: Any, b: Any) -> Any:
+    """TVM would cancel `y` in `y - y` and `(x + y) - y`, though it may be a NaN or swamp `x`."""
+    terms = ([x, x.a, x.b] if isinstance(x, tirx.Add) else [x] for x in (a, b))
+    cancels = any(itertools.starmap(expr_deep_equal, itertools.product(*terms)))
+    return a + b * like(b, -1) if cancels and str(a.ty.dtype) in dtypes.FLOATS else a - b
 
 
 def _leaky(x: Any, slope: Any) -> Any:
-    return tirx.Select(x > _like(x, 0), x, x * slope)
+    return tirx.Select(x > like(x, 0), x, x * slope)
 
 
 def _gelu(x: Any) -> Any:
-    return x * _like(x, 0.5) * (_like(x, 1) + tirx.erf(x * _like(x, math.sqrt(0.5))))
+    return x * like(x, 0.5) * (like(x, 1) + tirx.erf(x * like(x, math.sqrt(0.5))))
 
 
 def _gelu_tanh(x: Any) -> Any:
-    inner = x * (_like(x, 1) + _like(x, 0.044715) * x * x) * _like(x, math.sqrt(2 / math.pi))
-    return x * _like(x, 0.5) * (_like(x, 1) + tirx.tanh(inner))
+    inner = x * (like(x, 1) + like(x, 0.044715) * x * x) * like(x, math.sqrt(2 / math.pi))
+    return x * like(x, 0.5) * (like(x, 1) + tirx.tanh(inner))
 
 
 def _power(x: Any, exponent: Any) -> Any:
@@ -40,12 +49,12 @@ def _power(x: Any, exponent: Any) -> Any:
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
-    "subtract": operator.sub,
+    "subtract": _subtract,
     "multiply": operator.mul,
-    "maximum": tirx.max,
-    "minimum": tirx.min,
+    "maximum": lambda *values: MAX.of(values),
+    "minimum": lambda *values: MIN.of(values),
     "negative": operator.neg,
-    "nn.relu": lambda x: tirx.max(x, _like(x, 0)),
+    "nn.relu": lambda x: MAX.bounded(x, like(x, 0)),
     "where": tirx.Select,
 }
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
@@ -53,7 +62,7 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "sigmoid": tirx.sigmoid,
     "divide": operator.truediv,
     "power": _power,
-    "clip": lambda x, low, high: tirx.max(tirx.min(x, _like(x, high)), _like(x, low)),
+    "clip": clipped,
     "nn.gelu": _gelu,
     "nn.gelu_tanh": _gelu_tanh,
 }
@@ -71,17 +80,29 @@ def is_movement(node: Node) -> bool:
     return node.operator in _MOVEMENTS
 
 
+def copies_of_operand(node: Node) -> int:
+    """How often the node's formula writes out that of an operand."""
+    return _COPIES.get(node.operator, 1)
+
+
 def elementwise(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
     size = math.prod(node.output.shape)
     # What is broadcast would be computed again for each element.
     operands = [stages.store("shared", x) if math.prod(x.shape) < size else x for x in inputs]
+    limits = [
+        n
+        for n, x in enumerate(node.inputs)
+        if node.operator in _EXTREMES and x.constant is not None and not np.isnan(x.constant).any()
+    ]
 
     def at(index: Index) -> Any:
         values = [operand.broadcast(index) for operand in operands]
+        if limits:
+            return _EXTREMES[node.operator].bounded(values[1 - limits[-1]], values[limits[-1]])
         if node.operator == "astype":
             return values[0].astype(node.output.dtype)
         if node.operator == "nn.leakyrelu":
-            return _leaky(values[0], _like(values[0], node.attributes.alpha))
+            return _leaky(values[0], like(values[0], node.attributes.alpha))
         return (_ON_NUMBERS | _ON_FLOATS)[node.operator](*values, *node.numbers)
 
     return Formula(node.output.shape, node.output.dtype, at, sum(x.loads for x in operands))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tunefleet.core import dtypes
 from tunefleet.models import elementwise, reductions, windows
 from tunefleet.models.graph import Graph, Node, Tensor, axes_of
 
@@ -32,7 +33,11 @@ class Group:
 
 
 def is_number(tensor: Tensor) -> bool:
-    return tensor.constant is not None and tensor.constant.size == 1
+    """Not a float 0 in a product: TVM would make the product 0, even that of a NaN."""
+    if tensor.constant is None or tensor.constant.size != 1:
+        return False
+    is_factor = any(user.operator in ("multiply", "divide") for user in tensor.users)
+    return not (is_factor and tensor.dtype in dtypes.FLOATS and tensor.constant.item() == 0)
 
 
 def group_nodes(graph: Graph) -> list[Group]:

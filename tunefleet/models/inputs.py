@@ -1,26 +1,30 @@
 """The inputs that a model is checked and timed on: the user's samples, or seeded ones."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import onnx
 
-from tunefleet.core import tensors
+from tunefleet.core import dtypes, tensors
 from tunefleet.core.limits import MAX_TENSOR_BYTES
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.core.tensors import Array
 from tunefleet.errors import BadInput, suggest
 
-_SEED = 30_000
+_SEED, _SEEDS_APART = 30_000, 1_000
+_Range = tuple[float, float]
+_OTHER_RANGES = (((0, 1), (1, 17)), ((-8, 8), (1, 3)), ((0, 256), (1, 64)), ((0, 1), (0, 2)))
+"""For floats, and for integers that index no table: scores and limits, logits, pixels, masks."""
 _KEEP_VALUES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
-def make_inputs(
+def candidate_inputs(
     graph: onnx.GraphProto,
     declared: list[Argument],
     samples: Mapping[str, Array],
-    ranges: Mapping[str, tuple[float, float]],
+    ranges: Mapping[str, _Range],
     label: str,
-) -> dict[str, Array]:
+) -> Iterator[dict[str, Array]]:
+    """The usual inputs, and then others for a model that those do not suit. Samples never vary."""
     rows = _rows_indexed(graph)
     arguments = tuple(a.model_copy(update={"index_limit": rows.get(a.name)}) for a in declared)
     signature, names = Signature(arguments=arguments, flop_count=0), [a.name for a in arguments]
@@ -30,18 +34,23 @@ def make_inputs(
         raise BadInput(f"{label}: input_ranges names '{name}', no input ({suggest(name, names)})")
     given = tensors.match_samples(signature, samples, label)
     bounds = tensors.match_ranges(signature, ranges, label)
-    return {
-        argument.name: samples[argument.name].astype(tensors.numpy_type(argument.dtype), order="C")
-        if n in given
-        else tensors.random_array(argument, _SEED + n, *(bounds.get(n) or _range_of(argument)))
-        for n, argument in enumerate(arguments)
-    }
+
+    def values(n: int, attempt: int) -> Array:
+        argument, seed = arguments[n], _SEED + attempt * _SEEDS_APART + n
+        if n in given:
+            return samples[argument.name].astype(tensors.numpy_type(argument.dtype), order="C")
+        return tensors.random_array(argument, seed, *bounds.get(n) or _range_of(argument, attempt))
+
+    attempts = 1 + len(_OTHER_RANGES) * (len(given) < len(arguments))
+    return ({name: values(n, turn) for n, name in enumerate(names)} for turn in range(attempts))
 
 
-def _range_of(argument: Argument) -> tuple[float, float]:
-    """A wide integer that indexes no table is most likely a mask."""
+def _range_of(argument: Argument, attempt: int) -> _Range:
     if argument.dtype in ("int32", "int64") and argument.index_limit is None:
-        return 0, 2
+        # It is most likely a mask.
+        return _OTHER_RANGES[attempt - 1][1] if attempt else (0, 2)
+    if argument.dtype in dtypes.FLOATS and attempt:
+        return _OTHER_RANGES[attempt - 1][0]
     return tensors.default_range(argument, positive=False)
 
 

@@ -20,6 +20,7 @@ WEIGHTS = 1
 
 _MOST_REPEATED_LOADS = 2
 _MOST_REPEATED_IN_AN_EPILOGUE = 32
+_MOST_COPIES = 32
 _LONGEST_NAME = 4
 
 
@@ -36,6 +37,7 @@ def write_kernel(group: Group, variant: Variant) -> tirx.PrimFunc:
     stages = Stages(variant.writes if group.core else _main_layout(variant), flat)
     parameters: list[te.Tensor] = []
     formulas: dict[Tensor, Formula] = {}
+    copies: dict[Tensor, int] = {}
     for position, (tensor, layout) in enumerate(zip(group.inputs, variant.reads, strict=True)):
         storage = Storage.of(tensor.shape, layout, flat)
         extents = storage.extents
@@ -53,9 +55,11 @@ def write_kernel(group: Group, variant: Variant) -> tirx.PrimFunc:
             result = _apply(node, inputs, stages, group)
         # A formula is written out once for each use, which could double it at every step.
         most = _MOST_REPEATED_IN_AN_EPILOGUE if group.core else _MOST_REPEATED_LOADS
-        if len(node.output.users) > 1 and result.loads > most and node is not group.nodes[-1]:
+        copied = elementwise.copies_of_operand(node) * max(copies.get(x, 1) for x in node.inputs)
+        is_large = copied > _MOST_COPIES or (len(node.output.users) > 1 and result.loads > most)
+        if is_large and node is not group.nodes[-1]:
             result = stages.store("reused", result)
-        formulas[node.output] = result
+        formulas[node.output], copies[node.output] = result, 1 if result.is_stored else copied
     storage = Storage.of(group.output.shape, variant.writes, flat)
     return te.create_prim_func([*parameters, stages.write("y", formulas[group.output], storage)])
 

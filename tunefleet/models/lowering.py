@@ -17,7 +17,7 @@ from tvm import relax, s_tir, tirx
 from tunefleet.compiler import bindings
 from tunefleet.core import dtypes
 from tunefleet.core.model_plan import Implementation, Layout, Plan, Site
-from tunefleet.models import kernels
+from tunefleet.models import fallbacks, kernels
 from tunefleet.models.fusion import Group, group_nodes
 from tunefleet.models.graph import Graph, Tensor, read_graph
 from tunefleet.models.variants import has_two_layouts, plausible_variants
@@ -56,7 +56,9 @@ def lower(module: tvm.IRModule) -> Lowered:
 
     module = _call_sites(module, graph, groups)
     # A reshape that stays one costs nothing when the model runs.
-    module = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(module)
+    module = relax.transform.LegalizeOps(fallbacks.legalizations(), skip_ops=["relax.reshape"])(
+        module
+    )
     # It fails on some shapes that vary, and then those constants are computed at each run.
     with suppress(Exception):
         module = relax.transform.FoldConstant()(module)

@@ -11,8 +11,10 @@ from tunefleet.core import tensors
 from tunefleet.errors import BadInput
 from tunefleet.formats import onnx_files
 from tunefleet.models import importer, preparation
-from tunefleet.models.inputs import make_inputs
+from tunefleet.models.evidence import most_telling
+from tunefleet.models.inputs import candidate_inputs
 from tunefleet.models.lowering import lower
+from tunefleet.models.operators.registry import OPERATORS
 from tunefleet.protocol.steps import ModelRequest, Parsed, ParsedModel
 
 _CACHED_MODEL_BYTES = 24 << 20
@@ -26,8 +28,10 @@ def parse_model(request: ModelRequest) -> Parsed:
     model = onnx_files.read_model(request.onnx, label)
     dims = preparation.named_sizes(model, workload.dims, label)
     arguments = preparation.bind_inputs(model, workload.shapes, workload.dims, label)
-    inputs = make_inputs(model.graph, arguments, samples, workload.input_ranges, label)
-    model = preparation.fold(model, inputs, importer.supported_operators(), label)
+    candidates = candidate_inputs(model.graph, arguments, samples, workload.input_ranges, label)
+    model, session = preparation.fold(model, OPERATORS, label)
+    inputs, warnings = most_telling(candidates, model.graph, session, label)
+    del session
     outgrows_caches = model.ByteSize() > _CACHED_MODEL_BYTES
     try:
         lowered = lower(importer.import_model(model, label))
@@ -37,7 +41,7 @@ def parse_model(request: ModelRequest) -> Parsed:
             "export it with float types, or with another opset"
         ) from None
 
-    functions, warnings = [], []
+    functions = []
     for kernel in lowered.kernels:
         try:
             function = parse_function(kernel.name, kernel.function, kernel.name)

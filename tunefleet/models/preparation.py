@@ -10,12 +10,19 @@ import onnxruntime
 
 from tunefleet.core import dtypes
 from tunefleet.core.signatures import Argument
-from tunefleet.core.tensors import Array
 from tunefleet.errors import BadInput, suggest
 from tunefleet.formats.onnx_files import parts_of
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _FATAL_ONLY = 4
+_UNWANTED_REWRITES = [
+    # It would put a reshape between a matmul and its epilogue.
+    "MatMulAddFusion",
+    # These change the results: of integer divisions, and of quantised layers.
+    "DivMulFusion",
+    "DoubleQDQPairsRemover",
+    "WeightBiasQuantization",
+]
 
 
 def bind_inputs(
@@ -50,43 +57,47 @@ def bind_inputs(
 
 
 def fold(
-    model: onnx.ModelProto, inputs: Mapping[str, Array], supported: Collection[str], label: str
-) -> onnx.ModelProto:
-    """onnxruntime folds constants and batch norms. It must run the model anyway, to check ours."""
+    model: onnx.ModelProto, supported: Collection[str], label: str
+) -> tuple[onnx.ModelProto, onnxruntime.InferenceSession]:
+    """onnxruntime folds constants and batch norms. Also gives its session for the folded model."""
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     nodes = list(parts_of(model.graph, onnx.NodeProto))
     if any(node.domain not in _STANDARD_DOMAINS for node in nodes):
         _refuse_unsupported(nodes, supported, label)
     try:
-        folded = _fold_once(model, inputs)
+        folded, session = _fold_once(model)
         # It expands some operators into others only after folding, and those ask for shapes again.
         if any(node.op_type == "Shape" for node in folded.graph.node):
-            folded = _fold_once(folded, inputs)
+            del session
+            folded, session = _fold_once(folded)
     except Exception as error:
         _refuse_unsupported(nodes, supported, label)
-        raise BadInput(
-            f"{label}: onnxruntime cannot run it, so no result could be checked: "
-            f"{str(error).strip()[:600]}\nCheck the shapes, or give --inputs that suit it"
-        ) from None
+        raise cannot_run(error, label) from None
     _refuse_unsupported(list(parts_of(folded.graph, onnx.NodeProto)), supported, label)
-    return folded
+    return folded, session
 
 
-def _fold_once(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> onnx.ModelProto:
+def cannot_run(error: Exception, label: str) -> BadInput:
+    return BadInput(
+        f"{label}: onnxruntime cannot run it, so no result could be checked: "
+        f"{str(error).strip()[:600]}\nCheck the shapes, or give --inputs that suit it"
+    )
+
+
+def _fold_once(model: onnx.ModelProto) -> tuple[onnx.ModelProto, onnxruntime.InferenceSession]:
     with tempfile.TemporaryDirectory() as folder:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
         options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
-        onnxruntime.InferenceSession(
+        session = onnxruntime.InferenceSession(
             model.SerializeToString(),
             options,
             ["CPUExecutionProvider"],
-            # It would put a reshape between a matmul and its epilogue.
-            disabled_optimizers=["MatMulAddFusion"],
-        ).run(None, dict(inputs))
-        return onnx.load(options.optimized_model_filepath, load_external_data=False)
+            disabled_optimizers=_UNWANTED_REWRITES,
+        )
+        return onnx.load(options.optimized_model_filepath, load_external_data=False), session
 
 
 def _refuse_unsupported(

@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm import te, tirx
 
+from tunefleet.compiler.extremes import MAX, MIN, Lookup, Term
 from tunefleet.core import dtypes
 from tunefleet.models.formulas import Formula, Index, Stages, Storage, converted
 from tunefleet.models.graph import Node
@@ -15,7 +16,9 @@ _REDUCERS: dict[str, Callable[..., Any]] = {
     "mean": te.sum,
     "max": te.max,
     "min": te.min,
+    "kind": te.max,
 }
+_EXTREMES = {"max": MAX, "min": MIN}
 
 
 def is_reduction(node: Node) -> bool:
@@ -45,7 +48,8 @@ def reduction(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
     elif node.operator == "nn.layer_norm":
         result = _layer_norm(stages.store("row", x), affine, axes, node.attributes.epsilon, stages)
     else:
-        result = _reduce(node.operator, x, axes, stages)
+        reduce = _extreme if node.operator in _EXTREMES else _reduce
+        result = reduce(node.operator, x, axes, stages)
         if len(node.output.shape) < len(x.shape):
             result = _without(result, axes)
     return converted(result, node.output.dtype)
@@ -94,6 +98,16 @@ def _reduce(operator: str, x: Formula, axes: Collection[int], stages: Stages) ->
     return Formula(shape, x.dtype, at, is_stored=True)
 
 
+def _extreme(operator: str, x: Formula, axes: Collection[int], stages: Stages) -> Formula:
+    x = stages.store("row", x)
+
+    def reduce(name: str, term: Term) -> Lookup:
+        return _reduce(name, Formula(x.shape, x.dtype, lambda i: term(x.at(i))), axes, stages).at
+
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    return Formula(shape, x.dtype, _EXTREMES[operator].reduced(reduce), is_stored=True)
+
+
 def _without(x: Formula, axes: Collection[int]) -> Formula:
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
 
@@ -104,6 +118,7 @@ def _without(x: Formula, axes: Collection[int]) -> Formula:
 
 
 def _softmax(x: Formula, axes: list[int], stages: Stages) -> Formula:
+    # A NaN that the peak loses still reaches the sum.
     peak = _reduce("max", x, axes, stages)
     exponential = Formula(x.shape, x.dtype, lambda i: tirx.exp(x.at(i) - peak.broadcast(i)))
     power = stages.store("power", exponential)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm import te, tirx
 
+from tunefleet.compiler.extremes import MAX, Lookup, Term
 from tunefleet.core import dtypes
 from tunefleet.models.formulas import Formula, Index, Stages, Storage, converted, or_zero, unravel
 from tunefleet.models.graph import Node
@@ -130,17 +131,19 @@ def pool(node: Node, inputs: list[Formula], stages: Stages) -> Formula:
         return image.at([*index[:2], *source])
 
     def unrolled(index: Index) -> Any:
-        values = (value(index, tap) for tap in itertools.product(*map(range, window.size)))
-        return functools.reduce(tirx.max if is_max else operator.add, values)
+        values = [value(index, tap) for tap in itertools.product(*map(range, window.size))]
+        return MAX.of(values) if is_max else functools.reduce(operator.add, values)
 
-    def looped(index: Index) -> Any:
-        taps = window.axes()
-        return (te.max if is_max else te.sum)(value(index, taps), taps)
+    def looped(name: str, term: Term) -> Lookup:
+        taps, reducer = window.axes(), te.max if is_max else te.sum
+        results = Formula(shape, image.dtype, lambda i: reducer(term(value(i, taps)), taps))
+        return stages.store(name, results).at
 
     shape, count = node.output.shape, math.prod(window.size)
     totals = Formula(shape, image.dtype, unrolled, loads=count)
     if count > _LARGEST_UNROLLED_POOL:
-        totals = stages.store("pool", Formula(shape, image.dtype, looped))
+        at = MAX.reduced(looped) if is_max else looped("pool", lambda x: x)
+        totals = Formula(shape, image.dtype, at, is_stored=True)
 
     def average(index: Index) -> Any:
         return totals.at(index) * _share(node, window, image, index[2:])

@@ -1,41 +1,61 @@
 """TVM's ONNX importer, with a private method overridden.
 
-Upstream, a conversion cannot be replaced, the table of operators is private, and an error does not
-say which node it is about.
+Upstream, a conversion cannot be replaced, and it is not told which node it converts. Inside an If,
+a node with one output gets the whole tuple that its conversion returns.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
+import onnx
+import tvm
 from tvm import relax
-from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 
-Conversion = Callable[[list[Any], dict[str, Any]], Any]
-"""Takes a node's inputs, which are all tensors, and its attributes. None leaves the node to TVM."""
+from tunefleet.formats.onnx_files import parts_of
+
+TvmConversion = Callable[[list[Any], dict[str, Any]], Any]
+"""TVM's own conversion of one node, from these inputs and attributes."""
+Convert = Callable[
+    [onnx.NodeProto, list[Any], dict[str, Any], relax.BlockBuilder, TvmConversion], Any
+]
+"""A node's normalised result, from its inputs and attributes."""
+
+_GIVE_SEQUENCES = ("Optional", "OptionalGetElement", "SplitToSequence")
 
 
-def known_operators() -> set[str]:
-    return set(_get_convert_map())
+def import_graph(graph: onnx.GraphProto, opset: int, convert: Convert) -> tvm.IRModule:
+    """Every node but If goes through `convert`, at any depth."""
+    nodes = list(parts_of(graph, onnx.NodeProto))
+    originals = [(node, node.name) for node in nodes]
+    # A conversion learns only the node's name, which may be empty or shared.
+    for number, node in enumerate(nodes):
+        node.name = str(number)
+    try:
+        return _Importer(originals, convert).from_onnx(graph, opset)
+    finally:
+        for node, name in originals:
+            node.name = name
 
 
-class Importer(ONNXGraphImporter):  # type: ignore[misc]
-    def __init__(self, conversions: Mapping[str, Conversion]) -> None:
+class _Importer(ONNXGraphImporter):  # type: ignore[misc]
+    def __init__(self, originals: list[tuple[onnx.NodeProto, str]], convert: Convert) -> None:
         super().__init__({}, {})
-        self._conversions = conversions
-        self.converting = "it"
-        """After an error, what it was about."""
+        self._originals, self._convert = originals, convert
 
     def _convert_operator(self, name: str, inputs: list[Any], attributes: Any, opset: int) -> Any:
-        node = attributes["tvm_custom"]["name"]
-        self.converting = f"its {name} node" + (f" '{node}'" if node else "")
-        own = None
-        if name in self._conversions and all(_is_tensor(x) for x in inputs if x is not None):
-            own = self._conversions[name](list(inputs), attributes)
-        if own is None:
-            own = super()._convert_operator(name, inputs, attributes, opset)
-        self.converting = "it"
-        return self.bb.normalize(own) if isinstance(own, relax.Expr) else own
+        custom, upstream = attributes.pop("tvm_custom"), super()._convert_operator
+        node, original_name = self._originals[int(custom["name"])]
+        node.name = original_name
 
+        def by_tvm(operands: list[Any], given: dict[str, Any]) -> Any:
+            encoded = {k: v.encode() if isinstance(v, str) else v for k, v in given.items()}
+            return upstream(name, onnx_input(operands), {**encoded, "tvm_custom": custom}, opset)
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(getattr(value, "ty", None), relax.TensorType)
+        decoded = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
+        result = self._convert(node, list(inputs), decoded, self.bb, by_tvm)
+        is_sequence = name in _GIVE_SEQUENCES or name.startswith("Sequence")
+        is_tuple = isinstance(getattr(result, "ty", None), relax.TupleType)
+        if is_tuple and len(node.output) == 1 and not is_sequence:
+            return self.bb.normalize(result[0])
+        return result

@@ -31,6 +31,9 @@ _TURN_S = 0.25
 _IDLE_CHECK_S = 0.01
 _IDLE_CHECKS = 50
 _FATAL_ONLY = 4
+_OPTIMISED = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+_UNOPTIMISED = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+"""For the right values, since some of its rewrites change a model's results."""
 _ATTEMPTS = 3
 _ERRATIC_ABOVE = 3.0
 
@@ -46,15 +49,16 @@ def check_model(request: ModelCheck) -> ModelReply:
     start_thread_pool()
     samples = tensors.read_samples(request.inputs, "inputs").values()
     feed = {argument.name: x for argument, x in zip(request.arguments, samples, strict=True)}
-    session = _session(request, cores)
+    plain = _session(request, cores, _UNOPTIMISED)
     device = runtime().device if request.on_gpu else tvm.cpu()
     main = VirtualMachine(timing.load_library(request.library), device)["main"]
     arguments = [tvm.runtime.tensor(sample, device) for sample in samples]
 
     with time_limit(request.limit_s):
         # The second run finds the first one's values in whatever a kernel forgot to write.
-        runs = [_arrays(main(*arguments)) for _ in range(2)]
-        expected = _arrays(session.run(None, feed))
+        runs = [arrays_of(main(*arguments)) for _ in range(2)]
+        expected = arrays_of(plain.run(None, feed))
+    del plain
     if len(runs[0]) != len(expected):
         return ModelReply(f"it gives {len(runs[0])} outputs, and onnxruntime {len(expected)}")
     errors = [0.0]
@@ -66,6 +70,7 @@ def check_model(request: ModelCheck) -> ModelReply:
             errors.append(error)
     if request.on_gpu:
         return ModelReply(None, max(errors), _time_on_gpu(lambda: main(*arguments)))
+    session = _session(request, cores, _OPTIMISED)
     timings = time_both(lambda: main(*arguments), lambda: session.run(None, feed))
     return ModelReply(None, max(errors), *timings)
 
@@ -82,6 +87,11 @@ def compare(
         return 0, "its integers, infinities or NaNs are not the same"
     if form is None or not finite.any():
         return 0, None
+    if np.isnan(actual[finite]).any():
+        return 0, (
+            "it has a NaN where onnxruntime has a number; onnxruntime's maxima and minima drop "
+            "some NaNs, so if the inputs cause NaNs, give --inputs that do not"
+        )
     theirs = expected[finite].astype(np.float64)
     absolute = float(np.abs(actual[finite].astype(np.float64) - theirs).max())
     relative = absolute / (float(np.abs(theirs).max()) or 1)
@@ -94,11 +104,12 @@ def compare(
     )
 
 
-def _session(request: ModelCheck, cores: list[int]) -> onnxruntime.InferenceSession:
-    """With every optimisation, and knowing the shapes, as our library does."""
+def _session(request: ModelCheck, cores: list[int], level: Any) -> onnxruntime.InferenceSession:
+    """It knows the shapes, as our library does."""
     model = onnx_files.read_model(request.onnx, "the model")
     bind_inputs(model, {a.name: list(a.shape) for a in request.arguments}, {}, "the model")
     options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = level
     options.intra_op_num_threads, options.log_severity_level = len(cores), _FATAL_ONLY
     if len(cores) > 1:
         # The calling thread has the first core. onnxruntime counts cores from 1.
@@ -108,12 +119,12 @@ def _session(request: ModelCheck, cores: list[int]) -> onnxruntime.InferenceSess
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
 
 
-def _arrays(result: Any) -> list[Array]:
+def arrays_of(result: Any) -> list[Array]:
     if isinstance(result, tvm.runtime.Tensor):
         return [result.numpy()]
     if isinstance(result, np.ndarray | tvm.runtime.ShapeTuple | int):
         return [np.asarray(result)]
-    return [array for part in result for array in _arrays(part)]
+    return [array for part in result for array in arrays_of(part)]
 
 
 def _time_on_gpu(run: Callable[[], object]) -> float:

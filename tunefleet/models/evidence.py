@@ -1,0 +1,60 @@
+"""Chooses the inputs on which a model's check proves the most.
+
+An output that is empty, or has one value throughout, is also what many a wrong library would give.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from tunefleet.core.tensors import Array
+from tunefleet.models.preparation import cannot_run
+
+
+def most_telling(
+    candidates: Iterable[dict[str, Array]],
+    graph: onnx.GraphProto,
+    session: onnxruntime.InferenceSession,
+    label: str,
+) -> tuple[dict[str, Array], list[str]]:
+    """The first inputs with the fewest such outputs, and a warning for each that is left."""
+    stored = {tensor.name for tensor in graph.initializer}
+    best: tuple[dict[str, Array], list[str]] | None = None
+    errors = []
+    for inputs in candidates:
+        try:
+            results = session.run(None, inputs)
+        except Exception as error:
+            errors.append(cannot_run(error, label))
+            continue
+        warnings = [
+            f"{label}: output '{output.name}' {flaw} on the check's inputs, so the check proves "
+            "nothing about it; give --inputs on which it varies"
+            for output, result in zip(graph.output, results, strict=True)
+            if output.name not in stored and (flaw := _flaw(result))
+        ]
+        if best is None or len(warnings) < len(best[1]):
+            best = inputs, warnings
+        if not warnings:
+            break
+    if best is None:
+        raise errors[0]
+    return best
+
+
+def _flaw(result: Any) -> str | None:
+    """An output may also be a sequence, or an optional value that is absent."""
+    parts = result if isinstance(result, list) else [result] * (result is not None)
+    values = np.concatenate([np.ravel(part) for part in parts] or [np.empty(0)])
+    if not values.size:
+        return "is empty"
+    numbers = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    if not numbers.size:
+        return "holds no finite number"
+    # A single number, such as a score, does tell something, unless it is 0.
+    if (numbers == numbers[0]).all() and (values.size > 1 or not numbers[0]):
+        return f"is always {numbers[0]}"
+    return None
