@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO_SECONDS ?= 20
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: setup demo check test test-releases test-api test-compose test-kubernetes test-pytorch chaos lint bench bench-gpu bench-models bench-scale
+.PHONY: setup demo check test test-releases test-api test-compose test-kubernetes test-pytorch chaos fuzz lint bench bench-gpu bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -51,6 +51,9 @@ test-pytorch: setup .venv-torch/.installed
 chaos: setup
 	tests/install-services
 	$(BIN)/pytest --capture=no tests/chaos/check_faults.py $(PYTEST_ARGS)
+
+fuzz: setup
+	$(BIN)/python -m tests.fuzz $(FUZZ_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

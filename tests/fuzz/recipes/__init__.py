@@ -1,0 +1,18 @@
+"""For each operator, a function that adds a random use of it to a graph.
+
+A recipe may write a node that onnxruntime rejects. The graph is then drawn again.
+"""
+
+from tests.fuzz.recipes import axes, elementwise, images, layers, movement, quantisation, structure
+from tests.fuzz.recipes.book import RECIPES
+
+__all__ = [
+    "RECIPES",
+    "axes",
+    "elementwise",
+    "images",
+    "layers",
+    "movement",
+    "quantisation",
+    "structure",
+]
