@@ -4,6 +4,7 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from sqlalchemy.exc import DBAPIError, DisconnectionError, InterfaceError, Opera
 from sqlalchemy.orm import Session
 
 from tunefleet.formats import fast_json
+from tunefleet.service.settings import load_settings
 from tunefleet_db import bulk, outages, probes
+from tunefleet_db.object_stores import ObjectStores
 from tunefleet_db.outages import DatabaseDown, DatabaseUnwritable, Refusal
 from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import tallies
@@ -78,6 +81,10 @@ class Database:
     @property
     def address(self) -> str:
         return address_of(self.url)
+
+    @cached_property
+    def object_stores(self) -> ObjectStores:
+        return ObjectStores(load_settings())
 
     @contextmanager
     def read(self) -> Iterator[Session]:

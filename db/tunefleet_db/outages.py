@@ -48,6 +48,18 @@ class DatabaseUnwritable(DatabaseDown):
         self.public = str(refusal)
 
 
+class StoreDown(DatabaseDown):
+    """The blob store is the database's other half, so whoever waits for one waits for both."""
+
+    public = "the blob store cannot be used just now; see the API's log"
+
+    def __init__(self, url: str, cause: str) -> None:
+        super().__init__(
+            f"the blob store at {url} cannot be used ({cause}); "
+            "bring it back, or correct TUNEFLEET_BLOB_URL and its keys"
+        )
+
+
 def refusal_in(error: BaseException | None) -> Refusal | None:
     """Of a driver's error."""
     if isinstance(error, sqlite3.Error):

@@ -2,6 +2,9 @@
 
 MAX_JOB_BYTES = 64 << 20
 MAX_UPLOAD_BYTES = 512 << 20
+PIECE_BYTES = 16 << 20
+"""Large files are sent and stored in pieces of at most this size."""
+MAX_EXTERNAL_FILES, MAX_SAMPLES = 10_000, 64
 MAX_PLUGINS, MAX_PLUGIN_BYTES = 32, 16 << 20
 MAX_TASKS = 1000
 MAX_TENSOR_BYTES = 8 << 30

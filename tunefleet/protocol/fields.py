@@ -42,6 +42,8 @@ def _as_text(value: object) -> object:
 
 Number = Annotated[_T, BeforeValidator(catalog.refuse_bool)]
 Label = Annotated[str, Field(max_length=200), AfterValidator(_printable), BeforeValidator(_as_text)]
+Location = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*$")]
+"""Kept exactly as the ONNX file has it."""
 Source = Annotated[str, Field(min_length=1), AfterValidator(_storable)]
 Seconds = Number[Annotated[float, Field(gt=0, le=MAX_SECONDS)]]
 Priority = Annotated[Number[int], Field(ge=-1_000_000, le=1_000_000)]

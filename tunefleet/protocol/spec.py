@@ -3,13 +3,34 @@
 from collections.abc import Mapping
 from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from tunefleet.core import catalog
-from tunefleet.core.limits import MAX_PLUGINS, MAX_TASKS, MAX_TRIALS
+from tunefleet.core.limits import (
+    MAX_EXTERNAL_FILES,
+    MAX_PLUGINS,
+    MAX_SAMPLES,
+    MAX_TASKS,
+    MAX_TRIALS,
+)
 from tunefleet.core.traces import TraceJson, is_trace
 from tunefleet.errors import BadInput
-from tunefleet.protocol.fields import DimValues, Label, Number, Priority, Seconds, Shape, Source
+from tunefleet.protocol.fields import (
+    DimValues,
+    Label,
+    Location,
+    Number,
+    Priority,
+    Seconds,
+    Shape,
+    Source,
+)
 from tunefleet.protocol.validation import Strict, parse
 
 DEFAULT_TRIALS_PER_TASK = 256
@@ -29,12 +50,19 @@ class WorkloadSpec(Strict):
     tvmscript: Source | None = None
     ir_json: Source | None = None
     onnx: Label | None = Field(None, description="The id of an uploaded ONNX model.")
+    external_data: dict[Location, Label] = Field(
+        {},
+        max_length=MAX_EXTERNAL_FILES,
+        description="The ids of the model's uploaded weights, by their locations in the ONNX file.",
+    )
     shapes: dict[Label, Shape] = Field({}, description="For a model's inputs, by name.")
     filename: Label | None = Field(None, description="Names the script or model in errors.")
     name: Label | None = None
     weight: Number[float] = Field(1, gt=0, le=1e12)
     dims: dict[Label, DimValues] = {}
-    inputs: Label | None = Field(None, description="The id of an uploaded .npz file.")
+    inputs: Label | list[Label] | None = Field(
+        None, description="The id of an uploaded .npz file. A model may have a list of them."
+    )
     input_ranges: dict[Label, tuple[float, float]] = Field(
         {}, description="For each parameter, [low, high), where its values are drawn from."
     )
@@ -48,6 +76,30 @@ class WorkloadSpec(Strict):
     def is_code(self) -> bool:
         """Scripts are run as Python, and TIR and traces can call any C function."""
         return (self.op is None and self.onnx is None) or bool(self.traces)
+
+    @property
+    def input_ids(self) -> list[str]:
+        return self.inputs if isinstance(self.inputs, list) else [*filter(None, [self.inputs])]
+
+    @property
+    def inputs_id(self) -> str | None:
+        """The first, which for all but a model is the only one."""
+        return next(iter(self.input_ids), None)
+
+    @field_validator("inputs", mode="wrap")
+    @classmethod
+    def _one_id_is_no_list(
+        cls, given: object, validate: ValidatorFunctionWrapHandler
+    ) -> str | list[str] | None:
+        try:
+            ids: str | list[str] | None = validate(given)
+        except ValidationError:
+            raise ValueError("give the id of an uploaded .npz file, or a list of them") from None
+        if not isinstance(ids, list):
+            return ids
+        if len(distinct := list(dict.fromkeys(ids))) > MAX_SAMPLES:
+            raise ValueError(f"there are over {MAX_SAMPLES} files; give fewer")
+        return distinct if len(distinct) > 1 else next(iter(distinct), None)
 
     @field_validator("input_ranges")
     @classmethod
@@ -74,6 +126,10 @@ class WorkloadSpec(Strict):
             raise ValueError("give exactly one of 'op', 'tvmscript', 'ir_json' and 'onnx'")
         if self.onnx is None and self.shapes:
             raise ValueError("'shapes' goes only with 'onnx'; give a script's sizes in 'dims'")
+        if self.onnx is None and self.external_data:
+            raise ValueError("'external_data' goes only with 'onnx'")
+        if self.onnx is None and len(self.input_ids) > 1:
+            raise ValueError("only a model takes several 'inputs'; give this workload one file")
         if self.onnx is not None and (self.traces or self.constants):
             raise ValueError("a model takes no 'traces' or 'constants'; its weights are constant")
         if self.op is None and (self.params or self.dtype):
@@ -109,6 +165,11 @@ class JobSpec(PluginFields):
     @property
     def is_code(self) -> bool:
         return bool(self.plugins) or any(workload.is_code for workload in self.workloads)
+
+    @property
+    def upload_ids(self) -> set[str]:
+        named = [(w.onnx, *w.input_ids, *w.external_data.values()) for w in self.workloads]
+        return {*self.plugins, *(key for keys in named for key in keys if key)}
 
     @model_validator(mode="after")
     def _operators_are_known(self) -> Self:

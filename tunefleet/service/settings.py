@@ -1,9 +1,11 @@
 """The `TUNEFLEET_*` environment variables."""
 
 import os
+import re
 import socket
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -31,6 +33,9 @@ class Settings(BaseSettings):
     admin_token: SecretStr | None = None
     database_url: str | None = Field(None, repr=False)
     broker_url: str | None = Field(None, repr=False)
+    blob_url: str | None = None
+    blob_access_key: SecretStr | None = None
+    blob_secret_key: SecretStr | None = None
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     flower_port: int | None = Field(None, ge=0, le=65535)
@@ -54,6 +59,33 @@ class Settings(BaseSettings):
     @classmethod
     def _absolute(cls, path: Path) -> Path:
         return path.expanduser().absolute()
+
+    @field_validator("blob_url")
+    @classmethod
+    def _names_a_store(cls, url: str | None) -> str | None:
+        """It is stored with each object, and shown in errors, so it may hold no secret."""
+        if url is None:
+            return None
+        if "://" not in url or url.startswith("file://"):
+            return f"file://{Path(url.removeprefix('file://')).expanduser().absolute()}"
+        parts = urlsplit(url)
+        options = dict(parse_qsl(parts.query, keep_blank_values=True))
+        if "@" in url:
+            raise BadInput(
+                f"{PREFIX}BLOB_URL takes no password; "
+                f"set {PREFIX}BLOB_ACCESS_KEY and {PREFIX}BLOB_SECRET_KEY"
+            )
+        if (
+            parts.scheme != "s3"
+            or not re.fullmatch(r"[\w.-]+", parts.netloc)
+            or options.keys() - {"endpoint", "region"}
+            or not re.fullmatch(r"https?://[^/\s]+\S*", options.get("endpoint", "https://aws"))
+        ):
+            raise BadInput(
+                f"{PREFIX}BLOB_URL is neither a folder nor like "
+                "s3://BUCKET/PREFIX?endpoint=http://HOST:8333&region=us-east-1; correct it"
+            )
+        return url
 
     @field_validator("log_level", mode="before")
     @classmethod

@@ -1,37 +1,61 @@
 """Content-addressed bytes."""
 
 import hashlib
-import io
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
-from typing import IO, Any
+from typing import Any
 
-from sqlalchemy import delete, exists, func, insert, or_, select, text
+from sqlalchemy import case, delete, exists, func, insert, or_, select, text, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
+from tunefleet.errors import NotFound
 from tunefleet_db import bulk
 from tunefleet_db.columns import IsAmong, Now, upsert
 from tunefleet_db.prepared import Prepared
-from tunefleet_db.tables import Batch, Blob, BlobPart, JobPlugin, Model, Task, Trial
+from tunefleet_db.queries import pieces
+from tunefleet_db.tables import (
+    Batch,
+    Blob,
+    BlobPart,
+    BlobPiece,
+    JobPlugin,
+    Model,
+    ModelFile,
+    Task,
+    Trial,
+)
 
 PART_BYTES = 4 << 20
 
 _REFERENCES = (
     *(Trial.binary_blob, Batch.binary_blob, Task.reference_blob, Task.inputs_blob),
     *(Model.onnx_blob, Model.inputs_blob, Model.module_blob, Model.library_blob),
-    JobPlugin.blob,
+    *(JobPlugin.blob, ModelFile.blob),
 )
 _IS_UNUSED = ~or_(*(exists().where(column == Blob.key) for column in _REFERENCES))
 _FIRST_PARTS = Prepared(select(Blob.key, Blob.content, Blob.size).where(IsAmong(Blob.key, "keys")))
-_DELETE_UNUSED = delete(Blob).where(_IS_UNUSED).returning(Blob.size)
+_OWN_SIZE = case((func.length(Blob.content) == 0, 0), else_=Blob.size)
+"""A joined blob has only its pieces, which `Files.sweep` frees and counts."""
+_DELETE_UNUSED = delete(Blob).where(_IS_UNUSED).returning(_OWN_SIZE)
 _RELEASE = Prepared(_DELETE_UNUSED.where(IsAmong(Blob.key, "keys"), ~Blob.uploaded))
 _BEFORE_DELETING = Prepared(text("SAVEPOINT deleting"))
 _UNDO_DELETING = Prepared(text("ROLLBACK TO SAVEPOINT deleting"))
 
 
 def put(session: Session, content: bytes, uploaded: bool = False) -> str:
-    return put_file(session, io.BytesIO(content), uploaded)
+    """In this transaction. `tunefleet_db.files` is for what is too large for one."""
+    key = hashlib.sha256(content).hexdigest()
+    if _needs_the_rest(session, key, content[:PART_BYTES], len(content), uploaded):
+        for number, start in enumerate(range(PART_BYTES, len(content), PART_BYTES), start=1):
+            part = content[start : start + PART_BYTES]
+            session.execute(insert(BlobPart), {"key": key, "number": number, "content": part})
+    return key
+
+
+def put_joined(session: Session, key: str, spans: Sequence[pieces.Span], uploaded: bool) -> None:
+    if _needs_the_rest(session, key, b"", sum(span.size for span in spans), uploaded):
+        pieces.join(session, key, [span.key for span in spans])
 
 
 def put_all(session: Session, contents: Sequence[bytes]) -> list[str]:
@@ -48,25 +72,6 @@ def put_all(session: Session, contents: Sequence[bytes]) -> list[str]:
     return keys
 
 
-def put_file(session: Session, file: IO[bytes], uploaded: bool = False) -> str:
-    """An upload that is sent again is as old as the latest time."""
-    digest = hashlib.sha256()
-    for part in _parts_of(file):
-        digest.update(part)
-    key, size, parts = digest.hexdigest(), file.tell(), _parts_of(file)
-    row = upsert(session, Blob).values(
-        key=key, content=next(parts, b""), size=size, uploaded=uploaded
-    )
-    # An update, even one that changes nothing, locks the row against a concurrent `release`.
-    changes = {"uploaded": True, "created_at": Now()} if uploaded else {"uploaded": Blob.uploaded}
-    stored = row.on_conflict_do_update(index_elements=[Blob.key], set_=changes)
-    is_whole = session.scalar(stored.returning(func.length(Blob.content))) == size
-    if not is_whole and not session.scalar(select(exists().where(BlobPart.key == key))):
-        for number, part in enumerate(parts, start=1):
-            session.execute(insert(BlobPart), {"key": key, "number": number, "content": part})
-    return key
-
-
 def get(session: Session, key: str) -> bytes:
     return get_all(session, [key])[key]
 
@@ -80,8 +85,35 @@ def completed(session: Session, key: str, first: bytes, size: int) -> bytes:
     """A blob's content, given what its own row holds."""
     if len(first) >= size:
         return first
+    if not first:
+        return b"".join(pieces.contents(session, pieces.of_blob(session, key)))
     rest = select(BlobPart.content).filter_by(key=key).order_by(BlobPart.number)
     return b"".join([first, *session.scalars(rest)])
+
+
+def size_of(session: Session, key: str) -> int:
+    if (size := session.scalar(select(Blob.size).filter_by(key=key))) is None:
+        raise _deleted(key)
+    return size
+
+
+def first_part(session: Session, key: str) -> tuple[bytes, int]:
+    """What its own row holds, and its size."""
+    for _, first, size in _FIRST_PARTS.rows(session, keys=[key]):
+        return first, size
+    raise _deleted(key)
+
+
+def later_part(session: Session, key: str, number: int) -> bytes:
+    if (part := session.scalar(select(BlobPart.content).filter_by(key=key, number=number))) is None:
+        raise _deleted(key)
+    return part
+
+
+def renew_upload(session: Session, key: str) -> int | None:
+    """As if it had been sent again. Returns its size, if there is such an upload."""
+    renewing = update(Blob).filter_by(key=key, uploaded=True).values(created_at=Now())
+    return session.connection().scalar(renewing.returning(Blob.size))
 
 
 def is_upload(session: Session, key: str) -> bool:
@@ -115,9 +147,20 @@ def delete_uploads(
     return len(sizes), sum(sizes)
 
 
-def _parts_of(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
-    return iter(lambda: file.read(PART_BYTES), b"")
+def _needs_the_rest(session: Session, key: str, first: bytes, size: int, uploaded: bool) -> bool:
+    """Adds the blob's own row. An upload that is sent again is as old as the latest time."""
+    row = upsert(session, Blob).values(key=key, content=first, size=size, uploaded=uploaded)
+    # An update, even one that changes nothing, locks the row against a concurrent `release`.
+    changes = {"uploaded": True, "created_at": Now()} if uploaded else {"uploaded": Blob.uploaded}
+    stored = row.on_conflict_do_update(index_elements=[Blob.key], set_=changes)
+    if session.scalar(stored.returning(func.length(Blob.content))) == size:
+        return False
+    has_rest = exists().where(BlobPart.key == key) | exists().where(BlobPiece.key == key)
+    return not session.scalar(select(has_rest))
+
+
+def _deleted(key: str) -> NotFound:
+    return NotFound(f"the stored file {key} has been deleted")
 
 
 def _lock_if_stored(insert: bulk.Insert) -> bulk.Insert:

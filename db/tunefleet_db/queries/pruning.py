@@ -12,15 +12,14 @@ from tunefleet_db.tables import Job, Link, Task, Trial
 
 
 def delete_job(session: Session, job_id: str) -> int:
-    """Returns how many bytes that freed."""
+    """Returns how many bytes that freed, without the pieces that are left to `Files.sweep`."""
     job = jobs.find(session, job_id, lock=True)
     if job.finished_at is None:
         raise Conflict(f"job {job.id} is {job.state}; cancel it first, or wait for it to end")
     task_ids = {link.task_id for link in job.links}
-    uploads = [key for w in job.spec.workloads for key in (w.inputs, w.onnx) if key]
-    uploads += job.spec.plugins
-    model = job.model
+    uploads, model = job.spec.upload_ids, job.model
     files = [model.inputs_blob, model.module_blob, model.library_blob] if model else []
+    files += [file.blob for file in model.files] if model else []
     submitted_at = job.created_at
     for link in job.links:
         link.task.name = link.name

@@ -4,7 +4,8 @@ from tunefleet_db.tables.base import Row
 from tunefleet_db.tables.batches import Batch, BatchState
 from tunefleet_db.tables.blobs import Blob, BlobPart
 from tunefleet_db.tables.fleet import Cluster, Device, DeviceClass, Stage, Worker
-from tunefleet_db.tables.jobs import Job, JobPlugin, Link, LinkState, Model, ModelState
+from tunefleet_db.tables.jobs import Job, JobPlugin, Link, LinkState, Model, ModelFile, ModelState
+from tunefleet_db.tables.pieces import BlobPiece, LooseObject, Piece, PieceHold
 from tunefleet_db.tables.service import Tally, Token
 from tunefleet_db.tables.tasks import Task, Workload
 from tunefleet_db.tables.trials import TIMEOUTS, Finalist, Measurement, Origin, RaceResult, Trial
@@ -15,6 +16,7 @@ __all__ = [
     "BatchState",
     "Blob",
     "BlobPart",
+    "BlobPiece",
     "Cluster",
     "Device",
     "DeviceClass",
@@ -23,10 +25,14 @@ __all__ = [
     "JobPlugin",
     "Link",
     "LinkState",
+    "LooseObject",
     "Measurement",
     "Model",
+    "ModelFile",
     "ModelState",
     "Origin",
+    "Piece",
+    "PieceHold",
     "RaceResult",
     "Row",
     "Stage",

@@ -18,7 +18,7 @@ class Blob(Row):
     uploaded: Mapped[bool]
     """An upload is kept while nothing refers to it, since a job may yet name it."""
     content: Mapped[bytes] = mapped_column(LargeBinary, deferred=True)
-    """Its first bytes. The rest, if any, are in its parts."""
+    """Its first bytes. The rest, if any, are in its parts. A joined blob has pieces instead."""
     size: Mapped[int] = mapped_column(BigInteger, server_default="0")
     created_at: Mapped[datetime] = mapped_column(default=Now())
 

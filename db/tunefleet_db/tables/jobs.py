@@ -182,8 +182,21 @@ class Model(Row):
     disturbed: Mapped[bool] = mapped_column(default=False, server_default=false())
     """Other work had the device during each attempt to time it."""
     job: Mapped[Job] = relationship(back_populates="model")
+    files: Mapped[list["ModelFile"]] = relationship(
+        cascade="all, delete-orphan", passive_deletes=True, order_by="ModelFile.name"
+    )
 
     @property
     def links(self) -> dict[str, Link]:
         """By kernel."""
         return {link.kernel: link for link in self.job.links if link.kernel}
+
+
+class ModelFile(Row):
+    __tablename__ = "model_files"
+
+    job_id: Mapped[str] = mapped_column(
+        ForeignKey("models.job_id", ondelete="CASCADE"), primary_key=True
+    )
+    name: Mapped[str] = mapped_column(primary_key=True)
+    blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)

@@ -64,9 +64,9 @@ def _read_again(result: Result, samples: Mapping[str, bytes]) -> dict[str, Condi
     for workload, own in zip(workloads, functions, strict=True):
         leaders: dict[str, int] = {}
         for function, task in zip(own, result.tasks[start:], strict=False):
-            conditions = function.conditions(workload.inputs, result.spec.flush_cache)
+            conditions = function.conditions(workload.inputs_id, result.spec.flush_cache)
             # Without the file, there is no telling which functions took samples from it.
-            changes: dict[str, object] = {"inputs_blob": workload.inputs}
+            changes: dict[str, object] = {"inputs_blob": workload.inputs_id}
             if function.rivals in leaders and function.reference is None:
                 changes["rival_of"] = leaders[function.rivals]
             elif function.rivals is not None:
@@ -78,5 +78,5 @@ def _read_again(result: Result, samples: Mapping[str, bytes]) -> dict[str, Condi
 
 def _functions_of(workload: WorkloadSpec, samples: Mapping[str, bytes]) -> list[ParsedFunction]:
     label = workload.filename or workload.name or workload.op or "its workload"
-    request = ParseRequest(workload, label, samples.get(workload.inputs or ""))
+    request = ParseRequest(workload, label, samples.get(workload.inputs_id or ""))
     return parse_workload(request).functions

@@ -62,7 +62,7 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
         parsed = _parse_workload(context, child, workload, label)
         groups: dict[str | int, int] = {}
         for number, function in enumerate(parsed.functions, start=len(contents.entries)):
-            conditions = function.conditions(workload.inputs, spec.flush_cache)
+            conditions = function.conditions(workload.inputs_id, spec.flush_cache)
             names = [argument.name for argument in function.signature.arguments]
             group = groups.setdefault(function.rivals or number, number)
             contents.entries.append(Entry(workload, function, conditions, names, group))
@@ -102,7 +102,7 @@ def _parse_workload(
     samples, model = (
         None if key is None else read_upload(context, key, f"{label}: '{name}'", suffix)
         for key, name, suffix in (
-            (workload.inputs, "inputs", ".npz"),
+            (workload.inputs_id, "inputs", ".npz"),
             (workload.onnx, "onnx", ".onnx"),
         )
     )

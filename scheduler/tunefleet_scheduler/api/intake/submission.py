@@ -80,9 +80,8 @@ def _write(context: Services, request: JobRequest, prepare: Callable[[], _Insert
 
 
 def _require_uploads(context: Services, spec: JobSpec) -> None:
-    named = {*spec.plugins, *(key for w in spec.workloads for key in (w.inputs, w.onnx) if key)}
     with context.database.read() as session:
-        for key in named:
+        for key in spec.upload_ids:
             if not blobs.is_upload(session, key):
                 raise BadInput(
                     f"upload '{key}' was deleted while the job was being read; send both again"

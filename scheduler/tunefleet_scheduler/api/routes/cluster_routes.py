@@ -94,7 +94,8 @@ async def upload(context: Context, caller: callers.Submitter, request: Request) 
     def store(body: IO[bytes]) -> str:
         caller.confirm(context)
         with context.database.write(notify=False) as session:
-            return blobs.put_file(session, body, uploaded=True)
+            body.seek(0)
+            return blobs.put(session, body.read(), uploaded=True)
 
     async with bodies.received(context, request, MAX_UPLOAD_BYTES) as body:
         if not (size := body.tell()):

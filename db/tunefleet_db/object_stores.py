@@ -1,0 +1,182 @@
+"""Where large pieces go instead of the database: a folder, or an S3-compatible store."""
+
+import hashlib
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple, Protocol
+from urllib.parse import parse_qsl, urlsplit
+
+from sqlalchemy.orm import Session
+
+from tunefleet.errors import TunefleetError
+from tunefleet.service.settings import Settings
+from tunefleet_db.outages import StoreDown
+
+_SMALLEST_OBJECT_BYTES = 256 << 10
+
+
+class Place(NamedTuple):
+    store: str
+    name: str
+    """The SHA-256 of its content, a dot, and a word that makes it unique."""
+
+
+class _Store(Protocol):
+    def put(self, name: str, content: bytes) -> None: ...
+
+    def get(self, name: str) -> bytes:
+        """Raises `FileNotFoundError`."""
+
+    def delete(self, name: str) -> None: ...
+
+
+class ObjectStores:
+    """The store of the settings, and those that earlier settings named."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.url = settings.blob_url
+        self._settings = settings
+        self._opened: dict[str, _Store] = {}
+
+    def new_place(self, key: str, size: int) -> Place | None:
+        """None for what belongs in the database."""
+        if self.url is None or size < _SMALLEST_OBJECT_BYTES:
+            return None
+        return Place(self.url, f"{key}.{uuid.uuid4().hex[:16]}")
+
+    def put(self, place: Place, content: bytes) -> None:
+        with self._using(place.store) as store:
+            store.put(place.name, content)
+
+    def get(self, place: Place) -> bytes:
+        outage = None
+        for url in self._candidates(place):
+            try:
+                with self._using(url) as store, suppress(FileNotFoundError):
+                    return _verified(store.get(place.name), Place(url, place.name))
+            except StoreDown as error:
+                outage = outage or error
+        # A volume that is not mounted looks the same, so this too is waited out.
+        raise outage or StoreDown(place.store, f"it has no object {place.name}")
+
+    def delete(self, place: Place) -> None:
+        for url in self._candidates(place):
+            with self._using(url) as store, suppress(FileNotFoundError):
+                store.delete(place.name)
+
+    def check(self) -> None:
+        """Write, read and delete an object."""
+        content = b"tunefleet"
+        if place := self.new_place(hashlib.sha256(content).hexdigest(), _SMALLEST_OBJECT_BYTES):
+            self.put(place, content)
+            self.get(place)
+            self.delete(place)
+
+    def _candidates(self, place: Place) -> list[str]:
+        """Today's store is first, since the objects may have been moved to it."""
+        return list(dict.fromkeys([self.url or place.store, place.store]))
+
+    @contextmanager
+    def _using(self, url: str) -> Iterator[_Store]:
+        try:
+            if url not in self._opened:
+                is_bucket = url.startswith("s3://")
+                self._opened[url] = _Bucket(url, self._settings) if is_bucket else _Folder(url)
+            yield self._opened[url]
+        except OSError as error:
+            raise StoreDown(url, error.strerror or str(error)) from error
+
+
+def stores_of(session: Session) -> ObjectStores:
+    stores: ObjectStores = session.info["database"].object_stores
+    return stores
+
+
+def _verified(content: bytes, place: Place) -> bytes:
+    if not place.name.startswith(hashlib.sha256(content).hexdigest()):
+        raise TunefleetError(
+            f"the object {place.name} in the blob store at {place.store} is damaged; "
+            "restore it from a backup"
+        )
+    return content
+
+
+class _Folder:
+    """Not obstore's, which does not wait for the disk before the database names an object."""
+
+    def __init__(self, url: str) -> None:
+        self._path = Path(url.removeprefix("file://"))
+
+    def put(self, name: str, content: bytes) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        with (self._path / name).open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def get(self, name: str) -> bytes:
+        return (self._path / name).read_bytes()
+
+    def delete(self, name: str) -> None:
+        # If the folder itself is missing, the object may be on a volume that will come back.
+        if not self._path.is_dir():
+            raise OSError("the folder is missing")
+        (self._path / name).unlink()
+
+
+class _Bucket:
+    """Its errors are `OSError`s too."""
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        from obstore.store import S3Store
+
+        if settings.blob_access_key is None or settings.blob_secret_key is None:
+            raise OSError("TUNEFLEET_BLOB_ACCESS_KEY and TUNEFLEET_BLOB_SECRET_KEY are not set")
+        parts = urlsplit(url)
+        options = dict(parse_qsl(parts.query))
+        region = options.get("region", "us-east-1")
+        with self._translated():
+            self._store = S3Store(
+                parts.netloc,
+                prefix=parts.path.strip("/") or None,
+                # Always given, so that the variables of other AWS programs cannot redirect it.
+                endpoint=options.get("endpoint", f"https://s3.{region}.amazonaws.com"),
+                region=region,
+                access_key_id=settings.blob_access_key.get_secret_value(),
+                secret_access_key=settings.blob_secret_key.get_secret_value(),
+                client_options={"allow_http": True, "timeout": timedelta(seconds=120)},
+                # Callers wait out a longer outage, and say so meanwhile.
+                retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
+            )
+
+    def put(self, name: str, content: bytes) -> None:
+        with self._translated():
+            self._store.put(name, content, use_multipart=False)
+
+    def get(self, name: str) -> bytes:
+        with self._translated():
+            return self._store.get(name).bytes().to_bytes()
+
+    def delete(self, name: str) -> None:
+        with self._translated():
+            self._store.delete(name)
+
+    @staticmethod
+    @contextmanager
+    def _translated() -> Iterator[None]:
+        from obstore import exceptions
+
+        try:
+            yield
+        except (exceptions.BaseError, FileNotFoundError) as error:
+            text = str(error)
+            # The rest of the text has a time in it, which would make each attempt's cause new.
+            cause = re.search(r"<Code>(\w+)</Code>|Connection refused|timed out|dns error", text)
+            said = (cause[1] or cause[0]) if cause else text.splitlines()[0]
+            is_missing = isinstance(error, FileNotFoundError) and said != "NoSuchBucket"
+            raise (FileNotFoundError if is_missing else OSError)(said) from error
