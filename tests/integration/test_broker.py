@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+from urllib.parse import quote
 
 import pytest
 import redis
@@ -25,13 +26,15 @@ def tls(tmp_path_factory):
     files = ["--tls-cert-file", "cert", "--tls-key-file", "key", "--save", ""]
     client = redis.Redis("127.0.0.1", port, ssl=True, ssl_cert_reqs="none", retry=None)
     with servers.Redis([*command.split(), *files], client.ping, port, cwd=folder):
-        yield {"port": port, "authority": f"ssl_ca_certs={folder / 'cert'}"}
+        text = quote((folder / "cert").read_text(), safe="")
+        yield {"port": port, "authority": f"ssl_ca_certs={folder / 'cert'}", "text": text}
 
 
 @pytest.mark.parametrize(
     "place",
     [
         "localhost:{port}/1?{authority}",
+        "localhost:{port}?ssl_ca_data={text}",
         "127.0.0.1:{port}?{authority}&ssl_check_hostname=false",
         "127.0.0.1:{port}?ssl_cert_reqs=none",
         "127.0.0.1:{port}?ssl_cert_reqs=CERT_NONE",

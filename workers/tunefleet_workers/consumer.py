@@ -122,6 +122,7 @@ class _Heartbeat(threading.Thread):
                 if other.pid == self._worker.pid or not psutil.pid_exists(other.pid):
                     fleet.forget_worker(session, other.id)
         first, fault = True, None
+        trouble: str | None = None
         while not self.stopping.is_set():
             try:
                 with self._connected, self._database.write(notify=first) as session:
@@ -132,10 +133,12 @@ class _Heartbeat(threading.Thread):
                 if is_renewed:
                     self.renewed.clear()
                 first, said = False, fault
+                trouble = None
                 if (fault := fleet.version_fault(self._worker.tvm_version, wanted)) and not said:
                     log.error("this worker takes no work: %s", fault)
             except Exception as error:
-                log.warning("%s", error)
+                if str(error) != trouble:
+                    log.warning("waiting: %s", trouble := str(error))
             show_alive(self._settings)
             self.stopping.wait(self._settings.lease_s / _BEATS_PER_LEASE)
 

@@ -19,6 +19,7 @@ def reporting_no_room() -> Iterator[None]:
         if cause := next((cause for cause in _CAUSES if cause in str(error)), None):
             raise NoRoom(
                 f"the server's temporary folder has no room for this request ({cause}); "
-                "free some space in its TMPDIR, or give it another, and send the request again"
+                "free some space in its TMPDIR, and under `tunefleet up` in its home, and send the "
+                "request again"
             ) from error
         raise
