@@ -99,6 +99,13 @@ class Files:
             left -= len(part)
             yield part
 
+    def require_readable(self, key: str | None = None) -> None:
+        """Try each store that holds a piece of this blob, or of any."""
+        with self._database.read() as session:
+            places = pieces.sample_places(session, key)
+        for place in places:
+            self._database.object_stores.get(place)
+
     def contents(self, spans: Sequence[Span]) -> Iterator[bytes]:
         for group in pieces.grouped(span.size for span in spans):
             with self._database.read() as session:

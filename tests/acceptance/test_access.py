@@ -50,6 +50,8 @@ def test_every_route_that_changes_something_asks_for_its_scope(cluster, scope):
     submitting = {
         "post /v1/jobs",
         "post /v1/uploads",
+        "put /v1/uploads/{upload_id}",
+        "put /v1/uploads/{upload_id}/pieces/{piece}",
         "post /v1/jobs/{job_id}/cancel",
         "delete /v1/jobs/{job_id}",
     }

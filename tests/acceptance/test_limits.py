@@ -4,7 +4,8 @@ import json
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -50,16 +51,31 @@ def streamed(size):
 
 
 @pytest.mark.parametrize(
-    ("path", "limit"),
-    [("/v1/jobs", limits.MAX_JOB_BYTES), ("/v1/uploads", limits.MAX_UPLOAD_BYTES)],
+    ("method", "path", "limit"),
+    [
+        ("POST", "/v1/jobs", limits.MAX_JOB_BYTES),
+        ("PUT", f"/v1/uploads/{'0' * 64}/pieces/{'0' * 64}", limits.PIECE_BYTES),
+    ],
 )
-def test_a_body_past_the_limit_is_refused_with_memory_flat(api, path, limit):
+def test_a_body_past_the_limit_is_refused_with_memory_flat(api, method, path, limit):
     for headers in ({}, {"Content-Length": str(limit + MIB)}):
         with memory_grows_by_under(api, 16 * MIB):
-            response = api.http.post(path, content=streamed(limit + MIB), headers=headers)
+            response = api.http.request(
+                method, path, content=streamed(limit + MIB), headers=headers
+            )
 
         assert response.status_code == 413
         assert f"{limit >> 20} MiB" in response.json()["detail"]
+
+
+def test_an_upload_past_the_limit_is_refused_before_it_is_sent(api):
+    size = limits.MAX_UPLOAD_BYTES + 1
+    headers = {"Authorization": f"Bearer {api.token}", "Content-Length": str(size)}
+    with closing(HTTPConnection(api.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/uploads", headers=headers)
+        response = connection.getresponse()
+
+        assert (response.status, f"{size >> 20} MiB" in response.read().decode()) == (413, True)
 
 
 def test_an_upload_is_stored_without_being_held_in_memory(api):

@@ -19,7 +19,7 @@ def test_a_blob_stored_twice_comes_back_whole_and_goes_whole(database, size):
 
     with database.write() as session:
         assert blobs.get(session, key) == LARGE[:size]
-        assert blobs.get_upload(session, key) is None
+        assert not blobs.is_upload(session, key)
         assert blobs.release(session, [key]) == size
         assert session.scalar(select(func.count()).select_from(BlobPart)) == 0
 

@@ -3,6 +3,7 @@
 `make test-api` runs it longer, and prints the answers' counts.
 """
 
+import hashlib
 import io
 import json
 import os
@@ -25,6 +26,7 @@ from tunefleet.formats import stock_files
 from tunefleet.formats.job_files import read_operator
 
 EXAMPLES = int(os.environ.get("API_EXAMPLES", "4"))
+PIECE = b"piece"
 SEED = int(os.environ.get("API_SEED", "0"))
 CHECKS = [
     not_a_server_error,
@@ -64,6 +66,8 @@ class Things:
             "trial_id": [trial],
             "workload_id": [1],
             "device_id": [1],
+            "upload_id": [self.model, "0" * 64],
+            "piece": [hashlib.sha256(PIECE).hexdigest()],
             "name": ["kernel", "matmul"],
             "token": [holder_of(api, "read").name],
         }
@@ -156,6 +160,8 @@ def try_operation(api, operation, things, answers):
                 case.path_parameters[name] = known[data.draw(st.integers(0, 999)) % len(known)]
             if deep is not None:
                 case = operation.Case(body=data.draw(deep), media_type="application/json")
+            if "piece" in (case.path_parameters or ()):
+                case.body = PIECE
         response = case.call(headers={"Authorization": f"Bearer {api.token}"}, timeout=300)
         answers[operation.label, response.status_code] += 1
         case.validate_response(response, checks=CHECKS)

@@ -14,7 +14,7 @@ from tunefleet.service.settings import Settings
 
 
 def test_it_says_at_once_that_up_has_stopped_and_leaves_the_home_to_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(following, "_PATIENCE_S", 0)
+    monkeypatch.setattr(following, "PATIENCE_S", 0)
     settings, said = Settings(home=tmp_path), []
     home, job = Home(settings), SimpleNamespace(id="abc", finished=False)
 

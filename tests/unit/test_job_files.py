@@ -58,7 +58,7 @@ def test_paths_are_relative_to_the_job_file_and_flags_override_it(tmp_path):
     assert (submission.spec.trials, submission.spec.seed) == (9, 3)
     assert first.tvmscript == second.tvmscript == "source"
     assert second.dims == {"a": [1], "b": [3, 4]}
-    assert (second.inputs, submission.uploads) == (
+    assert (second.inputs, [file.piece(0) for file in submission.uploads]) == (
         hashlib.sha256(b"arrays").hexdigest(),
         [b"arrays"],
     )
@@ -126,3 +126,25 @@ def test_any_job_is_refused_cleanly_or_survives_json(fields, workload):
     with suppress(BadInput):
         spec = parse_job({"workloads": [base | workload], **fields})
         assert JobSpec.model_validate_json(spec.model_dump_json()) == spec
+
+
+def test_only_a_model_takes_several_samples_and_external_data(tmp_path):
+    first, second = paths = tmp_path / "a.npz", tmp_path / "b.npz"
+    for path in paths:
+        path.write_text(path.name)
+    ids = [hashlib.sha256(path.name.encode()).hexdigest() for path in paths]
+    (job := tmp_path / "job.yaml").write_text(
+        "workloads: [{onnx: id, inputs: [a.npz, b.npz], external_data: {' ../w': weights}}]"
+    )
+
+    spec = assemble([str(job)], {}).spec
+    assert spec.workloads[0].input_ids == ids
+    assert spec.workloads[0].external_data == {" ../w": "weights"}
+    assert spec.upload_ids == {"id", "weights", *ids}
+    (workload,) = assemble(["matmul:m=8,n=8,k=8"], {}, inputs=[first, first]).spec.workloads
+    assert workload.model_dump()["inputs"] == ids[0]
+    with pytest.raises(BadInput, match="only a model takes several 'inputs'"):
+        assemble(["matmul:m=8,n=8,k=8"], {}, inputs=[first, second])
+    job.write_text("workloads: [{tvmscript: code, external_data: {w: weights}}]")
+    with pytest.raises(BadInput, match="'external_data' goes only with 'onnx'"):
+        assemble([str(job)], {})

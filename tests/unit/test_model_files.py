@@ -74,7 +74,7 @@ def split_model(tmp_path):
 def test_the_client_puts_external_weights_inside(split_model, monkeypatch):
     (upload,) = job_files.assemble([str(split_model)], {}).uploads
 
-    assert onnx_files.read_model(upload, "upload") == onnx_models.two_convolutions()
+    assert onnx_files.read_model(upload.source, "upload") == onnx_models.two_convolutions()
     monkeypatch.setattr(onnx_files, "MAX_UPLOAD_BYTES", 20_000)
     with pytest.raises(TooLarge, match="which is the limit"):
         job_files.assemble([str(split_model)], {})

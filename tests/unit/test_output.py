@@ -85,3 +85,13 @@ def test_task_names_are_unique_and_safe():
         "attend_seq1",
         "attend_seq1_2",
     ]
+
+
+def test_overwriting_a_models_export_removes_its_stale_files(tmp_path):
+    (tmp_path / "result.json").write_text(json.dumps({"kernels": [], "model": {"file": None}}))
+    for name in ("model.so", "lowered.json", "model_session.so", "model_weights.bin"):
+        (tmp_path / name).touch()
+
+    exports.write_export(export(), tmp_path)
+
+    assert [path.name for path in tmp_path.iterdir()] == ["result.json"]

@@ -70,7 +70,8 @@ def _tune_or_submit(
         typer.Option(metavar="NAME=1,128", help="Bind a symbolic dimension: one task a value."),
     ] = None,
     inputs: Annotated[
-        Path | None, typer.Option(metavar="FILE.npz", help="Sample inputs, by parameter name.")
+        list[Path] | None,
+        typer.Option(metavar="FILE.npz", help="Sample inputs, by name. A model may have several."),
     ] = None,
     plugin: Plugins = None,
     out: Out = None,
@@ -80,7 +81,9 @@ def _tune_or_submit(
 ) -> None:
     fields = {"device": device, "trials": trials, "seconds": seconds, "seed": seed, "name": name}
     fields |= {"priority": priority, "reuse": False if no_reuse else None}
-    submission = job_files.assemble(workloads, fields, dim or (), inputs, shape or (), plugin or ())
+    submission = job_files.assemble(
+        workloads, fields, dim or (), inputs or (), shape or (), plugin or ()
+    )
     settings = client_settings(context, server)
     if context.info_name == "tune":
         exports.check_folder(out or exports.default_folder("next"), overwrite)

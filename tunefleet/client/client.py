@@ -50,12 +50,14 @@ class Client:
         *workloads: Any,
         schedules: Sequence[Any] = (),
         plugins: Sequence[PluginLike] = (),
+        progress: bool = True,
         **fields: Any,
     ) -> Job:
         """`fields` are the job's, such as `trials`, `seconds` and `device`.
 
         A workload is a PrimFunc, an IRModule, a list of TE tensors, an ONNX model, whatever the
-        command line takes, a dict of workload fields, or a `Workload`.
+        command line takes, a dict of workload fields, or a `Workload`. `progress` is shown for a
+        large upload.
         """
         if schedules and len(workloads) != 1:
             raise BadInput("give `schedules` with one workload, or a `Workload` for each")
@@ -66,11 +68,13 @@ class Client:
             reading.add_workload(reader, workload, schedules)
         submission = reader.submission(fields)
         submission.spec.device = self.resolve(submission.spec.device)
-        return Job(self, self._cluster.call(lambda connection: connection.send(submission)))
+        return Job(
+            self, self._cluster.call(lambda connection: connection.send(submission, progress))
+        )
 
     def tune(self, *workloads: Any, progress: bool = True, **options: Any) -> Job:
         """`submit`, and then wait."""
-        return self.submit(*workloads, **options).wait(progress=progress)
+        return self.submit(*workloads, progress=progress, **options).wait(progress=progress)
 
     def import_database(
         self,

@@ -1,7 +1,9 @@
 """A connection to the HTTP API."""
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
@@ -9,7 +11,9 @@ import httpx
 from pydantic import BaseModel
 
 from tunefleet import errors
+from tunefleet.client.uploading import Dropped, Uploader
 from tunefleet.core.catalog import Operator
+from tunefleet.formats import exports
 from tunefleet.formats.job_files import Submission
 from tunefleet.protocol.access import TokenSpec
 from tunefleet.protocol.spec import ImportSpec, JobSpec
@@ -21,6 +25,7 @@ from tunefleet.protocol.views import (
     RecordView,
     TokenView,
     Upload,
+    UploadState,
     Withdrawal,
     WorkloadView,
 )
@@ -78,17 +83,27 @@ class Connection:
     def require_ready(self, timeout_s: float = _POLL_TIMEOUT_S) -> None:
         self._request("GET", "/readyz", timeout=timeout_s)
 
-    def upload(self, content: bytes) -> Upload:
+    def upload(self, content: bytes | Iterable[bytes]) -> Upload:
         return self._get(Upload, "POST", "/v1/uploads", content=content)
+
+    def offer_upload(self, upload_id: str, pieces: Sequence[str] = ()) -> UploadState:
+        """Raises `NotFound` if the server is too old for this."""
+        return self._get(UploadState, "PUT", f"/v1/uploads/{upload_id}", json={"pieces": pieces})
+
+    def upload_piece(self, upload_id: str, key: str, content: bytes) -> None:
+        self._request("PUT", f"/v1/uploads/{upload_id}/pieces/{key}", content=content)
 
     def submit(self, spec: JobSpec) -> JobView:
         body = spec.model_dump(mode="json", exclude_defaults=True)
         key = {"Idempotency-Key": uuid.uuid4().hex}
         return self._get(JobView, "POST", "/v1/jobs", json=body, headers=key)
 
-    def send(self, submission: Submission[JobSpec] | Submission[ImportSpec]) -> JobView:
-        for content in submission.uploads:
-            self.upload(content)
+    def send(
+        self, submission: Submission[JobSpec] | Submission[ImportSpec], progress: bool = True
+    ) -> JobView:
+        workloads = submission.spec.workloads if isinstance(submission.spec, JobSpec) else []
+        needs_new_server = any(w.external_data or len(w.input_ids) > 1 for w in workloads)
+        Uploader(self, progress).send(submission.uploads, needs_new_server)
         if isinstance(submission.spec, JobSpec):
             return self.submit(submission.spec)
         body = submission.spec.model_dump(mode="json", exclude_defaults=True)
@@ -113,6 +128,14 @@ class Connection:
     def export(self, job_id: str) -> bytes:
         """A zip of the output files."""
         return self._request("GET", f"{_job_path(job_id)}/export").content
+
+    def export_to(
+        self, job_id: str, folder: Path, remedy: str, only: Sequence[str] = ()
+    ) -> list[str]:
+        """Unpacks it as it arrives, and returns the names. An old server ignores `only`."""
+        path = f"{_job_path(job_id)}/export"
+        with self._streamed("GET", path, params={"only": list(only)}) as response:
+            return exports.write_export(response.iter_bytes(), folder, remedy)
 
     def jobs(self) -> Iterator[JobView]:
         return self._list(JobView, "/v1/jobs", 20)
@@ -161,19 +184,34 @@ class Connection:
             raise self._not_tunefleet("its answer cannot be read") from None
 
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        with self._streamed(method, path, **options) as response:
+            response.read()
+        return response
+
+    @contextmanager
+    def _streamed(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
         try:
-            response = self._http.request(method, path, **options)
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._refusal(response)
+                yield response
+        except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError) as error:
+            raise Dropped(
+                f"the connection to the server at {self.url} was cut off "
+                f"({error or type(error).__name__}); see that it is running, and try again"
+            ) from None
         except httpx.HTTPError as error:
             raise errors.Unreachable(
                 f"the server at {self.url} does not answer ({error or type(error).__name__}); "
                 "start it with `tunefleet up`, or correct --server or TUNEFLEET_SERVER"
             ) from None
-        if response.is_success:
-            return response
+
+    def _refusal(self, response: httpx.Response) -> errors.TunefleetError:
         if not response.headers.get("content-type", "").startswith("application/problem+json"):
-            raise self._not_tunefleet(f"HTTP {response.status_code}")
+            return self._not_tunefleet(f"HTTP {response.status_code}")
         otherwise = errors.BadInput if response.is_client_error else errors.TunefleetError
-        raise _ERRORS.get(response.status_code, otherwise)(response.json()["detail"])
+        return _ERRORS.get(response.status_code, otherwise)(response.json()["detail"])
 
     def _not_tunefleet(self, cause: str) -> errors.Unreachable:
         return errors.Unreachable(

@@ -19,7 +19,7 @@ from rich.text import Text
 from tunefleet.core.signatures import Argument
 from tunefleet.protocol.views import JobView, TaskView
 
-_PLAIN_LINE_EVERY_S = 2.0
+PLAIN_LINE_EVERY_S = 2.0
 _PIPE_WIDTH = 200
 _NUMERIC = {
     "trials",
@@ -155,9 +155,12 @@ def _progress_bar(job: JobView) -> RenderableType:
     spent_s, left_s = _elapsed_s(job), job.seconds_left
     share = 0 if left_s is None else spent_s / (spent_s + left_s or 1)
     line = Table.grid(padding=(0, 1))
-    bar = ProgressBar(1, share, _BAR_WIDTH, complete_style="cyan", finished_style="cyan")
-    line.add_row(bar, time_left(job))
+    line.add_row(bar(share), time_left(job))
     return line
+
+
+def bar(share: float) -> RenderableType:
+    return ProgressBar(1, share, _BAR_WIDTH, complete_style="cyan", finished_style="cyan")
 
 
 def as_text(job: JobView) -> str:
@@ -236,7 +239,7 @@ class Progress:
             self._live.update(describe_job(job, most_rows), refresh=True)
             return
         news = job.trials, job.waiting_for
-        if news != self._shown and time.monotonic() - self._shown_at >= _PLAIN_LINE_EVERY_S:
+        if news != self._shown and time.monotonic() - self._shown_at >= PLAIN_LINE_EVERY_S:
             self._shown, self._shown_at = news, time.monotonic()
             task = job.tasks[0]
             best = f", best {duration(task.best_latency_s)} ({speed_up_of(job)})"

@@ -5,12 +5,11 @@ import time
 from collections.abc import Callable
 
 from tunefleet.client.attachment import Attachment
+from tunefleet.client.uploading import PATIENCE_S
 from tunefleet.errors import Unreachable
 from tunefleet.protocol.views import JobView
 
 _POLL_S, _POLL_S_PER_TASK, _LONGEST_POLL_S = 0.25, 0.06, 5.0
-_PATIENCE_S = 60.0
-"""How long a server may be away, as for a restart."""
 
 
 def follow(
@@ -32,8 +31,8 @@ def follow(
         except Unreachable as error:
             if away_since is None:
                 away_since = time.monotonic()
-                cluster.say(f"Job {job.id} waits for up to {_PATIENCE_S:g} s: {error}")
-            elif time.monotonic() - away_since > _PATIENCE_S:
+                cluster.say(f"Job {job.id} waits for up to {PATIENCE_S:g} s: {error}")
+            elif time.monotonic() - away_since > PATIENCE_S:
                 raise Unreachable(f"{error}; job {job.id} is kept there") from None
         if not job.finished:
             show(job)

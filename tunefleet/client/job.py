@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -14,7 +14,7 @@ from tunefleet.client import display
 from tunefleet.client.attachment import Attachment
 from tunefleet.client.following import follow
 from tunefleet.errors import BadInput, Conflict, JobFailed, suggest
-from tunefleet.formats import exports
+from tunefleet.formats import exports, stock_files
 from tunefleet.protocol.views import JobView, TaskView
 
 if TYPE_CHECKING:
@@ -66,8 +66,7 @@ class Job:
 
     def export(self, folder: str | PathLike[str], overwrite: bool = False) -> Path:
         exports.check_folder(path := Path(folder), overwrite)
-        archive = self._client.attachment.call(lambda api: api.export(self.id))
-        exports.write_export(archive, path, "export the job to another folder")
+        self._fetch(path, "export the job to another folder")
         return path
 
     def module(self, task: str | None = None) -> Module:
@@ -75,9 +74,9 @@ class Job:
         import tvm
 
         is_model = task is None and self.status().model is not None
-        file = "model.so" if is_model else self._task(task).file
-        with self._exported() as folder:
-            if not (path := folder / (file or "")).is_file():
+        file = "model.so" if is_model else self._task(task).file or ""
+        with self._exported(file) as folder:
+            if not (path := folder / file).is_file():
                 raise Conflict(f"job {self.id} has no {file} yet; wait for it to end")
             return tvm.runtime.load_module(str(path))
 
@@ -92,7 +91,7 @@ class Job:
         """A stock database, in memory, with each task's finalists."""
         from tunefleet.client import records
 
-        with self._exported() as folder:
+        with self._exported(stock_files.WORKLOADS, stock_files.RECORDS) as folder:
             return records.load_database(folder)
 
     def _task(self, name: str | None) -> TaskView:
@@ -110,6 +109,10 @@ class Job:
         return task
 
     @contextmanager
-    def _exported(self) -> Iterator[Path]:
+    def _exported(self, *names: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as folder:
-            yield self.export(folder)
+            self._fetch(Path(folder), "free some space in TMPDIR", names)
+            yield Path(folder)
+
+    def _fetch(self, folder: Path, remedy: str, only: Sequence[str] = ()) -> None:
+        self._client.attachment.call(lambda api: api.export_to(self.id, folder, remedy, only))

@@ -1,8 +1,10 @@
 """The limits on what a user may send, all well above real use. docs/http.md lists them."""
 
 MAX_JOB_BYTES = 64 << 20
-MAX_UPLOAD_BYTES = 512 << 20
-PIECE_BYTES = 16 << 20
+MAX_UPLOAD_BYTES = 9 << 30
+MAX_READ_BYTES = 512 << 20
+"""For an upload that the server reads whole: samples, and the files of an import."""
+PIECE_BYTES = 8 << 20
 """Large files are sent and stored in pieces of at most this size."""
 MAX_EXTERNAL_FILES, MAX_SAMPLES = 10_000, 64
 MAX_PLUGINS, MAX_PLUGIN_BYTES = 32, 16 << 20

@@ -1,14 +1,16 @@
 """Writes an export into a folder."""
 
 import errno
-import io
 import json
 import os
-import zipfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tunefleet.errors import BadInput, TunefleetError
+from tunefleet.errors import BadInput, TunefleetError, Unreachable
+from tunefleet.formats import zip_streams
+
+_MODEL_FILES = {"model.so", "lowered.json", "model_session.so", "model_weights.bin"}
 
 
 def default_folder(job_id: str) -> Path:
@@ -26,26 +28,34 @@ def check_folder(folder: Path, overwrite: bool) -> None:
         raise BadInput(f"{folder} is not empty; choose another --out, or add --overwrite")
 
 
-def write_export(archive: bytes, folder: Path, remedy: str = "choose another folder") -> list[str]:
+def write_export(
+    archive: bytes | Iterable[bytes], folder: Path, remedy: str = "choose another folder"
+) -> list[str]:
     """Replaces an earlier export's files and leaves all others. Returns the names written.
 
-    Nothing is replaced until all is written, so a full disk leaves the folder as it was.
+    Nothing is replaced until all is written, so a full disk or a lost connection changes nothing.
     """
     drafts: dict[str, Path] = {}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         stale = _earlier_files(folder)
-        with zipfile.ZipFile(io.BytesIO(archive)) as files:
-            for name in (name for name in files.namelist() if name == Path(name).name):
-                if (folder / name).is_dir():
-                    raise OSError(errno.EISDIR, f"{name} is a folder")
-                drafts[name] = folder / f".{name}.partial"
-                drafts[name].write_bytes(files.read(name))
+        for name, content in zip_streams.read([archive] if isinstance(archive, bytes) else archive):
+            if name != Path(name).name:
+                continue
+            if (folder / name).is_dir():
+                raise OSError(errno.EISDIR, f"{name} is a folder")
+            drafts[name] = folder / f".{name}.partial"
+            with drafts[name].open("wb") as draft_file:
+                draft_file.writelines(content)
         # By rename: overwriting a library in place would crash whoever has it loaded.
         for name, draft in drafts.items():
             draft.replace(folder / name)
         for name in stale - drafts.keys():
             (folder / name).unlink(missing_ok=True)
+    except zip_streams.Damaged as error:
+        raise Unreachable(
+            f"the export did not arrive whole ({error}), so nothing was written; export it again"
+        ) from None
     except OSError as error:
         raise TunefleetError(
             f"{folder} could not be written ({error.strerror}); the results are kept, so {remedy}"
@@ -60,6 +70,6 @@ def write_export(archive: bytes, folder: Path, remedy: str = "choose another fol
 def _earlier_files(folder: Path) -> set[str]:
     with suppress(OSError, ValueError, LookupError, TypeError):
         result = json.loads((folder / "result.json").read_bytes())
-        of_model = {"model.so", "lowered.json"} if result.get("model") else set()
+        of_model = _MODEL_FILES if result.get("model") else set()
         return {Path(kernel["file"]).name for kernel in result["kernels"]} | of_model
     return set()

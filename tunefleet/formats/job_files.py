@@ -1,6 +1,5 @@
 """Turns WORKLOAD arguments into a job: operators, scripts, IR JSON, models and job files."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from tunefleet.errors import BadInput
 from tunefleet.formats import documents, result_files, stock_files
+from tunefleet.formats.uploads import Outgoing, read_whole
 from tunefleet.protocol.plugin_files import PluginFile, from_source
 from tunefleet.protocol.spec import ImportSpec, JobSpec, parse_job
 from tunefleet.protocol.validation import parse
@@ -20,7 +20,7 @@ _Spec = TypeVar("_Spec", JobSpec, ImportSpec)
 @dataclass(frozen=True)
 class Submission(Generic[_Spec]):
     spec: _Spec
-    uploads: list[bytes]
+    uploads: list[Outgoing]
     """The files whose ids the spec names."""
 
 
@@ -28,7 +28,7 @@ def assemble(
     arguments: Sequence[str],
     overrides: Mapping[str, object],
     dims: Sequence[str] = (),
-    inputs: Path | None = None,
+    inputs: Sequence[Path] = (),
     shapes: Sequence[str] = (),
     plugins: Sequence[Path] = (),
 ) -> Submission[JobSpec]:
@@ -39,7 +39,7 @@ def assemble(
     for path in plugins:
         reader.add_plugin(read_plugin(path))
     bound = _pairs(dims, "--dim", "seq=1,128")
-    upload = reader.upload(inputs) if inputs else None
+    samples = [reader.add_file(path) for path in inputs]
     sizes = _pairs(shapes, "--shape", "input_ids=1x128")
     if sizes and not any("onnx" in workload for workload in reader.workloads):
         raise BadInput("--shape is for an ONNX model's inputs; bind a script's sizes with --dim")
@@ -47,8 +47,8 @@ def assemble(
         for field, flagged in (("dims", bound), ("shapes", sizes if "onnx" in workload else {})):
             if flagged and isinstance(workload.setdefault(field, {}), Mapping):
                 workload[field] = {**workload[field], **flagged}
-        if upload:
-            workload["inputs"] = upload
+        if samples:
+            workload["inputs"] = samples
     return reader.submission(overrides)
 
 
@@ -59,7 +59,7 @@ def assemble_import(
     inputs: Sequence[Path] = (),
 ) -> Submission[ImportSpec]:
     reader, files = Reader(), stock_files.find_files(path)
-    workloads, records = map(_read_bytes, files)
+    workloads, records = map(read_whole, files)
     # Damage that shows without TVM is reported before anything is started or sent.
     stock_files.read(workloads, records)
     for plugin in plugins:
@@ -67,18 +67,18 @@ def assemble_import(
     reader.fields = {
         "workloads": reader.add_upload(workloads),
         "records": reader.add_upload(records),
-        "inputs": [reader.upload(file) for file in inputs],
+        "inputs": [reader.add_file(file) for file in inputs],
     }
     if (result := files[0].with_name(result_files.RESULT)).is_file():
         # An empty file cannot be uploaded, and the server is the one to warn of a damaged one.
-        content = _read_bytes(result) if result.stat().st_size else b" "
+        content = read_whole(result) if result.stat().st_size else b" "
         reader.fields["result"] = reader.add_upload(content)
     reader.fields["name"] = f"import of {path.absolute().name}"[:200]
     return Submission(parse(ImportSpec, reader.fields_with(fields)), list(reader.uploads.values()))
 
 
 def read_plugin(path: Path) -> PluginFile:
-    return from_source(path.name, _read_bytes(path))
+    return from_source(path.name, read_whole(path))
 
 
 def read_operator(text: str) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class Reader:
         self.workloads: list[dict[str, Any]] = []
         self.fields: dict[str, Any] = {}
         self.disputed: set[str] = set()
-        self.uploads: dict[str, bytes] = {}
+        self.uploads: dict[str, Outgoing] = {}
         self.plugins: dict[str, str | None] = {}
         """Each one's name, by its id."""
 
@@ -115,10 +115,16 @@ class Reader:
     def add_plugin(self, plugin: PluginFile) -> None:
         self.plugins[self.add_upload(plugin.content)] = plugin.name
 
-    def add_upload(self, content: bytes) -> str:
-        key = hashlib.sha256(content).hexdigest()
-        self.uploads[key] = content
-        return key
+    def add_upload(self, content: bytes, name: str = "data") -> str:
+        return self._add(Outgoing.of_bytes(content, name))
+
+    def add_file(self, path: Path) -> str:
+        """It is sent from its path, and is never in memory whole."""
+        return self._add(Outgoing.of_file(path))
+
+    def _add(self, file: Outgoing) -> str:
+        self.uploads[file.id] = file
+        return file.id
 
     def read(self, argument: str, folder: Path, inside_job_file: bool = False) -> None:
         path = folder / Path(argument.strip()).expanduser()
@@ -148,13 +154,11 @@ class Reader:
             self._read_job(document, path)
 
     def upload(self, path: Path) -> str:
-        content = _read_bytes(path)
-        if path.suffix.lower() == ".onnx":
-            # Imported here because it brings NumPy, which would slow down every command.
-            from tunefleet.formats.onnx_files import with_weights_inside
+        """Of a model."""
+        # Imported here because it brings NumPy, which would slow down every command.
+        from tunefleet.formats.onnx_files import with_weights_inside
 
-            content = with_weights_inside(content, path)
-        return self.add_upload(content)
+        return self.add_upload(with_weights_inside(read_whole(path), path), path.name)
 
     def _read_job(self, document: object, path: Path) -> None:
         if not isinstance(document, Mapping) or not isinstance(document.get("workloads"), list):
@@ -187,20 +191,25 @@ class Reader:
     def with_files(self, workload: dict[str, Any], folder: Path) -> dict[str, Any]:
         """Put in the content of the files that the workload names."""
 
-        def path_in(field: str, suffix: str) -> Path | None:
-            value = workload.get(field)
+        def path_of(value: object, suffix: str) -> Path | None:
             if not isinstance(value, str) or "\n" in value.strip():
                 return None
             path = folder / Path(value.strip()).expanduser()
             return path if path.suffix.lower() == suffix else None
+
+        def path_in(field: str, suffix: str) -> Path | None:
+            return path_of(workload.get(field), suffix)
 
         for field, suffix in (("tvmscript", ".py"), ("ir_json", ".json")):
             if path := path_in(field, suffix):
                 workload = {"filename": path.name, **workload, field: _read_text(path)}
         if path := path_in("onnx", ".onnx"):
             workload = {"filename": path.name, **workload, "onnx": self.upload(path)}
-        if path := path_in("inputs", ".npz"):
-            workload["inputs"] = self.upload(path)
+        if (given := workload.get("inputs")) is not None:
+            workload["inputs"] = [
+                self.add_file(path) if (path := path_of(sample, ".npz")) else sample
+                for sample in (given if isinstance(given, list) else [given])
+            ]
         return workload
 
 
@@ -216,15 +225,5 @@ def _pairs(items: Sequence[str], label: str, example: str) -> dict[str, str]:
     return pairs
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read ({error.strerror}); check the path") from None
-    if not content:
-        raise BadInput(f"{path} is empty; check that it was saved")
-    return content
-
-
 def _read_text(path: Path) -> str:
-    return documents.decode(_read_bytes(path), str(path))
+    return documents.decode(read_whole(path), str(path))

@@ -1,7 +1,7 @@
 """A job, as users write it."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import (
     Field,
@@ -34,6 +34,7 @@ from tunefleet.protocol.fields import (
 from tunefleet.protocol.validation import Strict, parse
 
 DEFAULT_TRIALS_PER_TASK = 256
+SHA256 = "^[0-9a-f]{64}$"
 
 
 class ToleranceSpec(Strict):
@@ -197,6 +198,12 @@ class ImportSpec(PluginFields):
     best: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="For each workload.")
     name: Label = "import"
     priority: Priority = 0
+
+
+class UploadSpec(Strict):
+    pieces: list[Annotated[str, Field(pattern=SHA256)]] = Field(
+        [], max_length=10_000, description="Their SHA-256, in order. Without them it only asks."
+    )
 
 
 def parse_job(data: object) -> JobSpec:

@@ -229,6 +229,14 @@ class Upload(BaseModel):
     size: int
 
 
+class UploadState(BaseModel):
+    id: str
+    size: int | None = None
+    """Null unless the upload is there, whole."""
+    missing: list[str] = []
+    """Those of the listed pieces that have yet to be sent."""
+
+
 class Pruned(BaseModel):
     jobs: int
     uploads: int

@@ -120,10 +120,6 @@ def is_upload(session: Session, key: str) -> bool:
     return bool(session.scalar(select(Blob.uploaded).filter_by(key=key)))
 
 
-def get_upload(session: Session, key: str) -> bytes | None:
-    return get(session, key) if is_upload(session, key) else None
-
-
 def release(session: Session, keys: Iterable[str | None]) -> int:
     """Delete those of these blobs that nothing refers to any more. Returns their size."""
     if not (named := {key for key in keys if key}):

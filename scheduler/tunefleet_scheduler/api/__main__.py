@@ -17,6 +17,7 @@ from tunefleet.service.settings import Settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import cluster, fleet
+from tunefleet_scheduler.api import sweeper
 from tunefleet_scheduler.api.app import create_app
 from tunefleet_scheduler.api.startup import Startup
 
@@ -52,6 +53,7 @@ def _prepare(database: Database, launch: Launch) -> None:
     with database.write() as session:
         cluster.set_tvm_version(session, tvm_version())
     _await_workers(database, launch)
+    sweeper.start(database)
 
 
 def _await_workers(database: Database, launch: Launch) -> None:

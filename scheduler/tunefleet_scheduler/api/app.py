@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 import tunefleet
 from tunefleet.errors import NoRoom, TunefleetError, Unreachable
 from tunefleet.protocol.access import TokenSpec
-from tunefleet.protocol.spec import ImportSpec, JobSpec
+from tunefleet.protocol.spec import ImportSpec, JobSpec, UploadSpec
 from tunefleet.protocol.validation import describe_problem
 from tunefleet.protocol.views import Problem
 from tunefleet.service.settings import Settings
@@ -29,6 +29,7 @@ from tunefleet_scheduler.api.routes import (
     record_routes,
     token_routes,
     upkeep_routes,
+    upload_routes,
 )
 from tunefleet_scheduler.dashboard import routes as dashboard
 
@@ -46,7 +47,7 @@ class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """With the schemas that no route's signature names."""
         description = super().openapi()
-        for model in (JobSpec, ImportSpec, TokenSpec, Problem):
+        for model in (JobSpec, ImportSpec, UploadSpec, TokenSpec, Problem):
             schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
             description["components"]["schemas"] |= schema.pop("$defs", {})
             description["components"]["schemas"][model.__name__] = schema
@@ -77,6 +78,7 @@ def create_app(
         insight_routes,
         record_routes,
         cluster_routes,
+        upload_routes,
         upkeep_routes,
         token_routes,
     ):

@@ -1,14 +1,14 @@
 """Request bodies. Routes read their own, so that a token is checked first and a limit holds."""
 
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import IO
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from tunefleet.core.limits import MAX_JSON_BRACKETS, MAX_JSON_OBJECTS
+from tunefleet.core.limits import MAX_JSON_BRACKETS, MAX_JSON_OBJECTS, PIECE_BYTES
 from tunefleet.errors import BadInput, TooLarge
 from tunefleet.formats import documents
 from tunefleet_scheduler.api import disk
@@ -22,18 +22,48 @@ async def received(
     context: Services, request: Request, limit_bytes: int
 ) -> AsyncIterator[IO[bytes]]:
     """The body in a temporary file, so that no request's size shows in the server's memory."""
+    with _temporary_file() as file:
+        async for chunk in _chunks(request, limit_bytes):
+            await context.lanes.request_bodies.run(_append, file, chunk)
+        yield file
+
+
+async def in_pieces(
+    context: Services, request: Request, limit_bytes: int
+) -> AsyncGenerator[IO[bytes], None]:
+    """Like `received`, but the file holds one piece at a time. The last may be empty."""
+    with _temporary_file() as file:
+        async for chunk in _chunks(request, limit_bytes):
+            while chunk:
+                room = PIECE_BYTES - file.tell()
+                await context.lanes.request_bodies.run(_append, file, chunk[:room])
+                chunk = chunk[room:]
+                if file.tell() == PIECE_BYTES:
+                    yield file
+                    file.seek(0)
+                    file.truncate()
+        yield file
+
+
+async def _chunks(request: Request, limit_bytes: int) -> AsyncIterator[bytes]:
     refusal = TooLarge(f"the request is over this route's limit of {limit_bytes >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > limit_bytes:
         raise refusal
-    file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+    size = 0
     try:
         async for chunk in request.stream():
-            if file.tell() + len(chunk) > limit_bytes:
+            if (size := size + len(chunk)) > limit_bytes:
                 raise refusal
-            await context.lanes.request_bodies.run(_append, file, chunk)
-        yield file
+            yield chunk
     except ClientDisconnect:
         raise BadInput("the request was cut off") from None
+
+
+@contextmanager
+def _temporary_file() -> Iterator[IO[bytes]]:
+    file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+    try:
+        yield file
     finally:
         # After a failed write, closing tries that write again.
         with suppress(OSError):

@@ -1,13 +1,19 @@
 """Packs a job's results into files that stock TVM uses."""
 
-import io
 import json
-import zipfile
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from pathlib import Path
 
 from tunefleet.core.libraries import Library
+from tunefleet.core.limits import PIECE_BYTES
 from tunefleet.errors import Conflict, TunefleetError
+from tunefleet.formats import zip_streams
+from tunefleet.formats.zip_streams import Member
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
+from tunefleet_db.files import Files
 from tunefleet_db.queries import job_plugins, jobs, standings, trials
 from tunefleet_db.tables import Link
 from tunefleet_scheduler import rechecks
@@ -21,8 +27,13 @@ _WRITE_LIMIT_S = 600
 _REPORT_FILE = "report.html"
 
 
-def build_archive(context: Services, job_id: str) -> bytes:
-    """Each library is the very binary that was verified and timed."""
+def build_archive(
+    context: Services, job_id: str, only: Collection[str], resources: ExitStack
+) -> Iterator[bytes]:
+    """A zip of all files, or of those in `only`. It can be read until `resources` are closed.
+
+    Each library is the very binary that was verified and timed.
+    """
     rechecks.await_for(context.database, job_id)
     files: dict[str, bytes] = {}
     records: dict[int, steps.Records] = {}
@@ -41,7 +52,7 @@ def build_archive(context: Services, job_id: str) -> bytes:
                 [(standing.trial.trace, standing.latency_s) for standing in ranked],
             )
         own = kind_of(job).exports(session)
-        if not (files or own.files):
+        if not (files or own.files or own.blobs):
             remedy = "wait for its first results" if job.finished_at is None else "see its status"
             raise Conflict(f"job {job.id} is {job.state} and has no verified kernel; {remedy}")
         result = (view := job_view(session, job)).model_dump(mode="json")
@@ -55,23 +66,44 @@ def build_archive(context: Services, job_id: str) -> bytes:
         plots = [insights.progress_of(session, link) for link in job.links]
         hardware = job.device_class.hardware
         summary = insights.summary_of(session, job)
-    files[_REPORT_FILE] = write_report(view, result, hardware, summary, plots)
-    with context.child(plugins) as child:
-        try:
-            files |= child.run(steps.WRITE_DATABASE, list(records.values()), _WRITE_LIMIT_S)
-            own_files = own.files | own.write(child)
-        except Fault as fault:
-            raise TunefleetError(f"the records of job {job_id} were not written: {fault}") from None
-    files |= own_files
     files["result.json"] = json.dumps(result, indent=2).encode() + b"\n"
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            # The report and a model's files hardly shrink, and trying takes many seconds.
-            is_dense = name == _REPORT_FILE or name in own_files
-            method = zipfile.ZIP_STORED if is_dense else None
-            archive.writestr(name, content, method)
-    return stream.getvalue()
+    files |= own.files
+    if not only or _REPORT_FILE in only:
+        files[_REPORT_FILE] = write_report(view, result, hardware, summary, plots)
+    written: dict[str, Path] = {}
+
+    def lacks_any() -> bool:
+        return not only or bool(set(only) - files.keys() - own.blobs.keys())
+
+    if lacks_any():
+        with context.child(plugins) as child:
+            folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="export-")))
+            try:
+                files |= child.run(steps.WRITE_DATABASE, list(records.values()), _WRITE_LIMIT_S)
+                written = own.write(child, folder) if lacks_any() else {}
+            except Fault as fault:
+                raise TunefleetError(
+                    f"the records of job {job_id} were not written: {fault}"
+                ) from None
+    members = [
+        # The report and a model's files hardly shrink, and trying takes many seconds.
+        *(Member(n, len(c), [c], deflate=n != _REPORT_FILE) for n, c in files.items()),
+        *(Member(name, path.stat().st_size, _chunks_of(path)) for name, path in written.items()),
+        *(_stored(context, name, key) for name, key in own.blobs.items()),
+    ]
+    return zip_streams.write(member for member in members if not only or member.name in only)
+
+
+def _stored(context: Services, name: str, key: str) -> Member:
+    files = Files(context.database)
+    # While an outage can still be answered with its cause.
+    files.require_readable(key)
+    return Member(name, files.size(key), files.chunks(key))
+
+
+def _chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(PIECE_BYTES), b"")
 
 
 def _describe_kernel(link: Link, library: Library) -> dict[str, object]:

@@ -40,6 +40,9 @@ class Lanes:
         self.exports = Lane(2)
         self.kernel_listings = Lane(2)
         self.uploads = Lane(2)
+        # It reads a whole upload back, to check its hash.
+        self.joins = Lane(2)
+        self.downloads = Lane(4)
         self.cancels = Lane(4)
         self.upkeep = Lane(2)
         self.tokens = Lane(2)

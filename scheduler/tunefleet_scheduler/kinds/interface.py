@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from sqlalchemy.orm import Session
@@ -27,8 +28,10 @@ class Exports:
     files: dict[str, bytes] = field(default_factory=dict)
     facts: dict[str, dict[str, object]] = field(default_factory=dict)
     """Added to the objects of these names in `result.json`."""
-    write: Callable[[Child], dict[str, bytes]] = lambda _: {}
-    """Makes the files that need TVM, once the session has ended."""
+    write: Callable[[Child, Path], dict[str, Path]] = lambda _child, _folder: {}
+    """Makes the files that need TVM, in a temporary folder, once the session has ended."""
+    blobs: dict[str, str] = field(default_factory=dict)
+    """Large files, by their blobs' keys. They are streamed."""
 
 
 class JobKind(Protocol):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 from sqlalchemy.orm import Session
 
@@ -108,21 +109,23 @@ class ModelJob(JobKind):
     def exports(self, session: Session) -> Exports:
         model, files = self._model, {}
         if model.state == "checked" and model.library_blob:
-            files[_MODEL_FILE] = blobs.get(session, model.library_blob)
+            files[_MODEL_FILE] = model.library_blob
         recipe = model.recipe or model_phases.draft_recipe(session, model)
         choice = steps.ModelChoice(
             blobs.get(session, model.module_blob), model.plan, recipe.choices
         )
 
-        def write_lowered(child: Child) -> dict[str, bytes]:
+        def write_lowered(child: Child, folder: Path) -> dict[str, Path]:
             with child.with_room(MODEL_COPIES * len(choice.module_json)):
-                return {_LOWERED_FILE: child.run(steps.WRITE_LOWERED, choice, _WRITE_LIMIT_S)}
+                lowered = child.run(steps.WRITE_LOWERED, choice, _WRITE_LIMIT_S)
+            (folder / _LOWERED_FILE).write_bytes(lowered)
+            return {_LOWERED_FILE: folder / _LOWERED_FILE}
 
         inputs = [
             a.model_dump(include={"name", "shape", "dtype"}) for a in model.signature.arguments
         ]
         facts: dict[str, object] = {"file": _MODEL_FILE if files else None, "inputs": inputs}
-        return Exports(files, {"model": facts}, write_lowered)
+        return Exports(facts={"model": facts}, write=write_lowered, blobs=files)
 
     def _notes(self, session: Session) -> list[str]:
         """No kernel fails a model, but no miss is silent."""

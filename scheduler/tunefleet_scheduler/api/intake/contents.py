@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 
 from tunefleet.core.conditions import Conditions
-from tunefleet.core.limits import MAX_PLUGIN_BYTES, MAX_TASKS, MODEL_COPIES
+from tunefleet.core.limits import MAX_PLUGIN_BYTES, MAX_READ_BYTES, MAX_TASKS, MODEL_COPIES
 from tunefleet.errors import BadInput, PluginFailed, suggest
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
 from tunefleet.protocol.plugin_files import PluginFile, PluginSet
 from tunefleet.protocol.spec import JobSpec, PluginFields, WorkloadSpec
 from tunefleet.service.children.handle import Child
+from tunefleet_db.files import Files
 from tunefleet_db.queries import blobs
 from tunefleet_scheduler.api.context import Services
 
@@ -41,13 +42,12 @@ def read_plugins(context: Services, spec: PluginFields) -> PluginSet:
     plugins = []
     for number, key in enumerate(dict.fromkeys(spec.plugins), start=1):
         name = spec.plugin_names.get(key) or f"plugin_{number}.py"
-        content = read_upload(context, key, "'plugins'", ".py")
-        if len(content) > MAX_PLUGIN_BYTES:
+        if upload_size(context, key, "'plugins'", ".py") > MAX_PLUGIN_BYTES:
             raise BadInput(
                 f"plugin {name} is over the limit of {MAX_PLUGIN_BYTES >> 20} MiB; "
                 "send its data as the workload's inputs"
             )
-        plugins.append(PluginFile(name, content))
+        plugins.append(PluginFile(name, read_upload(context, key, "'plugins'", ".py")))
     return tuple(plugins)
 
 
@@ -119,14 +119,22 @@ def _parse_workload(
 
 
 def read_upload(context: Services, key: str, where: str, suffix: str) -> bytes:
-    with context.database.read() as session:
-        content = blobs.get_upload(session, key)
-    if content is None:
+    if upload_size(context, key, where, suffix) > MAX_READ_BYTES:
         raise BadInput(
-            f"{where} names no upload ('{key}'); "
-            f"send the {suffix} file to POST /v1/uploads, and give the id that comes back"
+            f"{where} names an upload over the limit of {MAX_READ_BYTES >> 20} MiB; "
+            f"send a smaller {suffix} file"
         )
-    return content
+    return b"".join(Files(context.database).chunks(key))
+
+
+def upload_size(context: Services, key: str, where: str, suffix: str) -> int:
+    with context.database.read() as session:
+        if blobs.is_upload(session, key):
+            return blobs.size_of(session, key)
+    raise BadInput(
+        f"{where} names no upload ('{key}'); "
+        f"send the {suffix} file to POST /v1/uploads, and give the id that comes back"
+    )
 
 
 def _refuse_unused(what: str, given: set[str], known: set[str]) -> None:

@@ -9,7 +9,7 @@ from tunefleet.protocol.spec import JobSpec, WorkloadSpec
 from tunefleet.protocol.steps import ParsedFunction
 
 _MAX_LENGTH = 100
-_RESERVED = {"model"}
+_RESERVED = {"model", "model_session"}
 
 
 def job_name(spec: JobSpec, names: Sequence[str]) -> str:

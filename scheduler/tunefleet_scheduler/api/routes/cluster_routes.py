@@ -1,19 +1,16 @@
-"""Routes for everything but jobs: health, devices, operators and uploads."""
+"""Routes for everything but jobs: health, devices and operators."""
 
-from typing import IO
-
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 
 import tunefleet
 from tunefleet.core import catalog
-from tunefleet.core.limits import MAX_UPLOAD_BYTES
-from tunefleet.errors import BadInput, Unreachable
-from tunefleet.protocol.views import ClusterView, DeviceView, Page, Upload
+from tunefleet.errors import Unreachable
+from tunefleet.protocol.views import ClusterView, DeviceView, Page
 from tunefleet.service.settings import FLOWER_PORT
 from tunefleet_db import schema
-from tunefleet_db.queries import blobs, cluster, fleet
+from tunefleet_db.queries import cluster, fleet
 from tunefleet_db.tables import Device
-from tunefleet_scheduler.api import backlog, bodies, callers
+from tunefleet_scheduler.api import backlog
 from tunefleet_scheduler.api.context import Context, Paged
 
 health = APIRouter(tags=["health"])
@@ -85,21 +82,3 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
 async def list_operators(paging: Paged) -> Page[catalog.Operator]:
     numbered = list(enumerate(catalog.OPERATORS.values(), start=1))[paging.cursor or 0 :]
     return paging.page(numbered, lambda row: row[0], lambda row: row[1])
-
-
-@router.post("/uploads", status_code=201, openapi_extra=bodies.described_as(None))
-async def upload(context: Context, caller: callers.Submitter, request: Request) -> Upload:
-    """The body is the file itself. Its id is the SHA-256 of its content."""
-
-    def store(body: IO[bytes]) -> str:
-        caller.confirm(context)
-        with context.database.write(notify=False) as session:
-            body.seek(0)
-            return blobs.put(session, body.read(), uploaded=True)
-
-    async with bodies.received(context, request, MAX_UPLOAD_BYTES) as body:
-        if not (size := body.tell()):
-            raise BadInput(
-                "the upload is empty; send the file as the body, as with --data-binary @FILE"
-            )
-        return Upload(id=await context.lanes.uploads.run(store, body), size=size)

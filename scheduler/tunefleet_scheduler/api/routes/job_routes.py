@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import IO, Annotated
 
-from fastapi import APIRouter, Header, Request, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from sqlalchemy.orm import Session
 
 from tunefleet.core.limits import MAX_JOB_BYTES
@@ -16,6 +17,7 @@ from tunefleet_db.tables import Job
 from tunefleet_scheduler.api import bodies, export, presentation, waiting
 from tunefleet_scheduler.api.callers import Caller, Submitter
 from tunefleet_scheduler.api.context import Context, Paged, Services
+from tunefleet_scheduler.api.downloads import Download
 from tunefleet_scheduler.api.intake import submission
 from tunefleet_scheduler.api.intake.request import JobRequest
 
@@ -99,11 +101,20 @@ def list_trials(context: Context, job_id: str, paging: Paged) -> Page[TrialView]
     response_class=Response,
     responses={200: {"content": {"application/zip": {}}}},
 )
-async def export_job(context: Context, job_id: str) -> Response:
+async def export_job(
+    context: Context,
+    job_id: str,
+    only: Annotated[list[str] | None, Query(description="Leaves out every other file.")] = None,
+) -> Response:
     """A zip of the output files: the best so far, or 409 if there is none."""
-    archive = await context.lanes.exports.run(export.build_archive, context, job_id)
-    disposition = {"Content-Disposition": f'attachment; filename="tunefleet-{job_id}.zip"'}
-    return Response(archive, media_type="application/zip", headers=disposition)
+    with ExitStack() as resources:
+        lanes, wanted = context.lanes, only or ()
+        archive = await lanes.exports.run(export.build_archive, context, job_id, wanted, resources)
+        headers = {
+            "Content-Type": "application/zip",
+            "Content-Disposition": f'attachment; filename="tunefleet-{job_id}.zip"',
+        }
+        return Download(archive, resources.pop_all(), lanes.downloads, headers)
 
 
 @router.post("/{job_id}/cancel")

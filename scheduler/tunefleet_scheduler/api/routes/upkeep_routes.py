@@ -11,6 +11,7 @@ from tunefleet.errors import NotFound
 from tunefleet.protocol.views import MAX_PRUNE_DAYS, PRUNE_DAYS, Pruned, Withdrawal
 from tunefleet.service import logs
 from tunefleet_db.columns import now
+from tunefleet_db.files import Files
 from tunefleet_db.queries import blobs, pruning, withdrawal
 from tunefleet_db.queries.jobs import find as find_job
 from tunefleet_scheduler.api import callers
@@ -57,7 +58,8 @@ def _prune(context: Services, days: float, jobs: bool, dry_run: bool) -> Pruned:
             freed += _delete(context, job_id)
     with context.database.write(notify=False) as session:
         uploads, size = blobs.delete_uploads(session, cutoff)
-    return Pruned(jobs=len(old), uploads=uploads, bytes=freed + size)
+    freed += size + Files(context.database).sweep()
+    return Pruned(jobs=len(old), uploads=uploads, bytes=freed)
 
 
 @router.post("/devices/{device_id}/withdraw", dependencies=[Depends(callers.admin)])
@@ -79,6 +81,7 @@ async def withdraw_device(
 def _delete(context: Services, job_id: str) -> int:
     with context.database.write(notify=False) as session:
         freed = pruning.delete_job(session, job_id)
+    freed += Files(context.database).sweep()
     with logs.about(job=job_id):
         log.info("the job was deleted, which freed %s bytes", freed)
     return freed
