@@ -32,7 +32,7 @@ def main():
         operator, seed = options.operators[position], options.seed + turn
         outcome = _in_a_child(operator, seed, options.show)
         counts[outcome.verdict] += 1
-        if outcome.verdict != "right":
+        if outcome.detail:
             print(f"{outcome.verdict}: {operator} --seed {seed}: {outcome.detail}", flush=True)
     print(", ".join(f"{counts[verdict]} {verdict}" for verdict in ("right", "refused", "wrong")))
     return 1 if counts["wrong"] else 0
@@ -60,7 +60,7 @@ def _try(writer, operator, seed, show):
         outcome = judge(graph)
     except Exception:
         outcome = Outcome("wrong", traceback.format_exc(limit=-1).strip()[-500:])
-    if show and graph and outcome.verdict != "right":
+    if show and graph and outcome.detail:
         print(onnx.printer.to_text(graph.model()), flush=True)
     writer.send(outcome)
 

@@ -34,7 +34,7 @@ _SCHEDULED_SHARE = 0.25
 @dataclass(frozen=True)
 class Outcome:
     verdict: str
-    """right, refused (when submitted, naming a node) or wrong."""
+    """right, refused (when submitted, with a clear cause) or wrong."""
     detail: str = ""
 
 
@@ -59,19 +59,18 @@ def draw(operator, seed):
     raise AssertionError(f"onnxruntime rejects every graph of the recipe for {operator}")
 
 
-def judge(graph, scheduled=None):
+def judge(graph):
     """With some of each kernel's implementations, and perhaps the search's first schedules."""
     model, sample = graph.model(), io.BytesIO()
     np.savez(sample, **graph.feeds[FEEDS[0]])
     try:
         parsed = onnx_models.parse(model, sample.getvalue())
     except BadInput as error:
-        return Outcome("refused" if " node " in str(error) else "wrong", str(error))
+        is_clear = " node " in str(error) or "onnxruntime cannot run it" in str(error)
+        return Outcome("refused" if is_clear else "wrong", str(error))
     choices = [graph.rng.randrange(len(site.implementations)) for site in parsed.model.plan.sites]
-    if graph.chance(_SCHEDULED_SHARE) if scheduled is None else scheduled:
-        library = onnx_models.build(parsed, choices, onnx_models.first_guesses(parsed))
-    else:
-        library = onnx_models.build(parsed, choices)
+    guesses = onnx_models.first_guesses(parsed) if graph.chance(_SCHEDULED_SHARE) else {}
+    library, remark = _build(parsed, choices, guesses)
     main, session = (
         tvm.relax.VirtualMachine(library, tvm.cpu())["main"],
         onnx_models.unoptimised(model),
@@ -89,7 +88,15 @@ def judge(graph, scheduled=None):
         ):
             if difference := _difference(*arrays, tolerance=2e-2 if is_half else 2e-4):
                 return Outcome("wrong", f"{result.name} on the {kind} inputs: {difference}")
-    return Outcome("right")
+    return Outcome("right", remark)
+
+
+def _build(parsed, choices, guesses):
+    """Like a job, it does without first guesses that TVM cannot compile."""
+    try:
+        return onnx_models.build(parsed, choices, guesses), ""
+    except Exception as error:
+        return onnx_models.build(parsed, choices), f"but not with the first guesses: {error}"
 
 
 def _reference(model, feed):

@@ -31,6 +31,8 @@ def sequence(g, name):
 
 @recipe("Optional OptionalGetElement OptionalHasElement")
 def optional(g, name):
+    # The reference, which has the last word on NaNs, cannot run these.
+    g.is_finite_only = True
     x = g.tensor()
     if name == "OptionalHasElement" and g.chance():
         kind = helper.make_tensor_type_proto(tensor_type(x.dtype), x.shape)

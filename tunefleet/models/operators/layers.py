@@ -106,6 +106,13 @@ def layer_norm(source: Source) -> Any:
     return relax.Tuple([result, op.astype(mean, "float32"), op.astype(inverse, "float32")])
 
 
+def rms_norm(source: Source) -> Any:
+    """TVM cannot compile one that leaves no axis."""
+    if source.axis(-1):
+        return source.by_tvm()
+    return op.squeeze(source.by_tvm(op.expand_dims(source.x, 0), source.inputs[1], axis=1), [0])
+
+
 def roi_align(source: Source) -> Any:
     """TVM takes the half pixel off before it scales the regions, and not after."""
     image, regions, batches = source.inputs

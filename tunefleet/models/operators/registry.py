@@ -188,7 +188,7 @@ OPERATORS: dict[str, Operator] = {
     "MaxPool": Operator(f"{_WINDOW} ceil_mode storage_order", layers.pool),
     "MaxUnpool": Operator("kernel_shape pads strides", indexing.max_unpool, (0, 1)),
     "MeanVarianceNormalization": Operator("axes", since=9),
-    "RMSNormalization": Operator("axis epsilon", varying=ALL, limited=_FLOAT32_STASH),
+    "RMSNormalization": Operator("axis epsilon", layers.rms_norm, ALL, _FLOAT32_STASH),
     # Images and boxes.
     "AffineGrid": Operator("align_corners"),
     "GridSample": Operator("align_corners mode padding_mode", varying=ALL),
