@@ -45,6 +45,26 @@ def test_suppression_obeys_limits_that_are_inputs():
         assert kept.tolist() == [[0, 0, box] for box in expected]
 
 
+def test_the_number_of_boxes_may_depend_on_the_data():
+    source = model(
+        "(float[1,5,4] boxes, float[5] scores) => (int64[?,3] kept, float[?] zeros)",
+        """
+        likely = Greater (scores, half) at = NonZero (likely) rows = Squeeze (at, first)
+        some = Gather <axis = 1> (boxes, rows)
+        theirs = Gather (scores, at) ranked = Unsqueeze (theirs, first)
+        kept = NonMaxSuppression (some, ranked, most, half)
+        size = Shape (rows) zeros = ConstantOfShape (size)
+        """,
+        **{"half": np.float32(0.5), "first": integers(0), "most": integers(9)},
+    )
+    boxes = floats([[0, left, 1, left + 4] for left in (0, 1, 10, 20, 30)])
+    suppress = onnx_models.compiled(source)
+
+    for scores, expected, count in (([0.8, 0.9, 0, 0.7, 0], [1, 2], 3), ([0] * 5, [], 0)):
+        kept, zeros = suppress(boxes, floats(*scores))
+        assert (kept[:, 2].tolist(), zeros.tolist()) == (expected, [0] * count)
+
+
 def test_a_fractional_resize_samples_by_its_scale_and_not_by_the_rounded_size():
     source = model(
         "(float[1,1,1,5] x) => (float[1,1,1,7] y)",

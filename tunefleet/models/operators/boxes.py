@@ -11,22 +11,27 @@ from tvm import relax, tirx
 from tvm.relax import op
 from tvm.script import tirx as T
 
-from tunefleet.models.operators.source import Source, Unsupported, fixed_shape
+from tunefleet.models.operators.source import Source
 
 
 def non_max_suppression(source: Source) -> Any:
-    builder, (boxes, scores) = source.builder, source.inputs[:2]
-    if (shape := fixed_shape(scores)) is None:
-        raise Unsupported("its number of boxes depends on the data; give it a fixed number")
-    batches, classes, count = shape
-    stored = source.stored(2)
-    room = count if stored is None else max(min(int(stored.item()), count), 1)
+    builder, (boxes, scores) = source.builder, map(source.sized, source.inputs[:2])
+    batches, classes, count = scores.ty.shape.values
+    room, stored = count, source.stored(2)
+    if stored is not None and isinstance(count, tirx.IntImm):
+        room = max(min(int(stored.item()), count.value), 1)
     limits = [
         relax.const([default], dtype) if (x := source.operand(n)) is None else op.reshape(x, [1])
         for n, default, dtype in ((2, 0, "int64"), (3, 0, "float32"), (4, -math.inf, "float32"))
     ]
-    kernel = _greedy_selection(batches, classes, count, room, source.operand(4) is not None)
-    kinds = [relax.TensorType(s, "int64") for s in ((batches * classes * room, 3), (2,))]
+    most_rows = batches * classes * room
+    # A size that only the run knows is a variable of the kernel's own.
+    sizes = [
+        n.value if isinstance(n, tirx.IntImm) else tirx.Var("size", "int64")
+        for n in (batches, classes, count, most_rows)
+    ]
+    kernel = _greedy_selection(sizes, takes_all=source.operand(4) is None)
+    kinds = [relax.TensorType(shape, "int64") for shape in ((most_rows, 3), (2,))]
     function = builder.add_func(kernel, "non_max_suppression")
     found = builder.emit(
         relax.call_tir(function, [_corners(source, boxes), scores, *limits], kinds)
@@ -45,9 +50,9 @@ def _corners(source: Source, boxes: Any) -> Any:
     return op.concat([op.minimum(first, second), op.maximum(first, second)], 2)
 
 
-def _greedy_selection(batches: int, classes: int, count: int, room: int, has_floor: bool) -> Any:
+def _greedy_selection(sizes: list[Any], takes_all: bool) -> Any:
     """Gives rows of batch, class and box, and the shape of the part of them that it has filled."""
-    most_rows, takes_all = batches * classes * room, not has_floor
+    batches, classes, count, most_rows = sizes
 
     @T.prim_func(private=True, s_tir=True)  # type: ignore[untyped-decorator]
     def select(  # type: ignore[no-untyped-def]
@@ -71,9 +76,9 @@ def _greedy_selection(batches: int, classes: int, count: int, room: int, has_flo
             left[0] = 0
             for box in range(count):
                 if T.bool(takes_all) or scores[b, c, box] > floor[0]:
-                    waiting[left[0]] = box
+                    waiting[left[0]] = T.int32(box)
                     left[0] = left[0] + 1
-            for turn in range(room):
+            for turn in range(count):
                 if left[0] > 0 and T.int64(turn) < most[0]:
                     best[0] = waiting[0]
                     for n in range(left[0]):

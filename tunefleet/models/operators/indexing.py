@@ -12,11 +12,18 @@ import numpy as np
 from tvm import relax, te
 from tvm.relax import op
 
-from tunefleet.models.operators.source import Source, dtype_of, fixed_shape, is_constant
+from tunefleet.models.operators.source import (
+    Source,
+    dtype_of,
+    fixed_shape,
+    is_constant,
+    is_tensor,
+    named_sizes,
+)
 
 
 def gather(source: Source) -> Any:
-    if all(map(is_constant, source.inputs)):
+    if all(map(is_constant, source.inputs)) or not all(map(is_tensor, source.inputs)):
         return source.by_tvm()
     return op.take(*source.inputs, source.attributes.get("axis", 0), mode="wrap")
 
@@ -109,7 +116,7 @@ def one_hot(source: Source) -> Any:
 def expand(source: Source) -> Any:
     """A size of 1 in a shape that only the run knows keeps the input's own size."""
     wanted = source.inputs[1]
-    if is_constant(wanted):
+    if is_constant(wanted) or not all(map(is_tensor, source.inputs)):
         return source.by_tvm()
     own, (count,) = source.shape, fixed_shape(wanted) or ()
     if count < len(own):
@@ -117,6 +124,17 @@ def expand(source: Source) -> Any:
     sizes = relax.const([1] * (count - len(own)) + list(own), "int64")
     ones = op.equal(wanted, relax.const(1, "int64"))
     return source.by_tvm(source.x, op.where(ones, sizes, wanted))
+
+
+def constant_of_shape(source: Source) -> Any:
+    """TVM compiles it only if each size has a name."""
+    shape = source.x
+    if is_constant(shape) or isinstance(shape, relax.ShapeExpr):
+        return source.by_tvm()
+    shape = source.builder.normalize(op.tensor_to_shape(shape)) if is_tensor(shape) else shape
+    sizes = named_sizes(shape.ty.ndim)
+    source.builder.match_cast(shape, relax.ShapeType(sizes))
+    return source.by_tvm(relax.ShapeExpr(sizes))
 
 
 def pad(source: Source) -> Any:

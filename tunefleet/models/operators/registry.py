@@ -42,13 +42,12 @@ class Operator:
     since: int = 1
     """The first opset whose form of it is understood."""
     takes_sizes: bool = False
-    """Whether any operand may be a shape that depends on the data. TVM then converts the node."""
+    """Whether any operand may be a shape that depends on the data."""
 
     def convert(self, source: Source) -> Any:
         self._check_form(source)
         self._check_operands(source)
-        is_own = self.conversion and not any(map(_is_open_size, source.inputs))
-        result = self.conversion(source) if self.conversion and is_own else source.by_tvm()
+        result = self.conversion(source) if self.conversion else source.by_tvm()
         if isinstance(result, relax.Expr):
             result = source.builder.normalize(result)
         if is_tensor(result):
@@ -206,7 +205,7 @@ OPERATORS: dict[str, Operator] = {
     "Compress": Operator("axis", indexing.compress, ALL),
     "Concat": Operator("axis", varying=ALL),
     "Constant": Operator("value"),
-    "ConstantOfShape": Operator("value"),
+    "ConstantOfShape": Operator("value", indexing.constant_of_shape, takes_sizes=True),
     "DepthToSpace": Operator("blocksize mode"),
     "Expand": Operator("", indexing.expand, ALL, takes_sizes=True),
     "EyeLike": Operator("dtype k"),

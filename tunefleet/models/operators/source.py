@@ -72,6 +72,13 @@ class Source:
     def setting(self, name: str, default: float) -> Any:
         return self.number(self.attributes.get(name, default))
 
+    def sized(self, value: Any) -> Any:
+        """The same tensor, with a name for each size if its type gives only their number."""
+        if isinstance(value.ty.shape, relax.ShapeExpr):
+            return value
+        kind = relax.TensorType(named_sizes(value.ty.ndim), dtype_of(value))
+        return self.builder.match_cast(value, kind)
+
     def by_tvm(self, *inputs: Any, **changes: Any) -> Any:
         """TVM's conversion, perhaps of other operands, or with some attributes changed."""
         operands = [x if x is None else self.builder.normalize(x) for x in inputs] or self.inputs
@@ -97,6 +104,10 @@ def is_tensor(value: Any) -> bool:
 
 def dtype_of(value: Any) -> str:
     return str(value.ty.dtype.dtype)
+
+
+def named_sizes(count: int) -> list[Any]:
+    return [tirx.Var(f"size{axis}", "int64") for axis in range(count)]
 
 
 def fixed_shape(value: Any) -> tuple[int, ...] | None:
