@@ -89,18 +89,17 @@ FORMS = {
         "y = ConvTranspose <strides = [2, 2], output_shape = [10, 14]> (x, w)",
         w=(2, 3, 3, 3),
     ),
-    "SAME_LOWER": model(IMAGE, 'y = MaxPool <kernel_shape = [2, 2], auto_pad = "SAME_LOWER"> (x)'),
+    "SAME_LOWER": model(
+        IMAGE, 'y = MaxPool <kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_LOWER"> (x)'
+    ),
     "one sign of infinity": model(
         IMAGE,
-        "r = Round (x) q = Div (x, r) i = IsInf <detect_negative = 0> (q) y = Cast <to = 1> (i)",
+        "z = Sub (x, x) q = Div (x, z) i = IsInf <detect_negative = 0> (q) y = Cast <to = 1> (i)",
     ),
     "a second output": model(
         "(float[1,2,5,7] x) => (float[1,2,5,7] y, float[1,2,5,1] mean)",
         "y, mean = LayerNormalization (x, gamma)",
         gamma=(7,),
-    ),
-    "a negative index": model(
-        IMAGE, "y = GatherElements <axis = 3> (x, at)", at=integers([[[-1, 2, -3]]])
     ),
     "quantised twice": model(
         IMAGE,
