@@ -238,3 +238,15 @@ def test_a_declaration_replaces_only_those_that_nothing_has_taken_up(database):
             fleet.register_device(session, "gpu", kernels.HARDWARE, "host", "cpu:0", [0])
         with pytest.raises(BadInput, match="is for cpu devices"):
             fleet.declare_classes(session, {"taken": "cuda"})
+
+
+def test_a_class_gains_the_instructions_that_an_earlier_release_overlooked(database):
+    earlier = kernels.ZEN_4.model_copy(update={"features": ("avx512_vnni",)})
+    with database.write() as session:
+        for hardware in (earlier, kernels.ZEN_4):
+            fleet.register_device(session, "zen", hardware, "host", "cpu:0", [0])
+
+    with database.write() as session:
+        assert [known.hardware for known in fleet.device_classes(session)] == [kernels.ZEN_4]
+        with pytest.raises(BadInput, match="with avx512_bf16, which this one lacks"):
+            fleet.register_device(session, "zen", earlier, "other", "cpu:0", [0])

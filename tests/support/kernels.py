@@ -4,16 +4,33 @@ import os
 import textwrap
 
 import numpy as np
+import pytest
 import tvm
 
 from tunefleet.compiler import targets, traces
 from tunefleet.compiler.workloads import parse_workload
 from tunefleet.core import catalog
+from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
 from tunefleet.formats.job_files import read_operator
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.protocol.steps import ParseRequest
 
 HARDWARE = targets.describe_cpu(tuple(sorted(os.sched_getaffinity(0))))
+ZEN_4 = Hardware(
+    model="amd-epyc-znver4",
+    architecture="x86_64",
+    target={"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "znver4", "num-cores": 2},
+    cores=2,
+    vector_bits=512,
+    vector_registers=32,
+    l1_bytes=32 << 10,
+    l2_bytes=1 << 20,
+    features=(BFLOAT16_DOT, BYTE_DOT),
+)
+
+needs_bfloat16 = pytest.mark.skipif(
+    BFLOAT16_DOT not in HARDWARE.features, reason="this CPU cannot run vdpbf16ps"
+)
 
 SMALL_OPERATORS = {
     "matmul": "matmul:m=33,n=50,k=70",

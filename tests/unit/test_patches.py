@@ -5,6 +5,7 @@ When one of these fails after an upgrade of TVM, its patch can probably go.
 
 import inspect
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from tvm import s_tir, te
 from tests.support import gpus, kernels
 from tunefleet.compiler import patches, traces
 from tunefleet.compiler.patches.cuda_source import without_unused_traits
-from tunefleet.search.cpu.dot_products import DOT_LANES, DOT_LENGTH
+from tunefleet.search.cpu.dot_products import BYTES_AT_ONCE, DOT_LANES
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +69,7 @@ def test_a_vectorised_exponential_calls_the_c_library():
 
 def test_stocks_vnni_intrinsic_does_not_compile():
     traces.load_intrinsic("dot_16x4_vnni")
-    function = kernels.parse_operator(f"dense:m=1,n={DOT_LANES},k={DOT_LENGTH},dtype=uint8")
+    function = kernels.parse_operator(f"dense:m=1,n={DOT_LANES},k={BYTES_AT_ONCE},dtype=uint8")
     schedule = s_tir.Schedule(kernels.module_of(function))
     block = schedule.get_sblock("Y")
     _, lanes, _ = schedule.get_loops(block)
@@ -78,6 +79,12 @@ def test_stocks_vnni_intrinsic_does_not_compile():
 
     with pytest.raises(Exception, match="vpdpbusd"):
         tvm.tirx.build(schedule.mod, target)
+
+
+def test_stock_has_no_bfloat16_intrinsic_for_cpus():
+    folder = Path(s_tir.__file__).with_name("tensor_intrin")
+
+    assert not re.search("bf16|bfloat", (folder / "x86.py").read_text())
 
 
 def test_cuda_source_includes_traits_that_it_does_not_use():

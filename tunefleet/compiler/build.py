@@ -19,7 +19,7 @@ from tunefleet.protocol.steps import BuildRequest
 def build_candidate(request: BuildRequest) -> Library:
     module, is_default = load_module(request.module_json), not request.trace[0]
     if not is_default:
-        scheduled = traces.replay(module, request.trace).mod
+        scheduled = traces.scheduled(module, request.trace)
         if (changed := _parameters(scheduled)) != _parameters(module):
             raise ValueError(
                 f"the trace changes the function's parameters from {_parameters(module)} "

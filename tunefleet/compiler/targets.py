@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tvm.target import Target, codegen
 
-from tunefleet.core.hardware import Hardware
+from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
 
 # LLVM infers these from the model's name, but a hypervisor may have switched them off.
 _X86_FLAGS = {n.replace("_", ""): n for n in ("avx", "avx2", "fma", "avx512f", "avx512_vnni")}
@@ -32,6 +32,8 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         ]
         if missing or present:
             target["mattr"] = [*(f"+{n}" for n in present), *(f"-{n}" for n in missing)]
+        if "avx512bf16" not in assumed or "avx512f" in missing:
+            flags.discard(BFLOAT16_DOT)
         vector_bits = 512 if "avx512f" in flags else 256 if "avx" in flags else 128
         registers = 32 if "avx512f" in flags else 16
     return Hardware(
@@ -43,7 +45,7 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         vector_registers=registers,
         l1_bytes=_cache_bytes(cores[0], level=1) or 32 << 10,
         l2_bytes=_cache_bytes(cores[0], level=2) or 512 << 10,
-        features=tuple(flags & {"avx512_vnni"}),
+        features=tuple(sorted(flags & {BYTE_DOT, BFLOAT16_DOT})),
     )
 
 

@@ -4,7 +4,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.ir import block_names
-from tunefleet.compiler.patches import cuda_intrinsics, intrinsics_package, trace_json
+from tunefleet.compiler.patches import bfloat16_dot, cuda_intrinsics, intrinsics_package, trace_json
 from tunefleet.core.traces import TraceJson
 
 
@@ -19,6 +19,11 @@ def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
     schedule = s_tir.Schedule(module, seed=1, error_render_level="fast")
     s_tir.Trace.apply_json_to_schedule(trace, schedule)
     return schedule
+
+
+def scheduled(module: tvm.IRModule, trace: TraceJson) -> tvm.IRModule:
+    """What is compiled for a trace."""
+    return bfloat16_dot.tensorize_marked(replay(module, trace).mod)
 
 
 def for_main(trace: TraceJson) -> TraceJson:

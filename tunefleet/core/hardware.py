@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from tunefleet.errors import BadInput
 
 DEVICE_KINDS = ("cpu", "cuda")
+BYTE_DOT, BFLOAT16_DOT = "avx512_vnni", "avx512_bf16"
 
 
 class Gpu(BaseModel, frozen=True):

@@ -51,6 +51,14 @@ def register_device(
             f"class '{class_name}' is for GPUs with {known.hardware.cores} multiprocessors, but "
             f"this one has {hardware.cores}; give it another --class"
         )
+    elif lacking := sorted(set(known.hardware.features) - set(hardware.features)):
+        raise BadInput(
+            f"class '{class_name}' is for devices with {', '.join(lacking)}, which this one "
+            "lacks; give it another --class"
+        )
+    elif set(hardware.features) - set(known.hardware.features):
+        # An earlier release looked for fewer.
+        known.described = known.hardware.model_copy(update={"features": hardware.features})
     identity = {"host": host, "name": name, "class_name": class_name}
     device = session.scalar(select(Device).filter_by(**identity)) or Device(**identity, cores=cores)
     session.add(device)

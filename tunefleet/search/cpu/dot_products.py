@@ -1,33 +1,73 @@
-"""AVX-512 VNNI: one instruction adds four products of bytes to each of sixteen sums."""
+"""AVX-512 instructions that add several products to each of sixteen sums.
 
+VNNI takes four products of bytes, and AVX512-BF16 two of bfloat16.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import s_tir
 
 from tunefleet.compiler import traces
-from tunefleet.compiler.patches import llvm_imports, vnni
-from tunefleet.core.hardware import Hardware
+from tunefleet.compiler.patches import bfloat16_dot, llvm_imports, vnni
+from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
 from tunefleet.search.analysis.blocks import Block
 
-DOT_LANES, DOT_LENGTH = 16, 4
+DOT_LANES, BYTES_AT_ONCE, BFLOAT16_AT_ONCE = 16, 4, 2
 
 
-def has_byte_dot(block: Block, hardware: Hardware, vector_axis: int) -> bool:
-    """Whether the block multiplies broadcast unsigned bytes by a vector of signed ones."""
+@dataclass(frozen=True)
+class Dot:
+    """One operand is a vector of short runs along the reduction. The other's run is broadcast."""
+
+    axis: int
+    length: int
+    vector_operand: int
+    """Its position among the block's reads."""
+
+
+def find_dot(block: Block, hardware: Hardware, vector_axis: int) -> Dot | None:
+    if not block.is_product:
+        return None
     types = [str(access.buffer.dtype) for access in (*block.reads, *block.writes)]
-    if "avx512_vnni" not in hardware.features or types != ["uint8", "int8", "int32"]:
-        return False
+    if BYTE_DOT in hardware.features and types == ["uint8", "int8", "int32"]:
+        return _byte_dot(block, vector_axis)
+    if BFLOAT16_DOT in hardware.features and types == ["bfloat16", "bfloat16", "float32"]:
+        return _bfloat16_dot(block, vector_axis)
+    return None
+
+
+def tensorize(schedule: s_tir.Schedule, block: Any, lanes: Any, dot: Dot) -> None:
+    if dot.length == BYTES_AT_ONCE:
+        traces.load_intrinsic(vnni.STOCK_INTRINSIC)
+        schedule.tensorize(lanes, vnni.STOCK_INTRINSIC)
+        llvm_imports.carry(schedule, vnni.SWAPS)
+    else:
+        bfloat16_dot.mark(schedule, block, dot.vector_operand)
+        # If TVM refuses, it should do so now, and not in a trial's build.
+        bfloat16_dot.tensorize_marked(schedule.mod)
+
+
+def _byte_dot(block: Block, vector_axis: int) -> Dot | None:
+    """The unsigned bytes are broadcast."""
     (data, weights), last = block.reads, block.reduced[-1]
-    return (
-        block.is_product
-        and block.extents[last] % DOT_LENGTH == 0
+    fits = (
+        block.extents[last] % BYTES_AT_ONCE == 0
         and data.plain[-1] == last
         and vector_axis not in data.axes
         and last in weights.plain
     )
+    return Dot(last, BYTES_AT_ONCE, 1) if fits else None
 
 
-def tensorize(schedule: s_tir.Schedule, lanes: Any) -> None:
-    traces.load_intrinsic(vnni.STOCK_INTRINSIC)
-    schedule.tensorize(lanes, vnni.STOCK_INTRINSIC)
-    llvm_imports.carry(schedule, vnni.SWAPS)
+def _bfloat16_dot(block: Block, vector_axis: int) -> Dot | None:
+    along_lanes = [n for n, read in enumerate(block.reads) if vector_axis in read.axes]
+    paired = [
+        axis
+        for axis in block.reduced
+        if block.extents[axis] > 1
+        and all(axis in r.plain and sum(axis in t for t in r.terms) == 1 for r in block.reads)
+    ]
+    if len(along_lanes) != 1 or not paired:
+        return None
+    return Dot(paired[-1], BFLOAT16_AT_ONCE, along_lanes[0])

@@ -38,7 +38,8 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
     tiles = outputs // (rows * width)
     panels = outputs // math.prod(tiling.panel[axis] for axis in block.spatial)
     depth = math.prod(tiling.panel[axis] for axis in block.reduced)
-    passes = work.reduction // depth
+    reduction = math.prod(tiling.extents[axis] for axis in block.reduced)
+    passes, at_once = reduction // depth, tiling.dot.length if tiling.dot else 1
 
     features: dict[str, float] = {}
     placed = zip(work.producers, tiling.producers, strict=True)
@@ -79,9 +80,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         step += 0.5 * min(tiling.unroll, 4)
     scatters = vector_axis != work.output.plain[-1]
     store = rows * width if scatters else accumulators * (3 if padded else 1)
-    compute = tiles * (
-        work.reduction / tiling.dot * step + store + 8 + (passes - 1) * 3 * accumulators
-    )
+    compute = tiles * (reduction / at_once * step + store + 8 + (passes - 1) * 3 * accumulators)
     memory = near_bytes / _L2_BYTES_PER_CYCLE + far_bytes / _FAR_BYTES_PER_CYCLE
     uneven = imbalance(panels, tiling.cores)
     cycles = (max(compute, memory) + 0.3 * min(compute, memory) + copying) * uneven / tiling.cores
@@ -99,7 +98,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         "longest_row_tile": max(t for a, t in enumerate(tiling.tile) if a != vector_axis),
         "accumulators": accumulators,
         "loads_per_multiply": loads / accumulators,
-        "padding": outputs * work.reduction / block.size,
+        "padding": outputs * reduction / block.size,
         "scatters": scatters,
         "guarded": guarded,
         "panels": panels,
@@ -107,7 +106,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         "panel_width": tiling.panel[vector_axis],
         "panel_rows": outputs // panels // tiling.panel[vector_axis],
         "depth": depth,
-        "dot": tiling.dot,
+        "dot": at_once,
         "passes": passes,
         "unroll": tiling.unroll,
         "unrolled_multiplies": tiling.unroll * accumulators,

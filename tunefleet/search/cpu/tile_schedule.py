@@ -88,7 +88,7 @@ class _Scheduler:
             schedule.parallel(loops.panels)
         for loop in loops.unrolled:
             schedule.unroll(loop)
-        if tiling.dot == 1:
+        if tiling.dot is None:
             self._vectorize_tile(loops.vector)
         self._shape_store(store)
         for read, handle, placement in packs:
@@ -97,11 +97,12 @@ class _Scheduler:
         init = schedule.decompose_reduction(self.handle, first)
         if loops.reduction_block is not None and tiling.vector_tiles_first:
             self._clear_by_rows(init, loops)
-        if tiling.dot > 1:
+        if tiling.dot:
             self._vectorize_tile(schedule.get_loops(init)[-1])
             vectors, lanes = schedule.split(loops.vector, [None, dot_products.DOT_LANES])
             schedule.unroll(vectors)
-            dot_products.tensorize(schedule, lanes)
+            update = schedule.get_sblock(f"{self.block.name}_update")
+            dot_products.tensorize(schedule, update, lanes, tiling.dot)
 
     def _clear_by_rows(self, init: Any, loops: _Loops) -> None:
         """LLVM unrolls a panel's columns into thousands of stores, which take seconds to emit."""
@@ -118,7 +119,8 @@ class _Scheduler:
             for read in self.block.reads
             if not read.is_plain
         ]
-        schedule.pad_einsum(self.handle, self.tiling.tile)
+        multiples = [n * self.tiling.steps_at_once(a) for a, n in enumerate(self.tiling.tile)]
+        schedule.pad_einsum(self.handle, multiples)
         for read, placement in zip(self.block.reads, self.tiling.packs, strict=True):
             if read.axes & self.padded and not placement:
                 name = f"{read.name}_pad" if read.is_plain else f"{read.name}_reindex_pad"
@@ -137,7 +139,7 @@ class _Scheduler:
     def _store(self) -> Any:
         """The block that moves finished sums from the accumulator to their destination."""
         schedule, epilogue = self.schedule, self.work.epilogue
-        if self.padded:
+        if self.padded & self.work.output.axes:
             (store,) = schedule.get_consumers(self.handle)
             if epilogue is not None:
                 schedule.compute_inline(store)
@@ -169,9 +171,9 @@ class _Scheduler:
             )
             blocks.append(outer)
         within_lane = []
-        if tiling.dot > 1:
-            last = self.block.reduced[-1]
-            reduction[last], *within_lane = schedule.split(reduction[last], [None, tiling.dot])
+        if dot := tiling.dot:
+            parts = schedule.split(reduction[dot.axis], [None, dot.length])
+            reduction[dot.axis], *within_lane = parts
         steps, unrolled = self._unroll_reduction(reduction)
         panels, tiles = level(0, tiling.vector_panels_first), level(1, tiling.vector_tiles_first)
         *tile_rows, vector = level(2, vector_first=False)
@@ -186,8 +188,7 @@ class _Scheduler:
         unrolled: list[Any] = []
         remaining = self.tiling.unroll
         for axis, loop in reversed(reduction.items()):
-            extent = self.tiling.panel[axis]
-            extent //= self.tiling.dot if axis == self.block.reduced[-1] else 1
+            extent = self.tiling.panel[axis] // self.tiling.steps_at_once(axis)
             parts = [loop]
             if 1 < remaining < extent:
                 parts = list(self.schedule.split(loop, [None, remaining]))
@@ -253,10 +254,10 @@ class _Scheduler:
         schedule, vector_axis = self.schedule, self.tiling.vector_axis
         loops = list(schedule.get_loops(handle)[-len(read.shape) :])
         last_axis = read.plain[-1]
-        if vector_axis in read.plain:
-            sizes = {read.plain.index(vector_axis): self.width}
-            if self.tiling.dot > 1:
-                sizes[read.plain.index(self.block.reduced[-1])] = self.tiling.dot
+        sizes = {read.plain.index(vector_axis): self.width} if vector_axis in read.plain else {}
+        if (dot := self.tiling.dot) and (sizes or read.stride(dot.axis) != 1):
+            sizes[read.plain.index(dot.axis)] = dot.length
+        if sizes:
             layout = _in_strips(sizes)
             schedule.transform_layout(handle, ("write", 0), layout, assume_injective_transform=True)
             for dimension, size in sizes.items():

@@ -17,7 +17,7 @@ from tunefleet.core.hardware import Hardware
 from tunefleet.search import loops as rewrite
 from tunefleet.search.analysis.blocks import Access, Block
 from tunefleet.search.choices import Chooser, ceil_div, divisors
-from tunefleet.search.cpu.dot_products import DOT_LANES, DOT_LENGTH, has_byte_dot
+from tunefleet.search.cpu.dot_products import DOT_LANES, Dot, find_dot
 
 _MAX_VECTORS = 6
 _MAX_PANEL_BYTES = 1 << 20
@@ -53,9 +53,11 @@ class Contraction:
         self.long_axes = [axis for axis in block.spatial if block.extents[axis] > 1]
         self.reduction = math.prod(block.extents[axis] for axis in block.reduced)
         self.vector_axes = [axis for axis in self.long_axes if self._can_vectorize(axis)]
-        self.can_dot = {
-            axis: has_byte_dot(block, self.hardware, axis) and self.can_pack(block.reads[1], axis)
+        self.dots = {
+            axis: dot
             for axis in self.vector_axes
+            if (dot := find_dot(block, self.hardware, axis))
+            and self.can_pack(block.reads[dot.vector_operand], axis)
         }
         # A search asks for these a thousand times.
         self.widths = cache(partial(_widths, self))
@@ -114,7 +116,7 @@ class Tiling:
     tile: list[int]
     panel: list[int]
     extents: list[int]
-    """The block's extents, padded to whole tiles."""
+    """The block's extents, padded to whole tiles and dot products."""
     vector_panels_first: bool
     vector_tiles_first: bool
     blocked_axis: int | None
@@ -123,8 +125,10 @@ class Tiling:
     packs: list[Placement]
     """For each of the block's reads."""
     producers: list[Placement]
-    dot: int
-    """How many steps of the reduction one instruction takes."""
+    dot: Dot | None
+
+    def steps_at_once(self, axis: int) -> int:
+        return _steps_at_once(self.dot, axis)
 
     def strip(self, block: Block) -> list[int]:
         """What one register tile covers in one pass of its reduction."""
@@ -138,8 +142,11 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
     tile = _register_tile(work, chooser, vector_axis)
     extents = [ceil_div(size, step) * step for size, step in zip(block.extents, tile, strict=True)]
 
-    can_dot = tile[vector_axis] % DOT_LANES == 0 and work.can_dot[vector_axis]
-    dot = DOT_LENGTH if chooser.flag("dot", can_dot) else 1
+    dot = work.dots.get(vector_axis)
+    if dot and chooser.flag("dot", _can_dot(work, dot, vector_axis, tile)):
+        extents[dot.axis] += -extents[dot.axis] % dot.length
+    else:
+        dot = None
 
     panel = list(extents)
     for axis in work.long_axes:
@@ -149,7 +156,9 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
     longest = max(block.reduced, key=lambda axis: extents[axis])
     panel_bytes = math.prod(panel[axis] for axis in block.spatial) * work.output.item_size
     sizes = [
-        d for d in divisors(extents[longest])[:-1] if d >= _MIN_REDUCTION_BLOCK and d % dot == 0
+        size
+        for size in divisors(extents[longest])[:-1]
+        if size >= _MIN_REDUCTION_BLOCK and size % _steps_at_once(dot, longest) == 0
     ]
     if chooser.flag("blocked", bool(sizes) and panel_bytes <= _MAX_PANEL_BYTES):
         blocked_axis, panel[longest] = longest, chooser.choose("reduction_block", sizes)
@@ -180,6 +189,22 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
         places = _producer_placements(work, tiling, producer)
         tiling.producers.append(Placement(chooser.choose(f"producer{n}", places)))
     return tiling
+
+
+def _steps_at_once(dot: Dot | None, axis: int) -> int:
+    return dot.length if dot and dot.axis == axis else 1
+
+
+def _can_dot(work: Contraction, dot: Dot, vector_axis: int, tile: list[int]) -> bool:
+    """The instruction reads under no condition, so padding needs a copy, which a window lacks."""
+    block = work.block
+    padded = {axis for axis, size in enumerate(tile) if block.extents[axis] % size}
+    if block.extents[dot.axis] % dot.length:
+        if not work.can_pad(dot.axis, vector_axis):
+            return False
+        padded.add(dot.axis)
+    windows = [read for read in block.reads if not read.is_plain]
+    return tile[vector_axis] % DOT_LANES == 0 and not any(read.axes & padded for read in windows)
 
 
 def _producer_placements(work: Contraction, tiling: Tiling, producer: Block) -> list[int]:
@@ -259,9 +284,9 @@ def _padding_is_small(extent: int, size: int) -> bool:
     return -extent % size <= extent / 8
 
 
-def _unroll_steps(work: Contraction, panel: list[int], dot: int) -> list[int]:
-    *outer, last = (panel[axis] for axis in work.block.reduced)
-    extents = [extent for extent in (*outer, last // dot) if extent > 1] or [1]
+def _unroll_steps(work: Contraction, panel: list[int], dot: Dot | None) -> list[int]:
+    counts = (panel[axis] // _steps_at_once(dot, axis) for axis in work.block.reduced)
+    extents = [extent for extent in counts if extent > 1] or [1]
     steps = set(divisors(extents[-1], 4))
     window = 1
     for extent in reversed(extents):
@@ -273,7 +298,7 @@ def _unroll_steps(work: Contraction, panel: list[int], dot: int) -> list[int]:
 
 
 def _placements(
-    work: Contraction, read: Access, vector_axis: int, extents: list[int], dot: int
+    work: Contraction, read: Access, vector_axis: int, extents: list[int], dot: Dot | None
 ) -> list[int]:
     copies: list[int] = [Placement.UP_FRONT]
     if not work.is_constant(read):
@@ -281,6 +306,8 @@ def _placements(
     padded = {axis for axis in read.axes if extents[axis] != work.block.extents[axis]}
     if vector_axis in padded:
         return copies
+    if dot and (padded or vector_axis in read.axes or read.stride(dot.axis) != 1):
+        return copies
     if not (work.streams(read, vector_axis) and work.can_pack(read, vector_axis)):
         return [Placement.NOWHERE, *copies] if padded and read.is_plain else [Placement.NOWHERE]
-    return [Placement.NOWHERE, *copies] if read.stride(vector_axis) == 1 and dot == 1 else copies
+    return [Placement.NOWHERE, *copies] if read.stride(vector_axis) == 1 else copies
