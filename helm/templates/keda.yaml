@@ -33,7 +33,7 @@ spec:
           FROM jobs WHERE finished_at IS NULL
           {{- with $values.deviceClass }}
           AND EXISTS (SELECT FROM job_tasks JOIN tasks ON tasks.id = task_id
-          WHERE job_id = jobs.id AND class_name = '{{ . }}')
+          WHERE job_id = jobs.id AND split_part(class_name, '@', 1) = '{{ . }}')
           {{- end }}
 {{- end }}
 {{- end }}

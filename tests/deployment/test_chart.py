@@ -21,7 +21,8 @@ from tests.support.deployment import (
 from tunefleet.service.settings import load_settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import jobs
+from tunefleet_db.queries import fleet, jobs
+from tunefleet_db.tables import Link
 from tunefleet_scheduler.api import backlog
 
 
@@ -177,8 +178,11 @@ def test_keda_scales_on_the_same_backlog_as_the_metric(postgres):
     rows.add_job(database, "begun", trial_budget=100, trials_reserved=40)
     rows.add_job(database, "racing", trial_budget=8, trials_reserved=8)
     rows.add_job(database, "ended", trial_budget=1000)
+    restricted = rows.add_job(database, "for an isa", "softmax:m=8,n=8", trial_budget=7)
 
     with database.write() as session:
+        fleet.add_if_restricted(session, name := f"{rows.CLASS}@x86-64")
+        session.get_one(Link, restricted).task.class_name = name
         jobs.cancel(session, "ended")
         wanted = sum(map(backlog.trials_wanted, jobs.active(session, None)))
         backlogs = {
@@ -187,7 +191,7 @@ def test_keda_scales_on_the_same_backlog_as_the_metric(postgres):
             if kind == "ScaledObject"
         }
 
-    assert wanted == 256 + 60 + 1
+    assert wanted == 256 + 60 + 1 + 7
     assert backlogs == {"build": wanted, "measure-zen": wanted, "measure-h100": 0}
     assert not any("replicas" in objects["Deployment", name]["spec"] for name in backlogs)
     assert objects["ScaledObject", "measure-h100"]["spec"]["minReplicaCount"] == 0

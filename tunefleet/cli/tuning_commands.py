@@ -51,6 +51,10 @@ def _tune_or_submit(
         ),
     ],
     device: Annotated[str | None, typer.Option(help="cpu, cuda or a device class's name.")] = None,
+    isa: Annotated[
+        str | None,
+        typer.Option(metavar="x86-64-v3", help="Tune for older CPUs: use no newer instruction."),
+    ] = None,
     trials: Annotated[
         int | None, typer.Option(help="At most this many trials. Default: 256 a task.")
     ] = None,
@@ -80,7 +84,7 @@ def _tune_or_submit(
     server: Server = None,
 ) -> None:
     fields = {"device": device, "trials": trials, "seconds": seconds, "seed": seed, "name": name}
-    fields |= {"priority": priority, "reuse": False if no_reuse else None}
+    fields |= {"isa": isa, "priority": priority, "reuse": False if no_reuse else None}
     submission = job_files.assemble(
         workloads, fields, dim or (), inputs or (), shape or (), plugin or ()
     )

@@ -16,6 +16,7 @@ from tunefleet.client.job import Job
 from tunefleet.client.workloads import PluginLike, plugin_files
 from tunefleet.client.workloads import Workload as OwnWorkload
 from tunefleet.compiler import workloads
+from tunefleet.core import isas
 from tunefleet.errors import BadInput, JobFailed, TooMany
 from tunefleet.formats import stock_files
 from tunefleet.protocol.plugin_files import key_of
@@ -123,11 +124,19 @@ class Database(PyDatabase):  # type: ignore[misc]
     def _list(self, target: Any, **filters: object) -> list[RecordView]:
         self.wait()
         filters["plugin_set"] = self._plugin_set
-        if self._device is not None:
-            filters["device"] = self._client.resolve(self._device)
         stated = {} if target is None else targets.stated_in(target)
-        found = self._client.connection.records(**filters)
-        return [view for view in found if not targets.differences(stated, view.target)]
+        isa = isas.isa_of(self._device or "") or targets.isa_in(stated)
+        if self._device is not None:
+            offered = self._client.resolve(isas.offered_class(self._device))
+            filters["device"] = (
+                offered if offered.lower() == "cpu" else isas.class_name(offered, isa)
+            )
+        return [
+            view
+            for view in self._client.connection.records(**filters)
+            if isas.isa_of(view.device_class) == isa
+            and not targets.differences(stated, view.target)
+        ]
 
     def _module_of(self, view: RecordView) -> tvm.IRModule:
         if view.workload not in self._modules:

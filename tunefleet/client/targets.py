@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 
 from tunefleet.client.client import Client
+from tunefleet.core import isas
 from tunefleet.errors import BadInput
 
 _CORES = "num-cores"
@@ -14,8 +15,12 @@ _CORES = "num-cores"
 def class_for(client: Client, target: Any, device: str | None = None) -> str:
     """As in stock TVM, `num-cores` is only advice: it chooses among classes, but bars none."""
     stated, devices = stated_in(target), client.devices()
-    wanted = device and client.resolve(device).lower()
+    wanted = device and client.resolve(isas.offered_class(device)).lower()
+    isa = isas.isa_of(device or "") or isa_in(stated)
     known = {d.device_class: d.target for d in devices if wanted in (None, d.device_class, d.kind)}
+    if isa is not None:
+        # The server says so if the class cannot run it.
+        known = {name: theirs | {"mcpu": isa} for name, theirs in known.items()}
     live = {each.device_class for each in devices if each.state != "offline"}
     gaps = {name: differences(stated, theirs) for name, theirs in known.items()}
     ranks = {name: (name not in live, bool(gap)) for name, gap in gaps.items() if gap <= {_CORES}}
@@ -27,7 +32,12 @@ def class_for(client: Client, target: Any, device: str | None = None) -> str:
             "; ".join(f"{d.device_class} is {_facts(d.target)}" for d in devices) or "it has none"
         )
         raise BadInput(f"'target' is {stated}, and the cluster has no such device ({offers})")
-    return best[0]
+    return isas.class_name(best[0], isa)
+
+
+def isa_in(stated: Mapping[str, str]) -> str | None:
+    """LLVM takes the levels of x86-64 for names of CPUs."""
+    return stated["mcpu"] if stated.get("mcpu") in isas.NAMES else None
 
 
 def stated_in(target: Any) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tvm.target import Target, codegen
 
+from tunefleet.core import isas
 from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
 
 # LLVM infers these from the model's name, but a hypervisor may have switched them off.
@@ -21,7 +22,7 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         "mcpu": cpu,
         "num-cores": len(cores),
     }
-    vector_bits, registers, flags = 128, 32, set(_cpuinfo("flags").split())
+    vector_bits, registers, flags = 128, 32, set(_cpuinfo("(?:flags|Features)").split())
     if architecture == "x86_64":
         assumed = codegen.llvm_get_cpu_features(Target(target))
         missing = [
@@ -46,6 +47,7 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         l1_bytes=_cache_bytes(cores[0], level=1) or 32 << 10,
         l2_bytes=_cache_bytes(cores[0], level=2) or 512 << 10,
         features=tuple(sorted(flags & {BYTE_DOT, BFLOAT16_DOT})),
+        isas=isas.runnable_with(architecture, flags),
     )
 
 

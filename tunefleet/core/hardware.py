@@ -41,6 +41,8 @@ class Hardware(BaseModel, frozen=True):
     l2_bytes: int
     features: tuple[str, ...] = ()
     """Instructions that the search has schedules for, by their names in /proc/cpuinfo."""
+    isas: tuple[str, ...] = ()
+    """The instruction sets that a job may restrict it to."""
     gpu: Gpu | None = None
 
     @property

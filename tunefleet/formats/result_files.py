@@ -36,6 +36,7 @@ class ExportedTask(BaseModel):
 
 class ExportedSpec(BaseModel):
     workloads: list[dict[str, Any]]
+    isa: Label | None = None
     flush_cache: bool
     tolerance: ToleranceSpec | None
     build_timeout_s: Seconds

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from tunefleet.core import isas
 from tunefleet.core.traces import TraceJson
 
 BUILD_TASK = "tunefleet.build"
@@ -33,4 +34,4 @@ def build_queue(toolchain: str) -> str:
 
 
 def measure_queue(device_class: str) -> str:
-    return f"measure.{device_class}"
+    return f"measure.{isas.offered_class(device_class)}"

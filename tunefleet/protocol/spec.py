@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from tunefleet.core import catalog
+from tunefleet.core import catalog, isas
 from tunefleet.core.limits import (
     MAX_EXTERNAL_FILES,
     MAX_PLUGINS,
@@ -35,6 +35,7 @@ from tunefleet.protocol.validation import Strict, parse
 
 DEFAULT_TRIALS_PER_TASK = 256
 SHA256 = "^[0-9a-f]{64}$"
+ISA_ON_GPU = "'isa' restricts a CPU's instructions, and this job is for a GPU; leave it out"
 
 
 class ToleranceSpec(Strict):
@@ -150,6 +151,7 @@ class PluginFields(Strict):
 class JobSpec(PluginFields):
     workloads: list[WorkloadSpec] = Field(min_length=1, max_length=MAX_TASKS)
     device: Label = "cpu"
+    isa: Label | None = Field(None, description="Use no instruction beyond it, as in x86-64-v3.")
     trials: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS)
     seconds: Seconds | None = None
     seed: Number[int] = Field(0, ge=0, lt=2**63)
@@ -171,6 +173,22 @@ class JobSpec(PluginFields):
     def upload_ids(self) -> set[str]:
         named = [(w.onnx, *w.input_ids, *w.external_data.values()) for w in self.workloads]
         return {*self.plugins, *(key for keys in named for key in keys if key)}
+
+    @field_validator("isa")
+    @classmethod
+    def _isa_is_known(cls, given: str | None) -> str | None:
+        return None if given is None else isas.read_name(given)
+
+    @model_validator(mode="after")
+    def _isa_fits_device(self) -> Self:
+        """The name of a restricted class stands for both fields."""
+        if named := isas.isa_of(self.device):
+            if self.isa not in (None, isa := isas.read_name(named)):
+                raise ValueError(f"device '{self.device}' is not for isa {self.isa}; give only one")
+            self.device, self.isa = isas.offered_class(self.device), isa
+        if self.isa and self.device.lower().partition(":")[0] == "cuda":
+            raise ValueError(ISA_ON_GPU)
+        return self
 
     @model_validator(mode="after")
     def _operators_are_known(self) -> Self:

@@ -202,6 +202,8 @@ class DeviceView(BaseModel):
     target: dict[str, Any]
     multiprocessors: int | None = None
     """Of a GPU."""
+    isas: list[str] = []
+    """What a job for it may give as its `isa`."""
     state: Literal["idle", "busy", "faulty", "offline"]
     fault: str | None = None
     utilisation: float = 0

@@ -7,6 +7,7 @@ from datetime import timedelta
 from sqlalchemy import bindparam, case, delete, exists, select, update
 from sqlalchemy.orm import Session
 
+from tunefleet.core import isas
 from tunefleet.core.hardware import Hardware
 from tunefleet.errors import BadInput
 from tunefleet_db.columns import FromNow, Now, now, upsert
@@ -59,11 +60,24 @@ def register_device(
     elif set(hardware.features) - set(known.hardware.features):
         # An earlier release looked for fewer.
         known.described = known.hardware.model_copy(update={"features": hardware.features})
+    if known is not None and known.hardware.isas != hardware.isas:
+        # Any of the class's devices may get a batch. Older releases recorded none.
+        common = tuple(n for n in known.hardware.isas or hardware.isas if n in hardware.isas)
+        known.described = known.hardware.model_copy(update={"isas": common})
     identity = {"host": host, "name": name, "class_name": class_name}
     device = session.scalar(select(Device).filter_by(**identity)) or Device(**identity, cores=cores)
     session.add(device)
     session.flush()
     return device
+
+
+def add_if_restricted(session: Session, class_name: str) -> None:
+    """Such a class has no worker of its own, so its first job adds it."""
+    if isa := isas.isa_of(class_name):
+        offered = session.get_one(DeviceClass, isas.offered_class(class_name))
+        hardware = isas.restrict(offered.hardware, isa)
+        added = upsert(session, DeviceClass).values(name=class_name, kind="cpu", described=hardware)
+        session.execute(added.on_conflict_do_nothing())
 
 
 def declare_classes(session: Session, kinds: Mapping[str, str]) -> None:
@@ -84,6 +98,11 @@ def declare_classes(session: Session, kinds: Mapping[str, str]) -> None:
 
 def device_classes(session: Session) -> Sequence[DeviceClass]:
     return session.scalars(select(DeviceClass).order_by(DeviceClass.name)).all()
+
+
+def offered_classes(session: Session) -> list[DeviceClass]:
+    """Without those that only restrict another to an instruction set."""
+    return [known for known in device_classes(session) if not isas.isa_of(known.name)]
 
 
 def list_devices(session: Session, after: int, limit: int | None) -> Sequence[Device]:

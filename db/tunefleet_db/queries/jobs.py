@@ -7,6 +7,7 @@ from sqlalchemy import bindparam, func, select, update
 from sqlalchemy.orm import Session, joinedload, selectinload
 from sqlalchemy.orm.attributes import set_committed_value
 
+from tunefleet.core import isas
 from tunefleet.errors import NotFound
 from tunefleet.protocol.views import JobError, JobState
 from tunefleet_db.columns import IsAmong, Now, now
@@ -102,14 +103,15 @@ def mark_served(session: Session, job_id: str) -> None:
 
 
 def ahead_of(session: Session, job: Job) -> str | None:
-    """A job of a higher priority that has work out on the same class, while this one has none."""
+    """A job of a higher priority that has work out on the same devices, while this one has none."""
+    classes = [isas.class_name(job.offered_class, isa) for isa in (None, *isas.NAMES)]
     out = (
         select(Job.id)
         .select_from(Batch)
         .join(Link)
         .join(Job)
         .join(Task, Task.id == Link.task_id)
-        .where(Batch.finished_at.is_(None), Task.class_name == job.class_name)
+        .where(Batch.finished_at.is_(None), Task.class_name.in_(classes))
     )
     ahead = session.scalar(out.where(Job.priority > job.priority).limit(1))
     own = out.where(Job.id == job.id, Batch.state != "waiting").limit(1)

@@ -6,6 +6,7 @@ from typing import Literal
 from sqlalchemy import JSON, CheckConstraint, ForeignKey, Text, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
+from tunefleet.core import isas
 from tunefleet.core.conditions import Tolerance
 from tunefleet.core.model_plan import Plan, Recipe
 from tunefleet.core.signatures import Signature
@@ -83,6 +84,11 @@ class Job(Row):
     @property
     def class_name(self) -> str:
         return self.carrier.task.class_name
+
+    @property
+    def offered_class(self) -> str:
+        """The class whose devices it runs on, which an `isa` does not change."""
+        return isas.offered_class(self.class_name)
 
     @property
     def device_class(self) -> DeviceClass:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from sqlalchemy.orm import Session
 
+from tunefleet.core import isas
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK
 from tunefleet_db.queries import batches, jobs
 from tunefleet_db.tables import Job
@@ -22,7 +23,9 @@ def backlogs(session: Session) -> Counter[str]:
     found: Counter[str] = Counter()
     for job in jobs.active(session, None):
         unspent = 0 if job.stop_reason else (job.trial_budget or 0) - job.trials_reserved
-        found[job.class_name] += max(unspent, 0)
+        found[job.offered_class] += max(unspent, 0)
     for batch in batches.open_batches(session):
-        found[batch.link.task.class_name] += batch.size * (batch.kind == "trials")
+        found[isas.offered_class(batch.link.task.class_name)] += batch.size * (
+            batch.kind == "trials"
+        )
     return found

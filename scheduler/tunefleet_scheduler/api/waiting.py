@@ -20,7 +20,7 @@ def waiting_for(session: Session, job: Job, kind: JobKind) -> str | None:
         return f"a database that takes writes: {refusal}"
     workers = fleet.live_faults(session)
     if cause := _why_nobody_takes(job.queue("measure"), workers):
-        return f"a measure worker of class {job.class_name}; {cause}"
+        return f"a measure worker of class {job.offered_class}; {cause}"
     if cause := _why_nobody_takes(job.queue("build"), workers):
         hardware = job.device_class.hardware
         needs = ", with a CUDA compiler" if hardware.gpu else ""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from tunefleet.core import isas
 from tunefleet_db.queries import trials
 from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler.control.snapshot import Snapshot
@@ -45,13 +46,13 @@ def next_orders(
         by_class: Counter[str] = Counter()
         for ordered in orders:
             by_job[ordered.job_id] += ordered.batches
-            by_class[ordered.class_name] += ordered.batches
+            by_class[isas.offered_class(ordered.class_name)] += ordered.batches
         for batch in snapshot.batches:
             if batch.kind == "trials":
                 by_job[batch.link.job_id] += 1
-                by_class[batch.link.task.class_name] += 1
+                by_class[isas.offered_class(batch.link.task.class_name)] += 1
         rooms = {
-            job: _room(snapshot, job, by_class[job.class_name])
+            job: _room(snapshot, job, by_class[job.offered_class])
             for job in snapshot.jobs
             if job.id not in hopeless and job.stop_reason is None and not job.checking
         }

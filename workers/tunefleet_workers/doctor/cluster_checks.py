@@ -82,7 +82,7 @@ def _broker_in_use(settings: Settings, url: str) -> Iterator[Finding]:
 
 def _devices(database: Database, is_embedded: bool) -> Iterator[Finding]:
     with database.read() as session:
-        slots, classes = fleet.live_slots(session), fleet.device_classes(session)
+        slots, classes = fleet.live_slots(session), fleet.offered_classes(session)
         findings = [_device_class(known, slots) for known in classes]
         findings += [
             failed("workers", f"the {worker.stage} worker on {worker.host} takes no work: {fault}")

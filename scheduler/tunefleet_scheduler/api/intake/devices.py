@@ -4,16 +4,27 @@ import re
 
 from sqlalchemy.orm import Session
 
+from tunefleet.core import isas
 from tunefleet.core.hardware import DEVICE_KINDS
 from tunefleet.errors import BadInput, suggest
+from tunefleet.protocol.spec import ISA_ON_GPU, JobSpec
 from tunefleet.protocol.validation import NO_TARGETS
 from tunefleet_db.queries import fleet
 from tunefleet_db.tables import DeviceClass
 
 
+def class_name_for(session: Session, spec: JobSpec) -> str:
+    offered = resolve_class(session, spec.device)
+    if spec.isa is not None:
+        if offered.kind != "cpu":
+            raise BadInput(ISA_ON_GPU)
+        isas.require_runnable(spec.isa, offered.name, offered.described)
+    return isas.class_name(offered.name, spec.isa)
+
+
 def resolve_class(session: Session, wanted: str) -> DeviceClass:
     """The class with this name, or the only one of this kind."""
-    classes = fleet.device_classes(session)
+    classes = fleet.offered_classes(session)
     names, wanted = [known.name for known in classes], wanted.lower()
     if wanted not in names:
         wanted = _without_target(wanted)

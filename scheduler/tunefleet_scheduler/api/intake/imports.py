@@ -1,5 +1,6 @@
 """Turns a stock database, or an export, into a job that measures its traces."""
 
+from tunefleet.core import isas
 from tunefleet.errors import BadInput, PluginFailed
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
@@ -32,13 +33,13 @@ def submit_import(context: Services, spec: ImportSpec, token_name: str) -> str:
         except (Fault, PluginFailed) as error:
             raise BadInput(f"the database could not be read: {error}") from None
         with context.database.read() as session:
-            class_name = submission.admit(context, session, job.device)
+            class_name = submission.admit(context, session, job)
         return submission.store(context, JobRequest(job, token_name), child, class_name, contents)
 
 
 def _request_for(context: Services, spec: ImportSpec, plugins: PluginSet) -> steps.ImportRequest:
     with context.database.read() as session:
-        kind = resolve_class(session, spec.device).kind if spec.device else None
+        kind = resolve_class(session, isas.offered_class(spec.device)).kind if spec.device else None
     return steps.ImportRequest(
         read_upload(context, spec.workloads, "'workloads'", ".json"),
         read_upload(context, spec.records, "'records'", ".json"),

@@ -8,7 +8,7 @@ from tunefleet.core.limits import MAX_JOB_TRIALS
 from tunefleet.protocol.plugin_files import PluginSet, key_of
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK, ToleranceSpec
 from tunefleet.protocol.views import JobError
-from tunefleet_db.queries import job_models, job_plugins, jobs, trials
+from tunefleet_db.queries import fleet, job_models, job_plugins, jobs, trials
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.intake import reuse
 from tunefleet_scheduler.api.intake.contents import Contents
@@ -61,6 +61,7 @@ def insert_job(
     matches: list[Matched],
     session: Session,
 ) -> Job:
+    fleet.add_if_restricted(session, class_name)
     spec, links = request.spec, links_for(session, matches, class_name, key_of(contents.plugins))
     job = _new_job(request, contents.plugins, job_name(spec, [link.name for link in links]))
     job.warnings = list(contents.warnings)

@@ -14,7 +14,7 @@ from tunefleet_db.queries import blobs, jobs
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.intake.contents import Contents, read_contents, read_plugins
-from tunefleet_scheduler.api.intake.devices import resolve_class
+from tunefleet_scheduler.api.intake.devices import class_name_for
 from tunefleet_scheduler.api.intake.matching import match_all
 from tunefleet_scheduler.api.intake.new_jobs import insert_failed, insert_job
 from tunefleet_scheduler.api.intake.request import JobRequest
@@ -32,7 +32,7 @@ def submit(context: Services, request: JobRequest) -> str:
     with context.database.read() as session:
         if repeated := _repeated(session, request):
             return repeated
-        class_name = admit(context, session, spec.device)
+        class_name = admit(context, session, spec)
     plugins = read_plugins(context, spec)
     try:
         with context.child(plugins) as child:
@@ -43,14 +43,14 @@ def submit(context: Services, request: JobRequest) -> str:
         return _write(context, request, lambda: insert)
 
 
-def admit(context: Services, session: Session, device: str) -> str:
+def admit(context: Services, session: Session, spec: JobSpec) -> str:
     """The refusals that need no child. Returns the name of the job's class."""
     if (active := jobs.count_active(session)) >= context.settings.max_jobs:
         raise TooMany(
             f"{active} jobs are queued or running, which is the limit; send it again when one "
             "has ended, or raise the server's TUNEFLEET_MAX_JOBS"
         )
-    return resolve_class(session, device).name
+    return class_name_for(session, spec)
 
 
 def store(

@@ -61,6 +61,7 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
                 cores=device.cores,
                 target=hardware.target,
                 multiprocessors=hardware.cores if hardware.gpu else None,
+                isas=list(hardware.isas),
                 state="busy"
                 if fit & busy
                 else "idle"

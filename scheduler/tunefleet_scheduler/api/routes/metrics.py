@@ -16,6 +16,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from sqlalchemy.orm import Session
 
+from tunefleet.core import isas
 from tunefleet.core.measurements import Outcome
 from tunefleet.protocol.views import ACTIVE_STATES
 from tunefleet_db.queries import batches, fleet, jobs, tallies
@@ -69,10 +70,10 @@ class _Cluster(Collector):
     def _backlog(self) -> Iterator[Metric]:
         active = jobs.active(self._session, None)
         states: dict[Labels, float] = {(state,): 0 for state in ACTIVE_STATES}
-        wanted: dict[Labels, float] = {(name,): 0 for name in self._classes}
+        wanted: dict[Labels, float] = {(isas.offered_class(name),): 0 for name in self._classes}
         for job in active:
             states[job.state,] += 1
-            wanted[job.class_name,] += backlog.trials_wanted(job)
+            wanted[job.offered_class,] += backlog.trials_wanted(job)
         yield _gauge("jobs", "Jobs that have not ended.", ("state",), states)
         yield _gauge("backlog_trials", "Trials that jobs still want.", ("device_class",), wanted)
         opened = batches.open_batches(self._session)
