@@ -27,7 +27,7 @@ RUN pip install --no-cache-dir --no-deps --no-build-isolation /usr/src/tunefleet
 
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --create-home tunefleet \
- && install --directory --owner tunefleet --group tunefleet /secrets /locks
+ && install --directory --owner tunefleet --group tunefleet /secrets /locks /blobs
 USER 10001:10001
 WORKDIR /home/tunefleet
 ENV TUNEFLEET_HOST=0.0.0.0 TUNEFLEET_HEARTBEAT_FILE=/tmp/alive

@@ -14,6 +14,9 @@ x-environment: &environment
   TUNEFLEET_BUILD_MEMORY_MB: ${TUNEFLEET_BUILD_MEMORY_MB:-}
   TUNEFLEET_RUN_MEMORY_MB: ${TUNEFLEET_RUN_MEMORY_MB:-}
   TUNEFLEET_LOG_LEVEL: ${TUNEFLEET_LOG_LEVEL:-}
+  TUNEFLEET_BLOB_URL: ${TUNEFLEET_BLOB_URL:-}
+  TUNEFLEET_BLOB_ACCESS_KEY: ${TUNEFLEET_BLOB_ACCESS_KEY:-}
+  TUNEFLEET_BLOB_SECRET_KEY: ${TUNEFLEET_BLOB_SECRET_KEY:-}
   TUNEFLEET_SERVER: http://api:8000
 
 x-logging: &logging
@@ -31,7 +34,7 @@ x-container: &container
   pull_policy: never
   init: true
   environment: *environment
-  volumes: ["secrets:/secrets:ro", "locks:/locks"]
+  volumes: ["secrets:/secrets:ro", "locks:/locks", "blobs:/blobs"]
   cap_drop: [ALL]
   security_opt: [no-new-privileges]
   logging: *logging
@@ -160,3 +163,5 @@ volumes:
   database:
   secrets:
   locks:
+  # Empty unless TUNEFLEET_BLOB_URL is /blobs.
+  blobs:

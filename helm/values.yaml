@@ -30,6 +30,13 @@ redis:
   resources:
     requests: {cpu: 50m, memory: 64Mi}
 
+# Keeps large files out of the database.
+blobStore:
+  # Like s3://BUCKET/PREFIX?endpoint=https://HOST&region=us-east-1. The bucket must exist.
+  url: ""
+  # A Secret with the keys blob-access-key and blob-secret-key.
+  existingSecret: ""
+
 api:
   replicas: 1
   resources:

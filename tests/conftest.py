@@ -12,12 +12,13 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # With TVM imported, each collection has very many objects to look at.
 gc.set_threshold(50_000)
-for name in [name for name in os.environ if name.startswith("TUNEFLEET_")]:
+for name in [name for name in os.environ if name.startswith(("TUNEFLEET_", "AWS_"))]:
     del os.environ[name]
 
 from tests.support import databases, servers
 from tests.support.api import serving
 from tests.support.program import Site
+from tests.support.seaweed import serving_objects
 from tunefleet.host import gpus
 from tunefleet.service.children.nursery import Nursery
 
@@ -53,6 +54,12 @@ def postgres():
 def redis_url():
     with servers.redis() as server:
         yield server.url
+
+
+@pytest.fixture(scope="session")
+def seaweed():
+    with serving_objects() as server:
+        yield server
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ Its writer holds each piece until the blob joins it, so no sweep can take one in
 import hashlib
 import logging
 import uuid
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -48,6 +48,7 @@ class Files:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._outages_logged: set[str] = set()
 
     def store(self, path: Path, cuts: Sequence[int] = ()) -> Stored:
         """A new piece begins at each of `cuts`, so that files can share what lies between two."""
@@ -64,20 +65,28 @@ class Files:
         return Stored(f"joined-{listing}", holder, spans)
 
     def keep(self, holder: str, contents: Mapping[str, bytes]) -> None:
-        """Hold these pieces, by their keys, and write those that are new."""
-        stores = self._database.object_stores
+        """Hold these pieces, by their keys, and write those that are new or lost."""
+        stores, lost = self._database.object_stores, self.lost(contents)
         # Again, if another writer's piece was there, and was swept away before it could be held.
         while contents:
             with self._database.write(notify=False) as session:
-                contents = _without(contents, pieces.hold(session, holder, contents))
+                held = pieces.hold(session, holder, contents)
+                contents = _without(contents, held.keys() - lost.keys())
                 places = {k: p for k, c in contents.items() if (p := stores.new_place(k, len(c)))}
                 pieces.announce(session, places.values())
             for key, place in places.items():
                 stores.put(place, contents[key])
             if contents:
                 with self._database.write(notify=False) as session:
-                    pieces.add(session, contents, places)
+                    pieces.add(session, contents, places, lost)
                     contents = _without(contents, pieces.hold(session, holder, contents))
+
+    def lost(self, keys: Collection[str]) -> dict[str, Place]:
+        """Those of these pieces whose objects are gone, as after a change of stores."""
+        with self._database.read() as session:
+            places = pieces.places_of(session, keys)
+        gone = self._database.object_stores.lost(places.values())
+        return {key: place for key, place in places.items() if place in gone}
 
     def size(self, key: str) -> int:
         with self._database.read() as session:
@@ -99,8 +108,8 @@ class Files:
             left -= len(part)
             yield part
 
-    def require_readable(self, key: str | None = None) -> None:
-        """Try each store that holds a piece of this blob, or of any."""
+    def require_readable(self, key: str) -> None:
+        """Try each store that holds a piece of this blob."""
         with self._database.read() as session:
             places = pieces.sample_places(session, key)
         for place in places:
@@ -138,7 +147,9 @@ class Files:
             try:
                 self._database.object_stores.delete(place)
             except StoreDown as error:
-                log.warning("unused objects will be deleted later: %s", error)
+                if str(error) not in self._outages_logged:
+                    log.warning("unused objects will be deleted later: %s", error)
+                self._outages_logged.add(str(error))
                 down.add(place.store)
             else:
                 with self._database.write(notify=False) as session:

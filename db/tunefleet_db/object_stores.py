@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +18,26 @@ from tunefleet.service.settings import Settings
 from tunefleet_db.outages import StoreDown
 
 _SMALLEST_OBJECT_BYTES = 256 << 10
+_EXPLAINED = {
+    "AccessDenied": "AccessDenied: the bucket is missing, or the keys may not use it",
+    "NoSuchBucket": "NoSuchBucket: the bucket must be created first",
+    "InvalidAccessKeyId": "InvalidAccessKeyId: it does not know the access key",
+    "SignatureDoesNotMatch": "SignatureDoesNotMatch: the secret key is wrong",
+    "InvalidCertificate": "its certificate is not trusted",
+    "InvalidContentType": "it does not speak TLS, so the endpoint may need http://",
+    "dns error": "its host name is not known",
+    "ConnectionRefused": "Connection refused",
+    "TimedOut": "timed out",
+}
+_CAUSES = (
+    r"<Code>(\w+)</Code>",
+    r"status code: (\d+[\w ]*)",
+    f"({'|'.join(_EXPLAINED)}|Connection refused|timed out|redirect)",
+)
+
+
+class ObjectLost(TunefleetError):
+    """The store answers, so waiting would not help."""
 
 
 class Place(NamedTuple):
@@ -31,6 +51,9 @@ class _Store(Protocol):
 
     def get(self, name: str) -> bytes:
         """Raises `FileNotFoundError`."""
+
+    def find(self, name: str) -> None:
+        """Like `get`, without the content."""
 
     def delete(self, name: str) -> None: ...
 
@@ -61,8 +84,31 @@ class ObjectStores:
                     return _verified(store.get(place.name), Place(url, place.name))
             except StoreDown as error:
                 outage = outage or error
-        # A volume that is not mounted looks the same, so this too is waited out.
-        raise outage or StoreDown(place.store, f"it has no object {place.name}")
+        raise outage or ObjectLost(
+            f"the blob store at {place.store} has no object {place.name}; see that every service "
+            "reaches the same store, restore it from a backup, or send the job's files again"
+        )
+
+    def lost(self, places: Iterable[Place]) -> set[Place]:
+        """Those that no store gives. Only an outage of today's store is worth waiting for."""
+        down: set[str] = set()
+
+        def is_in(url: str, name: str) -> bool:
+            try:
+                with self._using(url) as store, suppress(FileNotFoundError):
+                    store.find(name)
+                    return True
+            except StoreDown:
+                if url == self.url:
+                    raise
+                down.add(url)
+            return False
+
+        return {
+            place
+            for place in places
+            if not any(is_in(url, place.name) for url in self._candidates(place) if url not in down)
+        }
 
     def delete(self, place: Place) -> None:
         for url in self._candidates(place):
@@ -99,9 +145,9 @@ def stores_of(session: Session) -> ObjectStores:
 
 def _verified(content: bytes, place: Place) -> bytes:
     if not place.name.startswith(hashlib.sha256(content).hexdigest()):
-        raise TunefleetError(
+        raise ObjectLost(
             f"the object {place.name} in the blob store at {place.store} is damaged; "
-            "restore it from a backup"
+            "restore it from a backup, or delete it and send the job's files again"
         )
     return content
 
@@ -113,20 +159,32 @@ class _Folder:
         self._path = Path(url.removeprefix("file://"))
 
     def put(self, name: str, content: bytes) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            self._path.mkdir(parents=True)
         with (self._path / name).open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        folder = os.open(self._path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
     def get(self, name: str) -> bytes:
-        return (self._path / name).read_bytes()
+        return self._existing(name).read_bytes()
+
+    def find(self, name: str) -> None:
+        self._existing(name).stat()
 
     def delete(self, name: str) -> None:
+        self._existing(name).unlink()
+
+    def _existing(self, name: str) -> Path:
         # If the folder itself is missing, the object may be on a volume that will come back.
         if not self._path.is_dir():
             raise OSError("the folder is missing")
-        (self._path / name).unlink()
+        return self._path / name
 
 
 class _Bucket:
@@ -144,7 +202,6 @@ class _Bucket:
             self._store = S3Store(
                 parts.netloc,
                 prefix=parts.path.strip("/") or None,
-                # Always given, so that the variables of other AWS programs cannot redirect it.
                 endpoint=options.get("endpoint", f"https://s3.{region}.amazonaws.com"),
                 region=region,
                 access_key_id=settings.blob_access_key.get_secret_value(),
@@ -162,6 +219,11 @@ class _Bucket:
         with self._translated():
             return self._store.get(name).bytes().to_bytes()
 
+    def find(self, name: str) -> None:
+        # The refusal of a HEAD request would not say why.
+        with self._translated():
+            self._store.get_range(name, start=0, end=1)
+
     def delete(self, name: str) -> None:
         with self._translated():
             self._store.delete(name)
@@ -174,9 +236,9 @@ class _Bucket:
         try:
             yield
         except (exceptions.BaseError, FileNotFoundError) as error:
-            text = str(error)
-            # The rest of the text has a time in it, which would make each attempt's cause new.
-            cause = re.search(r"<Code>(\w+)</Code>|Connection refused|timed out|dns error", text)
-            said = (cause[1] or cause[0]) if cause else text.splitlines()[0]
-            is_missing = isinstance(error, FileNotFoundError) and said != "NoSuchBucket"
+            # The whole text names the host, and has a time that would make each cause new.
+            causes = (found[1] for each in _CAUSES if (found := re.search(each, str(error))))
+            cause = next(causes, "the connection failed")
+            is_missing = isinstance(error, FileNotFoundError) and cause != "NoSuchBucket"
+            said = _EXPLAINED.get(cause, cause)
             raise (FileNotFoundError if is_missing else OSError)(said) from error

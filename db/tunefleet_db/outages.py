@@ -51,13 +51,12 @@ class DatabaseUnwritable(DatabaseDown):
 class StoreDown(DatabaseDown):
     """The blob store is the database's other half, so whoever waits for one waits for both."""
 
-    public = "the blob store cannot be used just now; see the API's log"
-
     def __init__(self, url: str, cause: str) -> None:
-        super().__init__(
-            f"the blob store at {url} cannot be used ({cause}); "
-            "bring it back, or correct TUNEFLEET_BLOB_URL and its keys"
-        )
+        """The cause names no host."""
+        remedy = "bring it back, or correct TUNEFLEET_BLOB_URL"
+        remedy += " and its keys" if url.startswith("s3://") else ""
+        super().__init__(f"the blob store at {url} cannot be used ({cause}); {remedy}")
+        self.public = f"the server's blob store cannot be used ({cause}); {remedy} there"
 
 
 def refusal_in(error: BaseException | None) -> Refusal | None:

@@ -30,7 +30,7 @@ labels:
 {{/* Where a secret is kept. It takes the root context, and the secret's key. */}}
 {{- define "tunefleet.secretRef" -}}
 {{- $root := first . -}}
-{{- $sections := dict "admin-token" "adminToken" "database-url" "postgres" "broker-url" "redis" -}}
+{{- $sections := dict "admin-token" "adminToken" "database-url" "postgres" "broker-url" "redis" "blob-access-key" "blobStore" "blob-secret-key" "blobStore" -}}
 {{- $existing := dig (get $sections (last .)) "existingSecret" "" $root.Values.AsMap -}}
 name: {{ $existing | default (printf "%s-secrets" (include "tunefleet.name" $root)) | quote }}
 key: {{ last . }}

@@ -48,7 +48,21 @@ env:
   {{- end }}
   - name: TUNEFLEET_MACHINE
     valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-  {{- range .secrets }}
+  {{- $secrets := .secrets }}
+  {{- /* Every service that has both the database and the broker may handle files. */}}
+  {{- if and (has "database-url" $secrets) (has "broker-url" $secrets) }}
+  {{- with .root.Values.blobStore }}
+  {{- if .existingSecret }}
+  {{- $secrets = concat $secrets (list "blob-access-key" "blob-secret-key") }}
+  {{- else if .url }}
+  {{- fail "blobStore.url needs blobStore.existingSecret, with blob-access-key and blob-secret-key" }}
+  {{- end }}
+  {{- with .url }}
+  - {name: TUNEFLEET_BLOB_URL, value: {{ quote . }}}
+  {{- end }}
+  {{- end }}
+  {{- end }}
+  {{- range $secrets }}
   - name: TUNEFLEET_{{ . | upper | replace "-" "_" }}
     valueFrom:
       secretKeyRef:

@@ -142,6 +142,28 @@ def test_existing_secrets_replace_the_built_in_servers():
     }
 
 
+def test_the_services_that_handle_files_get_the_blob_store():
+    url = "s3://blobs/tuning?endpoint=http://store:8333&region=here"
+    objects = render({"blobStore": {"url": url, "existingSecret": "my-store"}})
+
+    given = {
+        container["name"]: {
+            v["name"]: v.get("value") for v in container["env"] if "BLOB" in v["name"]
+        }
+        for template in pod_templates(objects).values()
+        for container in containers(template)
+    }
+    keys = {"TUNEFLEET_BLOB_ACCESS_KEY": None, "TUNEFLEET_BLOB_SECRET_KEY": None}
+    assert {name: each for name, each in given.items() if each} == {
+        name: {"TUNEFLEET_BLOB_URL": url, **keys}
+        for name in ("api", "scheduler", "build", "measure-cpu")
+    }
+    assert {key for name, key in secret_references(objects) if name == "my-store"} == {
+        "blob-access-key",
+        "blob-secret-key",
+    }
+
+
 def test_each_service_reaches_one_workload_on_a_port_that_it_has(chart):
     services = {name: o["spec"] for (kind, name), o in chart.items() if kind == "Service"}
     for service in services.values():
@@ -206,6 +228,8 @@ def test_keda_scales_on_the_same_backlog_as_the_metric(postgres):
         ({"measurePools": [CPU_POOL, CPU_POOL]}, "two measurePools are named zen"),
         ({"settings": {"TUNEFLEET_LOGLEVEL": "DEBUG"}}, "TUNEFLEET_LOGLEVEL"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
+        ({"blobStore": {"url": "s3://blobs"}}, "blobStore.existingSecret"),
+        ({"blobStore": {"url": "/tmp/blobs", "existingSecret": "keys"}}, "blobStore"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, named):

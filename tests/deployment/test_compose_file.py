@@ -57,3 +57,12 @@ def test_all_who_use_the_cores_share_one_lock_and_no_image_is_pulled():
         assert service["pull_policy"] in ("never", "build")
         if name not in ONE_SHOT:
             assert f"locks:{service['environment']['TUNEFLEET_LOCK_DIR']}" in service["volumes"]
+
+
+def test_every_service_can_be_given_the_blob_store():
+    names = [PREFIX + name.upper() for name in Settings.model_fields if name.startswith("blob_")]
+
+    assert re.search(r"--owner tunefleet .* /blobs", (ROOT / "Dockerfile").read_text())
+    for service in (OURS[name] for name in OURS.keys() - ONE_SHOT):
+        assert [service["environment"][name] for name in names] == [f"${{{n}:-}}" for n in names]
+        assert "blobs:/blobs" in service["volumes"]

@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from tunefleet.errors import BadInput
@@ -37,6 +39,17 @@ def test_settings_come_from_the_folder_unless_the_environment_has_them(tmp_path,
     monkeypatch.setenv("TUNEFLEET_SECRETS_DIR", str(tmp_path / "missing"))
     with pytest.raises(BadInput, match="TUNEFLEET_SECRETS_DIR"):
         load_settings()
+
+
+def test_another_machine_is_told_of_the_store_in_words_that_a_shell_reads(site, tmp_path):
+    stack_secrets.create(tmp_path)
+    url = "s3://blobs?endpoint=http://store:8333&region=here"
+    given = {"SECRETS_DIR": str(tmp_path), "BLOB_URL": url, "BLOB_SECRET_KEY": "it's $ecret"}
+
+    shown = site.run("secrets", "show", "host", **{f"TUNEFLEET_{k}": v for k, v in given.items()})
+
+    script = f'{shown.stdout}echo "$TUNEFLEET_BLOB_URL $TUNEFLEET_BLOB_SECRET_KEY"'
+    assert subprocess.check_output(["sh", "-c", script], text=True) == f"{url} it's $ecret\n"
 
 
 def test_a_sign_in_ticket_is_good_for_an_hour_and_for_one_cluster():

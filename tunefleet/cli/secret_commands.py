@@ -1,5 +1,6 @@
 """`tunefleet secrets`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 from tunefleet.errors import BadInput
 from tunefleet.local import stack_secrets
-from tunefleet.service.settings import load_settings
+from tunefleet.service.settings import PREFIX, load_settings
 
 commands = typer.Typer(no_args_is_help=True, help="The Compose stack's secrets.")
 
@@ -26,6 +27,8 @@ def show_addresses(
     host = f"[{address}]" if address.count(":") > 1 and "[" not in address else address
     for name, url in stack_secrets.addresses(_folder(), host, host).items():
         print(f"{name}={url}")
+    for name, value in load_settings().blob_store.items():
+        print(f"{PREFIX}{name.upper()}={shlex.quote(value)}")
 
 
 def _folder() -> Path:

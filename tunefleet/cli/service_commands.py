@@ -146,7 +146,7 @@ def doctor(
     as_json: AsJson = False,
     server: Server = None,
 ) -> None:
-    """Check TVM, the compilers, the database, the broker and the devices, and say what to mend."""
+    """Check TVM, the compilers, the database, the store, the broker and the devices."""
     settings = _settings(database, broker, server=server or context.obj)
     _become(Service.DOCTOR, Launch(as_json=as_json), settings)
 
@@ -225,6 +225,8 @@ def _settings(database: str | None, broker: str | None, **flags: object) -> Sett
     settings = load_settings(database_url=database, broker_url=broker, **flags)
     running = Home(settings).running()
     if running and settings.database_url in (None, running.database_url):
+        if settings.blob_url is None:
+            settings = load_settings(broker_url=broker, **flags, **running.blob_store)
         settings.database_url = running.database_url
         settings.broker_url = settings.broker_url or running.broker_url
     return settings

@@ -208,6 +208,7 @@ class LocalCluster:
             token=token,
             database_url=settings.database,
             broker_url=settings.broker,
+            blob_store=settings.blob_store,
             flower_url=flower and _url_of(flower),
             temporary=self._temporary,
             cores=next((format_cores(d) for d in self.devices if isinstance(d, tuple)), None),

@@ -34,6 +34,7 @@ class Running(BaseModel):
     token: str
     database_url: str
     broker_url: str
+    blob_store: dict[str, str] = {}
     flower_url: str | None = None
     temporary: bool = False
     """It stops with the command that started it."""

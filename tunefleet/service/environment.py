@@ -2,7 +2,8 @@
 
 import os
 
-_FOREIGN_PREFIXES = ("CELERY_", "KOMBU_", "FLOWER_", "DJANGO_", "PROMETHEUS_", "_MP_FORK_")
+# obstore would send objects to another endpoint, or add a token to the keys.
+_FOREIGN_PREFIXES = ("AWS_", "CELERY_", "KOMBU_", "FLOWER_", "DJANGO_", "PROMETHEUS_", "_MP_FORK_")
 _FOREIGN = {
     # Celery's.
     "C_BENCH",

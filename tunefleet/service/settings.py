@@ -5,9 +5,9 @@ import re
 import socket
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tunefleet.errors import BadInput
@@ -16,10 +16,26 @@ from tunefleet.service import environment
 PREFIX = "TUNEFLEET_"
 FLOWER_PORT = 5555
 
+_ENDPOINT = r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:(?P<port>\d{1,5}))?(/[\w./-]*)?"
+
 
 def _default_lock_dir() -> Path:
     # Not under TMPDIR or HOME: all of a user's clusters on a host must find the same folder.
     return Path("/dev/shm") / f"tunefleet-{os.getuid() if os.name == 'posix' else 0}"
+
+
+def _is_bucket(url: str) -> bool:
+    """Strictly, since obstore panics on an address that it cannot send."""
+    location, _, query = url.partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    endpoint = re.fullmatch(_ENDPOINT, options.pop("endpoint", "https://aws"), re.ASCII)
+    return bool(
+        re.fullmatch(r"s3://[\w.-]+(/(?!\.\.?(/|$))[\w.=+-]+)*/?", location, re.ASCII)
+        and endpoint
+        and int(endpoint["port"] or 0) < 65536
+        and re.fullmatch(r"[\w-]+", options.pop("region", "any"), re.ASCII)
+        and not options
+    )
 
 
 class Settings(BaseSettings):
@@ -66,26 +82,27 @@ class Settings(BaseSettings):
         """It is stored with each object, and shown in errors, so it may hold no secret."""
         if url is None:
             return None
-        if "://" not in url or url.startswith("file://"):
+        if url.startswith("file://") or not re.match(r"\w+:", url):
             return f"file://{Path(url.removeprefix('file://')).expanduser().absolute()}"
-        parts = urlsplit(url)
-        options = dict(parse_qsl(parts.query, keep_blank_values=True))
         if "@" in url:
             raise BadInput(
                 f"{PREFIX}BLOB_URL takes no password; "
                 f"set {PREFIX}BLOB_ACCESS_KEY and {PREFIX}BLOB_SECRET_KEY"
             )
-        if (
-            parts.scheme != "s3"
-            or not re.fullmatch(r"[\w.-]+", parts.netloc)
-            or options.keys() - {"endpoint", "region"}
-            or not re.fullmatch(r"https?://[^/\s]+\S*", options.get("endpoint", "https://aws"))
-        ):
+        if not _is_bucket(url):
             raise BadInput(
                 f"{PREFIX}BLOB_URL is neither a folder nor like "
                 "s3://BUCKET/PREFIX?endpoint=http://HOST:8333&region=us-east-1; correct it"
             )
         return url
+
+    @field_validator("blob_access_key", "blob_secret_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if key and not re.fullmatch(r"[ -~]+", key.get_secret_value()):
+            name = f"{PREFIX}{info.field_name}".upper()
+            raise BadInput(f"{name} has characters that no key has; copy it again")
+        return key
 
     @field_validator("log_level", mode="before")
     @classmethod
@@ -105,14 +122,19 @@ class Settings(BaseSettings):
     def broker(self) -> str:
         return self.broker_url or f"file://{self.home / 'broker'}"
 
+    @property
+    def blob_store(self) -> dict[str, str]:
+        """Those of the store's settings that are set, by their fields' names."""
+        return {name: _as_text(v) for name, v in self if name.startswith("blob_") and v is not None}
+
     def as_environment(self) -> dict[str, str]:
         """This process's environment, with these settings and nothing that would override them."""
-        values = {
-            PREFIX + name.upper(): str(v.get_secret_value() if isinstance(v, SecretStr) else v)
-            for name, v in self
-            if v is not None
-        }
+        values = {PREFIX + name.upper(): _as_text(v) for name, v in self if v is not None}
         return environment.without_foreign() | values
+
+
+def _as_text(value: object) -> str:
+    return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
 
 
 def load_settings(**flags: Any) -> Settings:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from sqlalchemy.orm import Session
 
@@ -15,13 +16,14 @@ from tunefleet.service.children.handle import Aborted, Child, ScratchFull
 from tunefleet.service.children.serve import describe_error
 from tunefleet_db import outages
 from tunefleet_db.engine import Database
-from tunefleet_db.outages import DatabaseDown
+from tunefleet_db.outages import DatabaseDown, StoreDown
 from tunefleet_db.queries import cluster, fleet, leases, losses
 from tunefleet_db.tables import Stage
 from tunefleet_workers.standby import Standby
 
 _RENEWAL_S = 1.0
 """Also how soon a worker learns that its batch was cancelled."""
+_STORE_PAUSE_S = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +104,9 @@ class Leaser:
             if isinstance(error, ScratchFull):
                 finished.set()
                 self._wait_for_room(error)
+            elif isinstance(error, StoreDown):
+                finished.set()
+                self._pause_for_store(error)
             return f"given back: {cause}"
         finally:
             finished.set()
@@ -115,10 +120,19 @@ class Leaser:
         for _ in self._standby.every(_RENEWAL_S):
             fault = str(full) if disks.is_full(full.folder) else None
             with suppress(DatabaseDown):
-                with self._database.write(notify=not fault) as session:
-                    fleet.set_fault(session, self._worker_id, fault)
+                self._set_fault(fault)
                 if fault is None:
                     return
+
+    def _pause_for_store(self, outage: StoreDown) -> None:
+        """Not until the store is back, since other jobs' batches may not need it."""
+        faults = str(outage), None
+        for fault, _ in zip(faults, self._standby.every(_STORE_PAUSE_S), strict=False):
+            outages.outwait(partial(self._set_fault, fault))
+
+    def _set_fault(self, fault: str | None) -> None:
+        with self._database.write(notify=not fault) as session:
+            fleet.set_fault(session, self._worker_id, fault)
 
     def _claim(self, message: BatchMessage) -> leases.Claim | None:
         """Waits while the database is down, or the cluster has another TVM."""

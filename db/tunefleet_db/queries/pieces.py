@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from sqlalchemy import delete, exists, func, select
+from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.core.limits import PIECE_BYTES
@@ -64,8 +64,13 @@ def announce(session: Session, places: Iterable[Place]) -> None:
         session.add(LooseObject(store=store, object=name, delete_at=now(session) + ABANDONED_AFTER))
 
 
-def add(session: Session, contents: Mapping[str, bytes], places: Mapping[str, Place]) -> None:
-    """Those with a place have been written there."""
+def add(
+    session: Session,
+    contents: Mapping[str, bytes],
+    places: Mapping[str, Place],
+    lost: Mapping[str, Place],
+) -> None:
+    """Those with a place have been written there. Those that were `lost` leave their old one."""
     rows = []
     # In the order of their keys, so that two such writes cannot deadlock.
     for key, content in sorted(contents.items()):
@@ -74,6 +79,11 @@ def add(session: Session, contents: Mapping[str, bytes], places: Mapping[str, Pl
         rows.append(
             {"key": key, "size": len(content), "store": store, "object": name, "content": inline}
         )
+        if old := lost.get(key):
+            moving = update(Piece).filter_by(key=key, object=old.name)
+            moving = moving.values(store=store, object=name, content=inline)
+            if session.connection().execute(moving).rowcount:
+                session.add(LooseObject(store=old.store, object=old.name, delete_at=Now()))
     bulk.insert_rows(session, Piece, rows, _skip_if_stored)
     if places:
         # One that lost to another writer's stays loose.
@@ -90,6 +100,13 @@ def of_blob(session: Session, key: str) -> list[Span]:
     joined = select(Piece.key, Piece.size).join(BlobPiece, BlobPiece.piece == Piece.key)
     rows = session.execute(joined.where(BlobPiece.key == key).order_by(BlobPiece.number))
     return [Span(*row) for row in rows]
+
+
+def places_of(session: Session, keys: Collection[str]) -> dict[str, Place]:
+    """Of those that are stored outside the database."""
+    query = select(Piece.key, Piece.store, Piece.object).where(IsAmong(Piece.key, "keys"))
+    rows = session.execute(query, {"keys": list(keys)})
+    return {key: Place(store, name) for key, store, name in rows if store and name}
 
 
 def look_up(session: Session, spans: Sequence[Span]) -> list[bytes | Place]:

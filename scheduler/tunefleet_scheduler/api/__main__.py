@@ -1,5 +1,6 @@
 """`tunefleet api`."""
 
+import logging
 import socket
 import time
 from functools import partial
@@ -16,12 +17,15 @@ from tunefleet.service.running import run_service
 from tunefleet.service.settings import Settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
+from tunefleet_db.outages import StoreDown
 from tunefleet_db.queries import cluster, fleet
 from tunefleet_scheduler.api import sweeper
 from tunefleet_scheduler.api.app import create_app
 from tunefleet_scheduler.api.startup import Startup
 
 _POLL_S = 0.02
+
+log = logging.getLogger(__name__)
 
 
 def main(settings: Settings, launch: Launch) -> None:
@@ -34,6 +38,7 @@ def main(settings: Settings, launch: Launch) -> None:
         listener = socket.socket(fileno=launch.listener_fd)
     if launch.supervisor_pid is not None:
         broker.check_broker(broker.create_app(settings.broker))
+    _check_store(database, launch)
     token = Home(settings).admin_token()
     app = create_app(settings, database, launch.nursery or "", token, launch.jobs_since)
     startup = Startup(app, database, partial(_prepare, database, launch))
@@ -43,6 +48,16 @@ def main(settings: Settings, launch: Launch) -> None:
     config.load()
     startup.begin()
     uvicorn.Server(config).run([listener])
+
+
+def _check_store(database: Database, launch: Launch) -> None:
+    """Whoever starts a whole cluster is there to correct it. A replica still serves the rest."""
+    try:
+        database.object_stores.check()
+    except StoreDown as error:
+        if launch.supervisor_pid is not None:
+            raise
+        log.warning("large files will be refused: %s", error)
 
 
 def _prepare(database: Database, launch: Launch) -> None:

@@ -1,4 +1,4 @@
-"""Whether the database, the broker, the workers and the API are there. Nothing is changed."""
+"""Whether the database, the blob store, the broker, the workers and the API are there."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +13,8 @@ from tunefleet.service.broker import address_of, check_broker, create_app
 from tunefleet.service.settings import Settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import fleet
+from tunefleet_db.object_stores import ObjectStores
+from tunefleet_db.queries import fleet, pieces
 from tunefleet_db.tables import DeviceClass
 from tunefleet_db.urls import parse_url
 from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
@@ -22,6 +23,7 @@ from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
 def check_cluster(settings: Settings) -> Iterator[Finding]:
     finding, database = _database(settings)
     yield finding
+    yield from _stores(settings, database)
     yield _broker(settings)
     running = Home(settings).running()
     if running and running.database_url == settings.database:
@@ -50,6 +52,33 @@ def _database(settings: Settings) -> tuple[Finding, Database | None]:
         return ok("database", f"the next run will upgrade {url.database}"), None
     remedy = "run `tunefleet migrate`"
     return failed("database", f"{database.address} has an old schema, or none; {remedy}"), None
+
+
+def _stores(settings: Settings, database: Database | None) -> Iterator[Finding]:
+    """Today's is written to, and an object is read from each that the database names."""
+    stores, places = ObjectStores(settings), []
+    if database is not None:
+        with database.read() as session:
+            places = pieces.sample_places(session)
+    if stores.url is not None:
+        try:
+            stores.check()
+        except TunefleetError as error:
+            yield failed("store", error)
+            return
+        yield ok("store", f"{stores.url} takes objects, and gives them back")
+    for place in places:
+        try:
+            stores.get(place)
+        except TunefleetError as error:
+            if place.store == stores.url:
+                yield failed("store", error)
+            else:
+                remedy = "copy its objects to today's store, or delete their jobs and prune"
+                yield warning("store", f"earlier files cannot be read: {error}; or {remedy}")
+        else:
+            if place.store != stores.url:
+                yield ok("store", f"the files that were stored at {place.store} can be read")
 
 
 def _broker(settings: Settings) -> Finding:

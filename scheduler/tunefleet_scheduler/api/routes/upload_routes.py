@@ -50,10 +50,18 @@ async def offer_upload(
         listed = parse(UploadSpec, bodies.as_json(body, "the upload")).pieces
         caller.confirm(context)
         with context.database.write(notify=False) as session:
-            if (size := blobs.renew_upload(session, upload_id)) is not None:
-                return UploadState(id=upload_id, size=size), []
+            size = blobs.renew_upload(session, upload_id)
+            joined = [span.key for span in pieces.of_blob(session, upload_id)]
+        files = Files(context.database)
+        if size is not None and not files.lost(joined):
+            with context.database.write(notify=False) as session:
+                # It may just have been mended, and then needs no joining.
+                pieces.let_go(session, upload_id)
+            return UploadState(id=upload_id, size=size), []
+        with context.database.write(notify=False) as session:
             held = pieces.hold(session, upload_id, set(listed))
-        missing = [key for key in dict.fromkeys(listed) if key not in held]
+        lost = files.lost(held)
+        missing = [key for key in dict.fromkeys(listed) if key not in held or key in lost]
         spans = [] if missing else [Span(key, held[key]) for key in listed]
         return UploadState(id=upload_id, missing=missing), spans
 
