@@ -98,9 +98,10 @@ def main(operator: str, kind: str, source: str = "") -> None:
     serve(run, checksum)
 
 
-def serve(run: Callable[[], object], checksum: list[Any]) -> None:
+def serve(run: Callable[[], object], checksum: list[Any], pinned: bool = True) -> None:
     """Answers each line from `interleave` with a time."""
-    _pin_threads(run)
+    if pinned:
+        _pin_threads(run)
     print("ready", *checksum, flush=True)
     for _ in sys.stdin:
         _mean_time(run, _WARM_UP_S)

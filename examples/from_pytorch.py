@@ -2,7 +2,7 @@
 
 python examples/from_pytorch.py
 tunefleet tune net.onnx --inputs net.npz --seconds 60 --out tuned
-python examples/use_model.py tuned
+python examples/run_model.py tuned net.npz
 """
 
 import numpy as np

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.models import zoo
+from benchmarks.models import waiting, zoo
 from benchmarks.models.compare import Row, compare
 
 _HEADER = (
@@ -17,7 +17,16 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=zoo.TARGETED, help=zoo.fetch.__doc__)
     parser.add_argument("--seconds", type=float, default=900)
     parser.add_argument("--out", type=Path, default=Path("bench-out", "models"))
+    parser.add_argument("--only", choices=("speed", "waiting"), help="one of the two parts")
+    parser.add_argument("--rounds", type=int, default=3, help=waiting.__doc__)
     options = parser.parse_args()
+    if options.only != "speed":
+        print(waiting.report(options.out.absolute() / "waiting", options.rounds), end="\n\n")
+    if options.only != "waiting":
+        _report_speed(options)
+
+
+def _report_speed(options: argparse.Namespace) -> None:
     rows = {}
     for name in options.models:
         print(f"{name}...", flush=True)

@@ -40,12 +40,12 @@ def compare(name: str, folder: Path, seconds: float) -> Row:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     model = zoo.fetch(name, folder)
-    job, wall_s = _tune(name, model, folder, "first", seconds)
-    second, second_wall_s = _tune(name, model, folder, "second", seconds)
+    job, wall_s = tune(name, model, folder, "first", seconds)
+    second, second_wall_s = tune(name, model, folder, "second", seconds)
 
     samples, outputs = folder / "inputs.npz", [folder / f"{n}.npy" for n in ("ours", "theirs")]
     np.savez(samples, **{each["name"]: _fresh_input(each) for each in job["model"]["inputs"]})
-    paths = {"ours": folder / "first" / "model.so", "theirs": model}
+    paths = {"ours": folder / "first", "theirs": model}
     contenders = {n: [str(paths[n]), str(out)] for n, out in zip(paths, outputs, strict=True)}
     times = interleave(str(samples), contenders, "benchmarks.models.contender")
     ours, theirs = map(np.load, outputs)
@@ -67,9 +67,12 @@ def compare(name: str, folder: Path, seconds: float) -> Row:
     )
 
 
-def _tune(name: str, model: Path, folder: Path, out: str, seconds: float) -> tuple[Any, float]:
+def tune(
+    name: str, model: Path, folder: Path, out: str, seconds: float, python: str = sys.executable
+) -> tuple[Any, float]:
+    """With the home that is in the folder. Returns the job's result, and the wall time."""
     shapes = [f"--shape={k}={'x'.join(map(str, v))}" for k, v in zoo.SHAPES.get(name, {}).items()]
-    command = [sys.executable, "-m", "tunefleet", "tune", str(model), *shapes]
+    command = [python, "-P", "-m", "tunefleet", "tune", str(model), *shapes]
     command += [f"--seconds={seconds}", f"--out={folder / out}"]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TUNEFLEET")}
     environment["TUNEFLEET_HOME"] = str(folder / "home")

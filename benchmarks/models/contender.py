@@ -1,4 +1,4 @@
-"""Runs a model as its user would: in stock TVM, or in onnxruntime with every optimisation."""
+"""Runs a model as its user would: in a session, or in onnxruntime with every optimisation."""
 
 import os
 import sys
@@ -10,14 +10,12 @@ import onnx
 
 from benchmarks.contender import serve
 from tunefleet.core.tensors import Array
+from tunefleet_runtime import Session
 
 
-def _in_tvm(library: str, inputs: dict[str, Array]) -> tuple[Callable[[], Any], Array]:
-    import tvm
-
-    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(library), tvm.cpu())["main"]
-    tensors = [tvm.runtime.tensor(array) for array in inputs.values()]
-    return lambda: main(*tensors), main(*tensors).numpy()
+def _in_session(folder: str, inputs: dict[str, Array]) -> tuple[Callable[[], Any], Array]:
+    session = Session(folder)
+    return lambda: session.run(None, inputs), session.run(None, inputs)[0]
 
 
 def _in_onnxruntime(path: str, inputs: dict[str, Array]) -> tuple[Callable[[], Any], Array]:
@@ -25,7 +23,7 @@ def _in_onnxruntime(path: str, inputs: dict[str, Array]) -> tuple[Callable[[], A
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = len(os.sched_getaffinity(0)), 3
-    for value in onnx.load(path).graph.input:
+    for value in onnx.load(path, load_external_data=False).graph.input:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
             if dim.dim_param:
                 size = inputs[value.name].shape[axis]
@@ -37,9 +35,11 @@ def _in_onnxruntime(path: str, inputs: dict[str, Array]) -> tuple[Callable[[], A
 def main(samples: str, path: str, output: str) -> None:
     with np.load(samples) as archive:
         inputs = dict(archive)
-    run, result = (_in_tvm if path.endswith(".so") else _in_onnxruntime)(path, inputs)
+    is_theirs = path.endswith(".onnx")
+    run, result = (_in_onnxruntime if is_theirs else _in_session)(path, inputs)
     np.save(output, result)
-    serve(run, [])
+    # Ours runs as it comes, and theirs at its best.
+    serve(run, [], pinned=is_theirs)
 
 
 if __name__ == "__main__":

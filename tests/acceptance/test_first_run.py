@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from tests.support import kernels, onnx_models
+from tests.support import onnx_models
 from tests.support.program import EXAMPLES, Site
 from tunefleet.host.cores import usable_cores
 
@@ -30,6 +30,6 @@ def test_tune_writes_files_that_stock_tvm_uses(tmp_path):
     use_export = [sys.executable, EXAMPLES / "use_export.py", folder]
     assert subprocess.check_output(use_export, text=True).count("matches NumPy") == 2
     inputs = {"x": np.random.default_rng(0).random((4, 24), "float32")}
-    onnx_models.assert_matches_onnxruntime(kernels.load(folder / "model.so"), model, inputs)
+    onnx_models.assert_matches_onnxruntime(folder, model, inputs)
     assert [*site.temporary.iterdir(), *site.home.glob("tmp")] == []
     assert "tunefleet up" in site.run("jobs", status=3).stderr

@@ -10,7 +10,7 @@ import onnx
 import psycopg
 import tvm
 
-from tests.support import kernels, onnx_models
+from tests.support import onnx_models
 from tests.support.program import EXAMPLES, holder_of, warnings_of
 
 
@@ -21,7 +21,7 @@ def upload(cluster, source):
 
 
 def assert_right(folder, source, **inputs):
-    onnx_models.assert_matches_onnxruntime(kernels.load(folder / "model.so"), source, inputs)
+    onnx_models.assert_matches_onnxruntime(folder, source, inputs)
 
 
 def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(cluster):
@@ -53,12 +53,12 @@ def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(
         assert {name.name_hint for name in lowered.functions} == {"main", *called}
 
     with psycopg.connect(cluster.database_url) as connection:
-        query = "SELECT onnx_blob, module_blob, library_blob FROM models WHERE job_id = %s"
-        files = connection.execute(query, [again["id"]]).fetchone()
+        query = """SELECT onnx_blob FROM models WHERE job_id = %(id)s UNION
+            SELECT blob FROM model_files WHERE job_id = %(id)s"""
+        files = [key for (key,) in connection.execute(query, again)]
+        assert len(files) == 5
         assert user.http.delete(f"/v1/jobs/{again['id']}").status_code == 204
-        assert not connection.execute(
-            "SELECT 1 FROM blobs WHERE key = ANY(%s)", [[*files]]
-        ).rowcount
+        assert not connection.execute("SELECT 1 FROM blobs WHERE key = ANY(%s)", [files]).rowcount
 
 
 def test_a_kernel_that_cannot_be_tuned_does_not_fail_the_model(cluster):
@@ -118,13 +118,28 @@ def test_the_check_follows_the_model_as_written_and_says_what_it_could_not_show(
     assert any("output 'dead' is always 0.0" in warning for warning in job["warnings"])
 
 
-def test_a_library_that_fails_its_check_twice_is_never_served(cluster):
+def test_a_model_that_fails_its_check_spends_no_more_of_its_budget(cluster):
     source = onnx_models.two_convolutions(7)
 
-    job = cluster.tune(upload(cluster, source), trials=1, tolerance={"rtol": 1e-12})
+    job = cluster.tune(upload(cluster, source), seconds=3600, tolerance={"rtol": 1e-12})
 
     assert (job["state"], job["error"]["code"]) == ("failed", "model_failed")
-    assert "differs from onnxruntime's: its relative error" in job["error"]["message"]
-    assert any("no Winograd kernels" in warning for warning in job["warnings"])
-    assert set(job["model"].values()) == {None}
-    assert cluster.http.get(f"/v1/jobs/{job['id']}/export").status_code == 409
+    assert "first differs from onnxruntime in " in job["error"]["message"]
+    assert "Conv node that gives 'a'" in job["error"]["message"]
+    assert job["stop_reason"] is None
+    assert set((job["model"] | {"phases_s": None}).values()) == {None}
+    export = cluster.http.get(f"/v1/jobs/{job['id']}/export")
+    assert export.status_code == 409 or b"model_session.so" not in export.content
+
+
+def test_a_job_that_is_cancelled_in_its_search_exports_a_checked_library(cluster):
+    source = onnx_models.two_convolutions(10)
+    job_id = cluster.submit(upload(cluster, source), seconds=3600)
+    running = cluster.wait(job_id, lambda job: job["model"]["latency_s"] or job["finished_at"])
+
+    assert cluster.http.post(f"/v1/jobs/{job_id}/cancel").json()["state"] == "cancelled"
+
+    assert (running["state"], running["stop_reason"]) == ("running", None)
+    assert running["model"]["phases_s"].keys() >= {"reading", "linking", "checking"}
+    image = np.random.default_rng(0).random((1, 16, 10, 10), "float32")
+    assert_right(cluster.export(job_id), source, x=image)

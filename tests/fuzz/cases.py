@@ -9,14 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import onnx.reference
-import tvm
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from tests.fuzz.graphs import FEEDS, SPECIAL_FEEDS, Graph
 from tests.fuzz.recipes import RECIPES
 from tests.support import onnx_models
 from tunefleet.errors import BadInput
-from tunefleet_workers.measure.runner.model_check import arrays_of
 
 _OPSETS = (7, 8, 9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24)
 _COMMON = ("Add", "Clip", "Conv", "MatMul", "Max", "Mul", "Relu", "Softmax", "Sub", "Transpose")
@@ -71,23 +69,22 @@ def judge(graph):
     choices = [graph.rng.randrange(len(site.implementations)) for site in parsed.model.plan.sites]
     guesses = onnx_models.first_guesses(parsed) if graph.chance(_SCHEDULED_SHARE) else {}
     library, remark = _build(parsed, choices, guesses)
-    main, session = (
-        tvm.relax.VirtualMachine(library, tvm.cpu())["main"],
-        onnx_models.unoptimised(model),
-    )
+    run, session = onnx_models.runner_for(library), onnx_models.unoptimised(model)
     is_half = any(x.dtype == "float16" for x in graph.feeds[FEEDS[0]].values()) or any(
         x.dtype == "float16" for x in graph.results
     )
     for kind, feed in graph.feeds.items():
         if kind in SPECIAL_FEEDS and graph.is_finite_only:
             continue
-        ours = arrays_of(main(*map(tvm.runtime.tensor, feed.values())))
+        ours = run(*feed.values())
         second = _reference(model, feed) if kind in SPECIAL_FEEDS else itertools.repeat(None)
         for result, *arrays in zip(
             graph.results, ours, session.run(None, feed), second, strict=False
         ):
             if difference := _difference(*arrays, tolerance=2e-2 if is_half else 2e-4):
                 return Outcome("wrong", f"{result.name} on the {kind} inputs: {difference}")
+    if mismatch := onnx_models.checked(parsed, library).mismatch:
+        return Outcome("wrong", f"the job's check would fail it: {mismatch}")
     return Outcome("right", remark)
 
 

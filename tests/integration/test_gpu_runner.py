@@ -13,7 +13,6 @@ from tunefleet.search.gpu.space import GpuSpace
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.rules.stock import StockSpace
 from tunefleet.search.strategy import propose
-from tunefleet_workers.measure.messages import ModelCheck
 
 pytestmark = pytest.mark.slow
 
@@ -144,13 +143,11 @@ def test_a_model_runs_with_one_kernel_tuned_and_the_rest_from_dlight(bench):
     request = gpus.request_for(tuned, trace, hardware=bench.hardware)
     choice = onnx_models.choice_of(parsed, [0] * len(plan.sites))
 
-    library = assembly.build_model(
-        steps.ModelBuild(choice, {tuned.name: request}, request.target, cuda=request.cuda)
+    arguments, scheduled = tuple(parsed.model.arguments), {tuned.name: request}
+    assembly.build_model(
+        steps.ModelBuild(choice, arguments, request.target, scheduled=scheduled, cuda=request.cuda)
     )
-    arguments, inputs = tuple(parsed.model.arguments), parsed.model.inputs
-    reply = bench.device.check_model(
-        ModelCheck(library, source.SerializeToString(), arguments, inputs, None, 0, 60)
-    )
+    reply = bench.device.check_model(onnx_models.check_request(parsed, choice.weights.parent))
 
     assert (reply.mismatch, reply.onnxruntime_latency_s) == (None, None)
     assert len(parsed.functions) > 1

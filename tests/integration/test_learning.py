@@ -13,8 +13,8 @@ from tunefleet.search.choices import Chooser
 from tunefleet.search.cost_model import ESTIMATE, CostModel
 from tunefleet.search.cpu.space import DeviceSpace
 from tunefleet.search.rules.stock import StockSpace
+from tunefleet_db.queries.search_requests import search_request
 from tunefleet_db.tables import Link
-from tunefleet_scheduler.control.search_requests import search_request
 
 RECORDING = Path(__file__).parents[1] / "data" / "trials.jsonl"
 HEADER, *RECORDED = map(json.loads, RECORDING.read_text().splitlines())

@@ -6,11 +6,10 @@ from tests.support import rows
 from tunefleet.core.model_plan import Implementation, Plan, Site
 from tunefleet.protocol import steps
 from tunefleet_db.queries import batches, blobs, job_models, jobs, losses
-from tunefleet_db.tables import Job, Link
+from tunefleet_db.tables import Job, Link, Trial
 from tunefleet_scheduler.control import lifecycle
 from tunefleet_scheduler.control.allocation import next_orders
 from tunefleet_scheduler.control.snapshot import Snapshot
-from tunefleet_scheduler.kinds import kind_of, model_phases
 
 SITES = {"large": {"direct": 64, "lean": 48}, "small": {"only": 16}}
 """The size of the matmul that stands for each implementation."""
@@ -59,6 +58,92 @@ def end_search(database):
         lifecycle.advance(session, "direct")
 
 
+def advance(database):
+    with database.write() as session:
+        lifecycle.advance(session, "direct")
+        job = jobs.find(session, "direct")
+        return job.state, job.model.draft and job.model.draft.recipe
+
+
+def holding_library(database):
+    with database.read() as session:
+        (batch,) = (b for b in batches.open_batches(session) if b.kind == "export")
+    return rows.holding(database, rows.claim(database, batch.id, "build"))
+
+
+def check_library(database, content):
+    with holding_library(database) as (session, held):
+        model = jobs.find(session, "direct").model
+        job_models.set_files(session, model, job_models.DRAFT, {"a": blobs.put(session, content)})
+        job_models.record_check(session, held, job_models.Checked(0, 1, 1, False))
+
+
+def fail_library(database, *suspects):
+    with holding_library(database) as (session, held):
+        job_models.record_failure(session, held, "it differs", suspects)
+
+
+def served(database):
+    with database.read() as session:
+        files = job_models.files_of(jobs.find(session, "direct").model, job_models.SERVED)
+        return [blobs.get(session, key) for key in files.values()]
+
+
+def test_a_model_that_cannot_work_fails_before_it_has_spent_anything(database, links):
+    _, first = advance(database)
+    fail_library(database, "only")
+    _, second = advance(database)
+    fail_library(database, "only")
+
+    assert advance(database) == ("failed", None)
+    assert ({*first.guessed}, second.guessed) == ({"direct", "only"}, ("direct",))
+    assert served(database) == []
+
+
+def test_a_checked_library_is_served_until_a_better_one_has_passed(database, links):
+    advance(database)
+    check_library(database, b"first")
+    trial_ids = record(database, links, direct=1, only=1)
+    end_search(database)
+    assert advance(database)[1].trials == trial_ids
+
+    fail_library(database, "only")
+    assert advance(database)[1].trials == {"direct": trial_ids["direct"]}
+    assert served(database) == [b"first"]
+    check_library(database, b"last")
+
+    assert (advance(database), served(database)) == (("succeeded", None), [b"last"])
+    with database.read() as session:
+        warning = (
+            "does without the schedules of only, and may be slow, because with them it differs"
+        )
+        assert any(warning in each for each in jobs.find(session, "direct").warnings)
+
+
+@pytest.mark.parametrize(("lean_s", "kinds"), [(1.2, ["race"]), (5, ["export"])])
+def test_rivals_race_only_if_they_are_close(database, links, lean_s, kinds):
+    record(database, links, direct=1, lean=lean_s, only=1)
+
+    end_search(database)
+
+    with database.read() as session:
+        assert [batch.kind for batch in batches.open_batches(session)] == kinds
+
+
+@pytest.mark.parametrize(("default_s", "kinds"), [(0.5, ["race"]), (2, ["export"])])
+def test_a_default_leads_only_by_winning_a_race(database, links, default_s, kinds):
+    default = record(database, links, only=default_s)["only"]
+    with database.write() as session:
+        trial = session.get_one(Trial, default)
+        trial.origin, trial.is_anchor, trial.anchor_ratio = "default", False, None
+    rows.measure(database, links["only"], [rows.trial("searched")], lambda _, n: rows.timed(n, 1))
+
+    end_search(database)
+
+    with database.read() as session:
+        assert [batch.kind for batch in batches.open_batches(session)] == kinds
+
+
 def test_each_operator_is_tried_before_any_rival(database, links):
     order = []
     for _ in links:
@@ -90,22 +175,19 @@ def test_records_reach_their_kernels_in_whatever_order_they_were_stored(database
 
     with database.read() as session:
         model = jobs.find(session, "direct").model
-        recipe = model_phases.draft_recipe(session, model)
+        recipe = model.draft.recipe
         assert recipe.trials == {name: trial_ids[name] for name in ("direct", "only")}
-        assert {batch.link.kernel for batch in batches.open_batches(session)} == {"direct", "only"}
+        assert [batch.kind for batch in batches.open_batches(session)] == ["export"]
 
 
 def test_a_library_whose_workers_keep_dying_fails_the_job_and_not_its_kernels(database, links):
     end_search(database)
-    with database.write() as session:
-        model_phases.store_starters(session, jobs.find(session, "direct").model, {})
 
-    for _ in range(losses.MAX_LOSSES):
-        with database.read() as session:
-            (batch,) = batches.open_batches(session)
-        with rows.holding(database, rows.claim(database, batch.id, "build")) as (session, held):
+    # The second library does without the first guesses.
+    for _ in range(2 * losses.MAX_LOSSES):
+        with holding_library(database) as (session, held):
             losses.give_back(session, held, "its worker stopped answering")
-    end_search(database)
+        end_search(database)
 
     with database.read() as session:
         job = jobs.find(session, "direct")
@@ -123,6 +205,5 @@ def test_a_model_builds_on_trials_whose_job_and_reference_are_gone(database, lin
     end_search(database)
     with database.read() as session:
         job = jobs.find(session, "direct")
-        assert model_phases.draft_recipe(session, job.model).trials == trial_ids
-        waiting = [k for k in job.links if k.state == "stopped" and kind_of(job).needs_reference(k)]
-        assert {link.kernel for link in waiting} == {"direct", "only"}
+        assert job.model.draft.recipe.trials == trial_ids
+        assert {link.state for link in job.links} == {"done"}

@@ -9,11 +9,11 @@ from sqlalchemy import event, select, update
 from tests.support.simulated_jobs import Simulation
 from tunefleet.errors import Conflict
 from tunefleet_db.queries import jobs, pruning, records, withdrawal
+from tunefleet_db.queries.search_requests import search_request
 from tunefleet_db.tables import RaceResult, Trial
 from tunefleet_scheduler import rechecks
 from tunefleet_scheduler.api import insights
 from tunefleet_scheduler.api.presentation import job_view
-from tunefleet_scheduler.control.search_requests import search_request
 
 A, B = 8, 16
 

@@ -23,9 +23,9 @@ from tunefleet_db.queries import (
     trials,
     withdrawal,
 )
+from tunefleet_db.queries.search_requests import search_request
 from tunefleet_db.tables import Blob, Job, Link, Measurement, Trial
 from tunefleet_scheduler.api.intake import reuse
-from tunefleet_scheduler.control.search_requests import search_request
 
 FIRST, SECOND = 1, 2
 

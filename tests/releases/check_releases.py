@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from benchmarks.releases import install
 from tests.releases import RECORDED, RELEASES, stored
-from tests.releases.installing import install
 from tests.releases.record import surface_of
 from tests.support import kernels
 from tests.support.program import Site

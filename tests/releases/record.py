@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.releases import install
 from tests.releases import RECORDED, dumps, stored, surface
-from tests.releases.installing import install
 from tests.support import servers
 from tests.support.program import Site
 

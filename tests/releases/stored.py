@@ -130,8 +130,8 @@ def assert_exports_compute(folders):
     a, b = rng.random((24, 16), "float32"), rng.random((16, 32), "float32")
     product = kernels.run(kernels.load(folders["operator"] / "matmul.so"), a, b, a @ b * 0)
     np.testing.assert_allclose(product, a @ b, rtol=1e-5)
-    library = kernels.load(folders["model"] / "model.so")
-    onnx_models.assert_matches_onnxruntime(library, MODEL, {"x": rng.random((2, 12), "float32")})
+    inputs = {"x": rng.random((2, 12), "float32")}
+    onnx_models.assert_matches_onnxruntime(folders["model"], MODEL, inputs)
 
 
 def holds(new, old):

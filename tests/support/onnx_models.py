@@ -1,6 +1,10 @@
 """Small ONNX models, written as text, and the ways to run them."""
 
 import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,15 +13,17 @@ import onnxruntime
 import tvm
 
 from tests.support.kernels import HARDWARE
-from tunefleet.core import tensors
+from tunefleet.compiler.objects import compile_kernel
 from tunefleet.models import assembly
 from tunefleet.models.parsing import parse_model
 from tunefleet.protocol import steps
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.strategy import propose
-from tunefleet_workers.measure.runner.model_check import arrays_of
-from tunefleet_workers.measure.runner.timing import load_library
+from tunefleet_runtime import Session
+from tunefleet_workers.measure.messages import ModelCheck
+from tunefleet_workers.measure.model_check import check
+from tunefleet_workers.measure.model_check.whole import arrays_of
 
 _FATAL_ONLY = 4
 
@@ -51,19 +57,49 @@ def two_convolutions(size=12, seed=0):
     )
 
 
-def parse(source, samples=None, **workload):
-    content = source if isinstance(source, bytes) else source.SerializeToString()
-    spec = WorkloadSpec(onnx="upload", **workload)
-    return parse_model(steps.ModelRequest(spec, "test.onnx", samples, content))
+_SCRATCH = tempfile.TemporaryDirectory(prefix="tunefleet-models-")
+
+
+@dataclass(frozen=True)
+class Read(steps.Parsed):
+    files: steps.OnnxFiles = None
+
+
+def parse(source, *samples, **workload):
+    """A model, its bytes, or its files."""
+    if not isinstance(source, steps.OnnxFiles):
+        path = Path(tempfile.mkdtemp(dir=_SCRATCH.name), "model.onnx")
+        path.write_bytes(source if isinstance(source, bytes) else source.SerializeToString())
+        source = steps.OnnxFiles(path)
+    spec, weights = (
+        WorkloadSpec(onnx="upload", **workload),
+        source.model.with_name("source.weights"),
+    )
+    parsed = parse_model(steps.ModelRequest(spec, "test.onnx", list(samples), source, weights))
+    return Read(**vars(parsed), files=source)
+
+
+def samples_of(parsed):
+    return check.samples_of(parsed.model.inputs, [a.name for a in parsed.model.arguments])
 
 
 def inputs_of(parsed):
-    arrays = tensors.read_samples(parsed.model.inputs, "inputs").values()
-    return dict(zip((a.name for a in parsed.model.arguments), arrays, strict=True))
+    return samples_of(parsed)[0]
 
 
 def choice_of(parsed, choices):
-    return steps.ModelChoice(parsed.model.module_json, parsed.model.plan, tuple(choices))
+    """In a folder of its own, with the model's files."""
+    folder = Path(tempfile.mkdtemp(dir=_SCRATCH.name))
+    for file in (
+        parsed.files.model.with_name("source.weights"),
+        parsed.files.model,
+        *parsed.files.external.values(),
+    ):
+        (folder / file.name).hardlink_to(file)
+    model = parsed.model
+    return steps.ModelChoice(
+        model.module_json, model.plan, tuple(choices), folder / "source.weights"
+    )
 
 
 def first_guess(function):
@@ -86,19 +122,54 @@ def first_guesses(parsed):
     return guesses
 
 
-def build(parsed, choices, kernels=None):
-    request = steps.ModelBuild(choice_of(parsed, choices), kernels or {}, HARDWARE.target)
-    return load_library(assembly.build_model(request))
+def build(parsed, choices=None, kernels=None, for_stock=False, linker=None):
+    """Returns the folder of its files."""
+    choice = choice_of(parsed, choices or [0] * len(parsed.model.plan.sites))
+    compiled = {name: compile_kernel(request) for name, request in (kernels or {}).items()}
+    arguments = tuple(parsed.model.arguments)
+    assembly.build_model(
+        steps.ModelBuild(
+            choice, arguments, HARDWARE.target, compiled, linker=linker, for_stock=for_stock
+        )
+    )
+    return choice.weights.parent
 
 
-def assert_matches_onnxruntime(library, source, inputs):
+def check_request(parsed, folder, rtol=None):
+    external = {name: folder / path.name for name, path in parsed.files.external.items()}
+    files = steps.OnnxFiles(folder / parsed.files.model.name, external)
+    return ModelCheck(files, tuple(parsed.model.arguments), parsed.model.inputs, rtol, 0, 60, 0)
+
+
+def checked(parsed, folder, rtol=None):
+    """The job's own check, without its timing."""
+    with mock.patch.object(check.timing, "time_both", lambda *_: check.timing.Timings(1)):
+        return check.check_model(check_request(parsed, folder, rtol))
+
+
+def runner_for(folder):
+    """A function from the model's inputs, in order, to the list of its outputs."""
+    session = Session(folder)
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: arrays_of(session.run(None, dict(zip(names, inputs, strict=True))))
+
+
+def in_stock_tvm(folder):
+    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(folder / "model.so")), tvm.cpu())
+    return lambda *inputs: arrays_of(main["main"](*map(tvm.runtime.tensor, inputs)))
+
+
+def assert_matches_onnxruntime(folder, source, inputs):
+    """In its session, and in stock TVM, whichever it has the files for."""
     expected = onnxruntime.InferenceSession(source.SerializeToString()).run(None, inputs)
-    main = tvm.relax.VirtualMachine(library, tvm.cpu())["main"]
-    result = main(*map(tvm.runtime.tensor, inputs.values()))
-    for ours, theirs in zip(result if len(expected) > 1 else [result], expected, strict=True):
-        assert np.ptp(theirs) > 0
-        scale = np.abs(theirs).max() * (1e-2 if theirs.dtype == "float16" else 5e-5)
-        np.testing.assert_allclose(ours.numpy(), theirs, rtol=0, atol=scale, strict=True)
+    loaders = {"model_session.so": runner_for, "model.so": in_stock_tvm}
+    present = [load for name, load in loaders.items() if (folder / name).exists()]
+    assert present
+    for load in present:
+        for ours, theirs in zip(load(folder)(*inputs.values()), expected, strict=True):
+            assert np.ptp(theirs) > 0
+            scale = np.abs(theirs).max() * (1e-2 if theirs.dtype == "float16" else 5e-5)
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=scale, strict=True)
 
 
 def unoptimised(source):
@@ -111,7 +182,4 @@ def unoptimised(source):
 def compiled(source, scheduled=False):
     """A function from the model's inputs to the list of its outputs."""
     parsed = parse(source)
-    schedules = first_guesses(parsed) if scheduled else None
-    library = build(parsed, [0] * len(parsed.model.plan.sites), schedules)
-    main = tvm.relax.VirtualMachine(library, tvm.cpu())["main"]
-    return lambda *inputs: arrays_of(main(*map(tvm.runtime.tensor, inputs)))
+    return runner_for(build(parsed, kernels=first_guesses(parsed) if scheduled else None))

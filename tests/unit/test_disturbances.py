@@ -13,7 +13,8 @@ from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Measured
 from tunefleet_workers.measure import final_race
 from tunefleet_workers.measure.messages import RaceReply, TrialRequest
-from tunefleet_workers.measure.runner import contention, model_check, pairing
+from tunefleet_workers.measure.model_check import timing
+from tunefleet_workers.measure.runner import contention, pairing
 
 
 class Scripted:
@@ -86,8 +87,7 @@ def test_a_disturbed_race_is_repeated(replies, first_s, is_disturbed, is_spoilt)
 def test_a_disturbed_model_timing_is_repeated(monkeypatch, shares, is_disturbed):
     shares = list(shares)
     monkeypatch.setattr(contention.Contention, "share", lambda _: shares.pop(0))
-    monkeypatch.setattr(model_check, "_turn", lambda run: run())
-    assert model_check.time_both(lambda: 1.0, lambda: 2.0) == (1.0, 2.0, is_disturbed)
+    assert timing.time_both(lambda: 1.0, lambda: 2.0, 1) == (1.0, 2.0, is_disturbed)
     assert shares == []
 
 

@@ -14,7 +14,9 @@ from tunefleet.protocol import queues
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [
-    p for top in ("tunefleet", "db", "scheduler", "workers") for p in (ROOT / top).rglob("*.py")
+    p
+    for top in ("tunefleet", "db", "runtime", "scheduler", "workers")
+    for p in (ROOT / top).rglob("*.py")
 ]
 MODULE = re.compile(r"(?<![\w./`-])(tunefleet(?:_db|_scheduler|_workers)?(?:\.[a-z_]+)+)(?![\w.`])")
 NOT_MODULES = {queues.BUILD_TASK, queues.MEASURE_TASK, "tunefleet.db"}

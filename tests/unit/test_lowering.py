@@ -14,7 +14,7 @@ from tests.support.onnx_models import model
 from tunefleet.compiler import bindings, traces
 from tunefleet.compiler.export import write_database
 from tunefleet.core import model_plan
-from tunefleet.models import assembly
+from tunefleet.models import stock_forms
 from tunefleet.protocol import steps
 from tunefleet.search.choices import Chooser
 from tunefleet.search.cpu.space import DeviceSpace
@@ -161,8 +161,10 @@ def test_every_implementation_gives_onnxruntimes_result(name):
     counts = [len(site.implementations) for site in parsed.model.plan.sites]
 
     for turn in range(max(counts)):
-        library = onnx_models.build(parsed, [turn % count for count in counts])
-        onnx_models.assert_matches_onnxruntime(library, MODELS[name], onnx_models.inputs_of(parsed))
+        built = onnx_models.build(parsed, [turn % n for n in counts], for_stock=turn == 0)
+        onnx_models.assert_matches_onnxruntime(built, MODELS[name], onnx_models.inputs_of(parsed))
+        reply = onnx_models.checked(parsed, built)
+        assert (reply.mismatch, reply.notes) == (None, ())
 
 
 def test_the_first_guesses_make_a_right_model_with_packed_weights():
@@ -170,7 +172,7 @@ def test_the_first_guesses_make_a_right_model_with_packed_weights():
     choices = model_plan.choose(parsed.model.plan, {}).implementations
 
     schedules = {function.name: onnx_models.first_guess(function) for function in parsed.functions}
-    library = onnx_models.build(parsed, choices, schedules)
+    library = onnx_models.build(parsed, choices, schedules, for_stock=True)
 
     onnx_models.assert_matches_onnxruntime(library, ATTENTION, onnx_models.inputs_of(parsed))
 
@@ -250,13 +252,13 @@ def test_chained_operators_each_get_their_own_record_in_any_order(algorithms, tm
         plan, {name: 1 if name in forced else 9 if "to_" in name else 99 for name in functions}
     )
     schedules = {name: onnx_models.first_guess(functions[name]) for name in forced}
-    lowered = assembly.write_lowered(onnx_models.choice_of(parsed, choice.implementations))
+    lowered = stock_forms.write_lowered(onnx_models.choice_of(parsed, choice.implementations))
 
     for turn, order in enumerate(itertools.permutations(forced)):
         stored = {name: schedules[name] for name in order}
         library = onnx_models.build(parsed, choice.implementations, stored)
         onnx_models.assert_matches_onnxruntime(library, source, onnx_models.inputs_of(parsed))
-        module = tvm.ir.load_json(lowered.decode())
+        module = tvm.ir.load_json(lowered.read_text())
         records = [records_of(request) for request in stored.values()]
         applied = applied_by_stock(module, records, tmp_path / str(turn))
         assert [name for name in bindings.kernel_calls(module) if "conv" in name] == forced

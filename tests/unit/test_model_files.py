@@ -1,5 +1,6 @@
-"""Bad models are refused by cause, and a model's output is judged strictly."""
+"""Bad models are refused by cause, and weights are read where they lie."""
 
+import hashlib
 import io
 
 import numpy as np
@@ -8,9 +9,8 @@ import pytest
 
 from tests.support import onnx_models
 from tests.support.onnx_models import model
-from tunefleet.errors import BadInput, TooLarge
+from tunefleet.errors import BadInput
 from tunefleet.formats import job_files, onnx_files
-from tunefleet_workers.measure.runner.model_check import compare
 
 OPEN = model("(float[batch,seq] x, float[batch,seq] z) => (float[batch,seq] y)", "y = Add (x, z)")
 
@@ -58,9 +58,9 @@ def test_a_file_cut_anywhere_is_called_truncated():
 
     for length in range(1, len(content)):
         with pytest.raises(BadInput, match=f"is truncated: it ends after {length} bytes"):
-            onnx_files.read_model(content[:length], "cut.onnx")
+            onnx_models.parse(content[:length])
     with pytest.raises(BadInput, match="not an ONNX model"):
-        onnx_files.read_model(b"version 1 of a pointer to a large file\n", "pointer.onnx")
+        onnx_models.parse(b"version 1 of a pointer to a large file\n")
 
 
 @pytest.fixture
@@ -71,13 +71,49 @@ def split_model(tmp_path):
     return path
 
 
-def test_the_client_puts_external_weights_inside(split_model, monkeypatch):
-    (upload,) = job_files.assemble([str(split_model)], {}).uploads
+def test_the_client_sends_external_weights_beside_the_model(split_model):
+    (workload,) = job_files.assemble([str(split_model)], {}).spec.workloads
 
-    assert onnx_files.read_model(upload.source, "upload") == onnx_models.two_convolutions()
-    monkeypatch.setattr(onnx_files, "MAX_UPLOAD_BYTES", 20_000)
-    with pytest.raises(TooLarge, match="which is the limit"):
-        job_files.assemble([str(split_model)], {})
+    weights = split_model.with_name("weights.bin").read_bytes()
+    assert workload.external_data == {"weights.bin": hashlib.sha256(weights).hexdigest()}
+    assert workload.onnx == hashlib.sha256(split_model.read_bytes()).hexdigest()
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_large_weights_are_mapped_from_wherever_they_are(split_model, is_split):
+    whole, external = onnx_models.two_convolutions(), onnx_files.external_files(split_model)
+    if not is_split:
+        onnx.save(whole, split_model)
+
+    read = onnx_files.read_model(split_model, external, "model")
+
+    weights = onnx_files.Weights(split_model.parent)
+    assert read.ByteSize() < 1000
+    for ours, theirs in zip(read.graph.initializer, whole.graph.initializer, strict=True):
+        np.testing.assert_array_equal(
+            weights[ours], onnx.numpy_helper.to_array(theirs), strict=True
+        )
+
+
+@pytest.mark.parametrize("location", ["../weights.bin", "{folder}/weights.bin", "link.bin"])
+def test_the_client_sends_no_file_from_outside_the_models_folder(split_model, location):
+    source, inner = onnx.load(split_model, load_external_data=False), split_model.parent / "inner"
+    inner.mkdir()
+    (inner / "link.bin").symlink_to(split_model.with_name("weights.bin"))
+    for tensor in source.graph.initializer:
+        tensor.external_data[0].value = location.format(folder=split_model.parent)
+    (inner / "model.onnx").write_bytes(source.SerializeToString())
+
+    with pytest.raises(BadInput, match="outside its folder"):
+        onnx_files.external_files(inner / "model.onnx")
+
+
+def test_a_hubs_cache_of_links_is_followed(split_model):
+    (snapshot := split_model.parent / "snapshot").mkdir()
+    for name in ("split.onnx", "weights.bin"):
+        (snapshot / name).symlink_to(split_model.with_name(name))
+
+    assert [*onnx_files.external_files(snapshot / "split.onnx")] == ["weights.bin"]
 
 
 @pytest.mark.parametrize("damage", [lambda p: p.unlink(), lambda p: p.write_bytes(b"short")])
@@ -100,23 +136,3 @@ def test_a_server_follows_no_path_however_deep_it_lies(split_model, monkeypatch)
     for content in (split_model.read_bytes(), nested.SerializeToString()):
         with pytest.raises(BadInput, match="its weights are in other files"):
             onnx_models.parse(content)
-
-
-@pytest.mark.parametrize(
-    ("ours", "theirs", "is_right"),
-    [
-        ([1.0, 100.005], [1.0, 100.0], True),
-        ([1.02, 100.0], [1.0, 100.0], False),
-        ([np.nan, 1.0], [1.0, 1.0], False),
-        ([np.nan, 1.0], [np.nan, 1.0], True),
-        ([3e38, 1.0], [np.inf, 1.0], False),
-        ([[1.0]], [1.0], False),
-        ([100_000, 2], [100_001, 2], False),
-    ],
-)
-def test_outputs_must_agree(ours, theirs, is_right):
-    dtype = "int64" if isinstance(theirs[0], int) else "float32"
-
-    _, mismatch = compare(np.array(ours, dtype), np.array(theirs, dtype), None, 0)
-
-    assert (mismatch is None) == is_right

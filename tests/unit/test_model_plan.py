@@ -73,4 +73,6 @@ def test_a_guess_counts_only_where_nothing_is_measured(measured_s, winograd, exp
         guessed_s={"direct": 2, "winograd": 1},
     )
 
-    assert choose(plan, measured_s, winograd).calls == {expected: 1}
+    assert choose(plan, measured_s, () if winograd else plan.winograd_kernels).calls == {
+        expected: 1
+    }

@@ -4,19 +4,22 @@ When one of these fails after an upgrade of TVM, its patch can probably go.
 """
 
 import inspect
+import io
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tvm
-from tvm import s_tir, te
+from tvm import relax, s_tir, te
 
 from tests.support import gpus, kernels
 from tunefleet.compiler import patches, traces
 from tunefleet.compiler.patches.cuda_source import without_unused_traits
+from tunefleet.compiler.patches.tensor_json import LargeConstants
 from tunefleet.search.cpu.dot_products import BYTES_AT_ONCE, DOT_LANES
 
 pytestmark = pytest.mark.slow
@@ -92,3 +95,15 @@ def test_cuda_source_includes_traits_that_it_does_not_use():
     source = gpus.source_of(function, gpus.random_traces(function, 1)[0])
 
     assert without_unused_traits(source) != source
+
+
+def test_large_constants_are_saved_as_tvm_would_save_them():
+    # Among so many random marks, every character of base64 occurs.
+    arrays = [np.arange(n, dtype=("float32", "int8")[n % 2]) for n in range(100)]
+    large, file = LargeConstants(), io.BytesIO()
+
+    large.save_json(relax.Tuple([large.stand_in(relax.const(x)) for x in arrays]), file)
+
+    loaded = tvm.ir.load_json(file.getvalue().decode())
+    for constant, array in zip(loaded.fields, arrays, strict=True):
+        np.testing.assert_array_equal(constant.value.numpy(), array, strict=True)

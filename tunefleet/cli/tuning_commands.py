@@ -221,7 +221,9 @@ def _report(cluster: Attachment, job: JobView, out: Path | None, as_json: bool) 
     finally:
         display.show(job, as_json)
     if job.state != "failed" and job.model is not None and job.model.latency_s is None:
-        say("There is no model.so yet. Tune again with --seconds 1 to build it from these trials.")
+        say("The model has not been built yet. Tune again with --seconds 1 to build and check it.")
+    elif job.state == "cancelled" and job.model is not None and job.trials:
+        say("The model is as it was first built. Tune again with --seconds 1 to use these trials.")
     if not names:
         return
     if job.model is not None:

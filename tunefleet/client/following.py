@@ -9,7 +9,7 @@ from tunefleet.client.uploading import PATIENCE_S
 from tunefleet.errors import Unreachable
 from tunefleet.protocol.views import JobView
 
-_POLL_S, _POLL_S_PER_TASK, _LONGEST_POLL_S = 0.25, 0.06, 5.0
+_POLL_S, _POLL_S_PER_TASK, _LONGEST_POLL_S = 0.25, 0.01, 3.0
 
 
 def follow(

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 from tunefleet.client import display
 from tunefleet.client.attachment import Attachment
 from tunefleet.client.following import follow
+from tunefleet.core import model_files
 from tunefleet.errors import BadInput, Conflict, JobFailed, suggest
 from tunefleet.formats import exports, stock_files
 from tunefleet.protocol.views import JobView, TaskView
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from tvm import s_tir
     from tvm.runtime import Module
     from tvm.s_tir.meta_schedule.database import Database
+
+    from tunefleet_runtime import Session
 
 
 class Connected(Protocol):
@@ -74,11 +77,22 @@ class Job:
         import tvm
 
         is_model = task is None and self.status().model is not None
-        file = "model.so" if is_model else self._task(task).file or ""
+        file = model_files.STOCK_LIBRARY if is_model else self._task(task).file or ""
         with self._exported(file) as folder:
             if not (path := folder / file).is_file():
-                raise Conflict(f"job {self.id} has no {file} yet; wait for it to end")
+                is_built = (model := self._view.model) and model.latency_s and is_model
+                remedy = ", as it is too large; use session()" if is_built else " yet; wait for it"
+                raise Conflict(f"job {self.id} has no {file}{remedy}")
             return tvm.runtime.load_module(str(path))
+
+    def session(self, threads: int | None = None) -> Session:
+        """The checked model, with the calls of onnxruntime's `InferenceSession`."""
+        from tunefleet_runtime import Session
+
+        with self._exported(model_files.SESSION_LIBRARY, model_files.SESSION_WEIGHTS) as folder:
+            if not (folder / model_files.SESSION_LIBRARY).is_file():
+                raise Conflict(f"job {self.id} has no model that has been checked on a CPU")
+            return Session(folder, threads)
 
     def schedule(self, task: str | None = None) -> s_tir.Schedule:
         from tunefleet.client import records

@@ -1,6 +1,6 @@
 """Rewrites a Relax module binding by binding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
@@ -26,6 +26,31 @@ def rewrite_bindings(module: tvm.IRModule, rewrite: Rewrite) -> tvm.IRModule:
     main = rewriter.visit_expr(module["main"])
     rewriter.builder_.update_func(module.get_global_var("main"), main)
     return relax.transform.DeadCodeElimination()(rewriter.builder_.get())
+
+
+def replace_constants(
+    module: tvm.IRModule,
+    replace: Callable[[Any], Any],
+    more_parameters: Callable[[], Iterable[Any]] = tuple,
+) -> tvm.IRModule:
+    """In `main`, which then gets `more_parameters()` after its own."""
+
+    @relax.expr_functor.mutator
+    class Replacer(relax.PyExprMutator):  # type: ignore[misc]
+        def visit_generic_const_(self, constant: Any) -> Any:
+            return replace(constant)
+
+    replacer, main = Replacer(module), module["main"]
+    body = replacer.visit_expr(main).body
+    parameters = [*main.params, *more_parameters()]
+    replaced = module.clone()
+    replaced["main"] = relax.Function(parameters, body, main.ret_ty, main.is_pure, main.attrs)
+    return replaced
+
+
+def bindings_of(function: Any) -> list[Any]:
+    """Not those inside its branches."""
+    return [binding for block in function.body.blocks for binding in block.bindings]
 
 
 def add_kernel(module: tvm.IRModule, name: str, function: Any) -> None:

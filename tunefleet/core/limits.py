@@ -18,5 +18,8 @@ MAX_NESTING = 32
 MAX_JSON_OBJECTS = 100_000
 MAX_JSON_BRACKETS = 1_000_000
 
+MAX_STOCK_MODEL_BYTES = 1 << 30
+"""A larger model gets no files with its weights inside. Stock TVM copies those three times."""
+
 MODEL_COPIES = 16
 """A child that handles a model may take this many times its size, beyond its usual memory."""

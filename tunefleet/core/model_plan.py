@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tunefleet.core.traces import TraceJson
+from tunefleet.core.model_interface import PlacedWeight, Port
+from tunefleet.core.signatures import Argument
 
 Layout = Literal["plain", "channels_last"]
 """`plain` is the model's own order of axes, which for an image is NCHW."""
@@ -17,6 +18,7 @@ _Held = frozenset[tuple[int, Layout]]
 
 _PLAIN: Layout = "plain"
 _STATES_KEPT = 256
+_BUILT = {"choices", "trials", "guessed"}
 
 
 class Implementation(BaseModel, frozen=True):
@@ -45,6 +47,18 @@ class Plan(BaseModel, frozen=True):
     """The kernels of operators that have only TVM's own implementation."""
     guessed_s: dict[str, float]
     """Stands in for a kernel's time until it has been measured."""
+    weights: tuple[PlacedWeight, ...] = ()
+    """The last parameters of the lowered module, in the model's file of weights."""
+    values: tuple[str, ...] = ()
+    """The ONNX names of the values that the module's variables are named after."""
+    outputs: tuple[Port, ...] = ()
+    """None are known for a model that was submitted before there were sessions."""
+    metadata: dict[str, Any] = {}
+    """What the ONNX file says of itself, under onnxruntime's names."""
+
+    @property
+    def winograd_kernels(self) -> set[str]:
+        return {o.kernel for site in self.sites for o in site.implementations if o.winograd_tile}
 
 
 class Recipe(BaseModel, frozen=True):
@@ -55,10 +69,47 @@ class Recipe(BaseModel, frozen=True):
     calls: dict[str, int]
     trials: dict[str, int]
     """The verified trial of each kernel that has one."""
-    starters: dict[str, TraceJson] = {}
-    """For kernels that got no trial: the search's first guess, checked only with the model."""
-    cautious: bool = False
-    """Whether this is the second try, after a library that failed its check."""
+    guessed: tuple[str, ...] = ()
+    """The kernels that get the search's first guess, which is checked only within the model."""
+    is_final: bool = False
+    """Whether the search had ended when it was written."""
+    shunned: tuple[str, ...] = ()
+    """Kernels that a failed check cast doubt on. They keep their default schedules, or give way."""
+    failures: tuple[str, ...] = ()
+    """What was wrong with the libraries that this one is to make up for."""
+
+    def builds_the_same(self, other: "Recipe") -> bool:
+        return self.model_dump(include=_BUILT) == other.model_dump(include=_BUILT)
+
+
+class Draft(BaseModel, frozen=True):
+    """A library that has yet to pass its check."""
+
+    recipe: Recipe
+    error: str | None = None
+    suspects: tuple[str, ...] = ()
+    """The kernels that may be behind the error. None if that is not known."""
+
+
+class KernelCall(BaseModel, frozen=True):
+    """One in a built library. `value` names its result in the ONNX file, if that has one."""
+
+    kernel: str
+    value: str | None = None
+    layout: Layout = "plain"
+
+
+class CompiledKernel(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
+    """A scheduled kernel, ready to be linked into any model that calls it."""
+
+    symbol: str
+    code: bytes
+    """An object file. The kernel takes the `kept` inputs, the `packed` tensors and the output."""
+    kept: tuple[int, ...]
+    constants: tuple[int, ...] = ()
+    packed: tuple[Argument, ...] = ()
+    packer: bytes = b""
+    """A library for the host that compiled it, which makes `packed` from the `constants`."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +123,7 @@ class Choice:
         return dict(Counter(self.kernels))
 
 
-def choose(plan: Plan, measured_s: Mapping[str, float], winograd: bool = True) -> Choice:
+def choose(plan: Plan, measured_s: Mapping[str, float], avoided: Collection[str] = ()) -> Choice:
     """The least sum of kernels and layout changes.
 
     Site by site, it keeps the best way to each combination of layouts of the tensors still needed.
@@ -86,7 +137,7 @@ def choose(plan: Plan, measured_s: Mapping[str, float], winograd: bool = True) -
         following: dict[_Held, Choice] = {}
         for held, so_far in best.items():
             at_hand = held | {(t, _PLAIN) for t in site.inputs if t not in made}
-            for number in _contenders(site, measured_s, winograd):
+            for number in _contenders(site, measured_s, avoided):
                 option = site.implementations[number]
                 produced = at_hand | {(site.output, option.writes)}
                 wanted = set(zip(site.inputs, option.reads, strict=True))
@@ -105,7 +156,7 @@ def choose(plan: Plan, measured_s: Mapping[str, float], winograd: bool = True) -
     return next(iter(best.values()))
 
 
-def _contenders(site: Site, measured_s: Mapping[str, float], winograd: bool) -> list[int]:
+def _contenders(site: Site, measured_s: Mapping[str, float], avoided: Collection[str]) -> list[int]:
     """A guess never beats a measurement."""
-    allowed = [n for n, one in enumerate(site.implementations) if winograd or not one.winograd_tile]
+    allowed = [n for n, one in enumerate(site.implementations) if one.kernel not in avoided]
     return [n for n in allowed if site.implementations[n].kernel in measured_s] or allowed

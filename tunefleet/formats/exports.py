@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from tunefleet.core import model_files
 from tunefleet.errors import BadInput, TunefleetError, Unreachable
 from tunefleet.formats import zip_streams
-
-_MODEL_FILES = {"model.so", "lowered.json", "model_session.so", "model_weights.bin"}
 
 
 def default_folder(job_id: str) -> Path:
@@ -70,6 +69,6 @@ def write_export(
 def _earlier_files(folder: Path) -> set[str]:
     with suppress(OSError, ValueError, LookupError, TypeError):
         result = json.loads((folder / "result.json").read_bytes())
-        of_model = _MODEL_FILES if result.get("model") else set()
+        of_model = model_files.EXPORTED if result.get("model") else set()
         return {Path(kernel["file"]).name for kernel in result["kernels"]} | of_model
     return set()

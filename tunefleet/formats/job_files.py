@@ -138,7 +138,7 @@ class Reader:
             self.workloads.append(read_operator(argument))
             return
         if suffix == ".onnx":
-            self.workloads.append({"onnx": self.upload(path), "filename": path.name})
+            self.workloads.append({**self.model_fields(path), "filename": path.name})
             return
         text = _read_text(path)
         if suffix == ".py":
@@ -153,12 +153,14 @@ class Reader:
         else:
             self._read_job(document, path)
 
-    def upload(self, path: Path) -> str:
-        """Of a model."""
+    def model_fields(self, path: Path) -> dict[str, Any]:
         # Imported here because it brings NumPy, which would slow down every command.
-        from tunefleet.formats.onnx_files import with_weights_inside
+        from tunefleet.formats.onnx_files import external_files
 
-        return self.add_upload(with_weights_inside(read_whole(path), path), path.name)
+        upload = self.add_file(path)
+        if not (external := external_files(path) if path.is_file() else {}):
+            return {"onnx": upload}
+        return {"onnx": upload, "external_data": {k: self.add_file(p) for k, p in external.items()}}
 
     def _read_job(self, document: object, path: Path) -> None:
         if not isinstance(document, Mapping) or not isinstance(document.get("workloads"), list):
@@ -204,7 +206,7 @@ class Reader:
             if path := path_in(field, suffix):
                 workload = {"filename": path.name, **workload, field: _read_text(path)}
         if path := path_in("onnx", ".onnx"):
-            workload = {"filename": path.name, **workload, "onnx": self.upload(path)}
+            workload = {"filename": path.name, **workload, **self.model_fields(path)}
         if (given := workload.get("inputs")) is not None:
             workload["inputs"] = [
                 self.add_file(path) if (path := path_of(sample, ".npz")) else sample

@@ -1,112 +1,143 @@
-"""Gives each call site its implementation, each kernel its schedule, and builds the library."""
+"""Builds a model's files from its lowered module, its weights and its compiled kernels."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tvm
+from pydantic import TypeAdapter
 from tvm import relax, tirx
 
-from tunefleet.compiler import bindings, packing, traces
+from tunefleet.compiler import bindings, traces
 from tunefleet.compiler.cuda import defaults, libraries
-from tunefleet.compiler.libraries import link
-from tunefleet.core.libraries import PACK_ENTRY, PACKED_ENTRY
-from tunefleet.core.model_plan import Implementation, Layout, Plan, Site
-from tunefleet.models import winograd
-from tunefleet.models.kernels import WEIGHTS
-from tunefleet.models.lowering import SITE
-from tunefleet.protocol.steps import BuildRequest, ModelBuild, ModelChoice
+from tunefleet.compiler.host_tensors import as_array
+from tunefleet.compiler.objects import write_object
+from tunefleet.core import model_files
+from tunefleet.core.libraries import PACK_ENTRY
+from tunefleet.core.model_interface import Interface, Port
+from tunefleet.core.model_plan import CompiledKernel, KernelCall
+from tunefleet.models import guards, landmarks, sites, stock_forms
+from tunefleet.models.weights import WeightsFile, detach
+from tunefleet.protocol.steps import Extents, ModelBuild
+from tunefleet.session_library.linking import link_session
 
 
-def write_lowered(choice: ModelChoice) -> bytes:
-    """The module that the exported records match."""
-    return str(tvm.ir.save_json(_resolve(choice))).encode()
-
-
-def build_model(request: ModelBuild) -> bytes:
+def build_model(request: ModelBuild) -> dict[str, Extents]:
+    """By name, the files that it wrote beside the model's weights."""
     # Packing runs here, and TVM's threads would take cores that this worker was not given.
     os.environ.update(TVM_NUM_THREADS="1", TVM_BIND_THREADS="0")
-    module, target = _resolve(request.choice), tvm.target.Target(request.target)
-    if request.cuda is None:
-        return link(tvm.compile(_schedule(module, request.kernels), target=target), request.linker)
-    # A GPU's default pipeline would fuse and schedule the kernels again.
-    pipeline = relax.get_pipeline("default_build")
-    lower = partial(relax.build, _schedule_for_gpu(module, request), target, None, pipeline)
-    return libraries.build_library(lower, request.target, request.cuda, request.linker)
+    module, folder = sites.resolve(request.choice), request.choice.weights.parent
+    if request.cuda is not None:
+        scheduled = _schedule_for_gpu(guards.unguarded(module), request)
+        # A GPU's default pipeline would fuse and schedule the kernels again.
+        lower = partial(
+            relax.build, scheduled, tvm.target.Target(request.target), None, _pipeline()
+        )
+        library = libraries.build_library(lower, request.target, request.cuda, request.linker)
+        (folder / model_files.STOCK_LIBRARY).write_bytes(library)
+        return {model_files.STOCK_LIBRARY: []}
+
+    calls = _calls_in(module, request.choice.plan.values)
+    objects = {k.symbol: folder / f"{k.symbol}.o" for k in request.compiled.values()}
+    for kernel in request.compiled.values():
+        objects[kernel.symbol].write_bytes(kernel.code)
+    files: dict[str, Extents] = {}
+    with WeightsFile(folder / model_files.SESSION_WEIGHTS) as weights:
+        module = _call_compiled(module, request.compiled, weights, folder)
+        detached, placed = detach(module, weights)
+    if outputs := request.choice.plan.outputs:
+        interface = Interface(
+            inputs=tuple(
+                Port(name=a.name, shape=a.shape, dtype=a.dtype) for a in request.arguments
+            ),
+            outputs=outputs,
+            weights=tuple(placed),
+            weights_bytes=weights.size,
+            stamp=weights.stamp,
+            metadata=request.choice.plan.metadata,
+        )
+        made = _link_session(detached, interface, [*objects.values()], request)
+        listed = _as_linked(calls, made, request.compiled)
+        (folder / model_files.CALLS).write_bytes(TypeAdapter(list[KernelCall]).dump_json(listed))
+        files = {model_files.SESSION_LIBRARY: [], model_files.CALLS: []}
+        files[model_files.SESSION_WEIGHTS] = weights.extents
+    if request.for_stock or not files:
+        files[model_files.STOCK_LIBRARY] = stock_forms.link_library(
+            module, [*objects.values()], request
+        )
+    return files
 
 
-def _resolve(choice: ModelChoice) -> tvm.IRModule:
-    module = tvm.ir.load_json(choice.module_json.decode())
-    return bindings.rewrite_bindings(module, _Sites(module, choice.plan, choice.choices).replace)
+def _pipeline() -> Any:
+    return relax.get_pipeline("default_build")
 
 
-class _Sites:
-    def __init__(self, module: tvm.IRModule, plan: Plan, choices: Sequence[int]) -> None:
-        self._module, self._plan, self._choices = module, plan, choices
-        self._held: dict[int, dict[Layout, Any]] = {}
+def _link_session(
+    module: tvm.IRModule, interface: Interface, objects: list[Path], request: ModelBuild
+) -> list[str]:
+    with tvm.target.Target(request.target):
+        lowered = _pipeline()(module)
+    path = request.choice.weights.with_name(model_files.SESSION_LIBRARY)
+    if rest := {r: f for r, f in lowered.functions.items() if isinstance(f, tirx.PrimFunc)}:
+        objects.append(write_object(tvm.IRModule(rest), request.target, path.with_name("rest.o")))
+    return link_session(lowered, interface, objects, request.target, request.linker, path)
 
-    def replace(self, builder: relax.BlockBuilder, binding: Any) -> Any:
+
+def _calls_in(module: tvm.IRModule, values: Sequence[str]) -> list[KernelCall]:
+    calls = []
+    for binding in bindings.bindings_of(module["main"]):
+        if kernel := bindings.kernel_called(binding.value):
+            number, layout = landmarks.read(str(binding.var.name)) or (None, "plain")
+            is_one = number is not None and isinstance(binding.var.ty, relax.TensorType)
+            value = values[number or 0] if is_one else None
+            calls.append(KernelCall(kernel=kernel, value=value, layout=layout))
+    return calls
+
+
+def _as_linked(
+    calls: list[KernelCall], symbols: list[str], compiled: Mapping[str, CompiledKernel]
+) -> list[KernelCall]:
+    """TVM's last passes keep the calls in order, but add some kernels and drop others."""
+    by_symbol: dict[str, list[KernelCall]] = defaultdict(list)
+    for call in reversed(calls):
+        symbol = compiled[call.kernel].symbol if call.kernel in compiled else call.kernel
+        by_symbol[symbol].append(call)
+    intact = {name for name, count in Counter(symbols).items() if len(by_symbol[name]) == count}
+    return [by_symbol[n].pop() if n in intact else KernelCall(kernel=n) for n in symbols]
+
+
+def _call_compiled(
+    module: tvm.IRModule, compiled: Mapping[str, CompiledKernel], weights: WeightsFile, folder: Path
+) -> tvm.IRModule:
+    """Each call's weights are packed now, so that the files hold only what the kernels read."""
+    packers = {}
+    for kernel in {k.symbol: k for k in compiled.values() if k.packed}.values():
+        (path := folder / f"pack_{kernel.symbol}.so").write_bytes(kernel.packer)
+        packers[kernel.symbol] = tvm.runtime.load_module(str(path))[PACK_ENTRY]
+
+    def call_by_symbol(_: relax.BlockBuilder, binding: Any) -> Any:
         call = binding.value
-        if bindings.operator_of(call) != "call_dps_packed":
+        if (kernel := compiled.get(bindings.kernel_called(call) or "")) is None:
             return None
-        if not (name := str(call.args[0].global_symbol)).startswith(SITE):
-            return None
-        number = int(name.removeprefix(SITE))
-        site = self._plan.sites[number]
-        chosen = site.implementations[self._choices[number]]
-        arguments = self._arguments(builder, site, chosen, list(call.args[1].fields))
-        result = self._call(builder, chosen.kernel, arguments)
-        self._held[site.output] = {chosen.writes: result}
-        # Unless it is needed, only sites read the tensor, and they go by what is held.
-        plain = self._in_layout(builder, site.output, "plain") if site.needed_plain else result
-        return _reshaped(plain, _shape_of(binding.var))
-
-    def _arguments(
-        self, builder: relax.BlockBuilder, site: Site, chosen: Implementation, given: list[Any]
-    ) -> list[Any]:
-        for tensor, value in zip(site.inputs, given, strict=True):
-            self._held.setdefault(tensor, {"plain": value})
+        given = list(call.args[1].fields)
+        packed = [tvm.runtime.empty(tensor.shape, tensor.dtype) for tensor in kernel.packed]
+        if packed:
+            packers[kernel.symbol](*(given[n].value for n in kernel.constants), *packed)
         arguments = [
-            value if isinstance(value, tvm.ir.GenericConst) else self._in_layout(builder, *wanted)
-            for value, wanted in zip(
-                given, zip(site.inputs, chosen.reads, strict=True), strict=True
-            )
+            *(given[n] for n in kernel.kept),
+            *(weights.store(as_array(t)) for t in packed),
         ]
-        if tile := chosen.winograd_tile:
-            weights = given[WEIGHTS].value.numpy()
-            arguments[WEIGHTS] = relax.const(winograd.transform_weights(weights, tile))
-        return arguments
+        return relax.call_dps_packed(kernel.symbol, arguments, call.ty)
 
-    def _in_layout(self, builder: relax.BlockBuilder, tensor: int, layout: Layout) -> Any:
-        held = self._held[tensor]
-        if layout not in held:
-            (other,) = held.values()
-            change = self._plan.layout_changes.get(tensor, {}).get(layout)
-            held[layout] = self._call(builder, change, [other]) if change else other
-        return held[layout]
-
-    def _call(self, builder: relax.BlockBuilder, kernel: str, arguments: list[Any]) -> Any:
-        *inputs, output = self._module[kernel].params
-        shaped = [
-            builder.normalize(_reshaped(argument, tuple(map(int, parameter.shape))))
-            for argument, parameter in zip(arguments, inputs, strict=True)
-        ]
-        kind = relax.TensorType(tuple(map(int, output.shape)), str(output.dtype))
-        return builder.emit(relax.call_tir(self._module.get_global_var(kernel), shaped, kind))
-
-
-def _shape_of(value: Any) -> tuple[int, ...]:
-    return tuple(map(int, value.ty.shape.values))
-
-
-def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:
-    return value if _shape_of(value) == shape else relax.op.reshape(value, shape)
+    return bindings.rewrite_bindings(module, call_by_symbol)
 
 
 def _schedule_for_gpu(module: tvm.IRModule, request: ModelBuild) -> tvm.IRModule:
     for name in set(bindings.kernel_calls(module)):
-        if (kernel := request.kernels.get(name)) and kernel.trace[0]:
+        if (kernel := request.scheduled.get(name)) and kernel.trace[0]:
             schedule = traces.replay(tvm.ir.load_json(kernel.module_json), kernel.trace)
         else:
             try:
@@ -116,45 +147,3 @@ def _schedule_for_gpu(module: tvm.IRModule, request: ModelBuild) -> tvm.IRModule
                 raise ValueError(f"dlight has no GPU schedule for its kernel {name}") from None
         module[name] = schedule.mod["main"].without_attr("global_symbol")
     return module
-
-
-def _schedule(module: tvm.IRModule, kernels: Mapping[str, BuildRequest]) -> tvm.IRModule:
-    packers: dict[str, _Packer] = {}
-    for name in set(bindings.kernel_calls(module)) & kernels.keys():
-        request = kernels[name]
-        scheduled = traces.replay(tvm.ir.load_json(request.module_json), request.trace).mod
-        split, packed = packing.split_off_packing(scheduled, request.constants)
-        if packed:
-            packers[name] = _Packer(split, request.constants, len(packed))
-            bindings.add_kernel(module, f"{name}_packed", packers[name].function)
-        else:
-            module[name] = scheduled["main"].without_attr("global_symbol")
-
-    def pass_packed(_: relax.BlockBuilder, binding: Any) -> Any:
-        call = binding.value
-        if (name := bindings.kernel_called(call)) not in packers:
-            return None
-        arguments = packers[name].arguments(list(call.args[1].fields))
-        return relax.call_tir(module.get_global_var(f"{name}_packed"), arguments, call.ty)
-
-    return bindings.rewrite_bindings(module, pass_packed)
-
-
-class _Packer:
-    """Packs each call's weights now, so that the library holds only what its kernel reads."""
-
-    def __init__(self, split: tvm.IRModule, constants: Sequence[int], count: int) -> None:
-        entry = split[PACKED_ENTRY]
-        *inputs, output = entry.params[:-count]
-        read = packing.read_by(entry.body)
-        self._constants, self._packed = constants, entry.params[-count:]
-        self._kept = [n for n, parameter in enumerate(inputs) if parameter in read]
-        parameters = [*(inputs[n] for n in self._kept), *self._packed, output]
-        self.function = tirx.PrimFunc(parameters, entry.body, entry.ret_type, entry.attrs)
-        # For this host, which may not be able to run the device's code.
-        self._pack = tvm.tirx.build(split[PACK_ENTRY], target="llvm")
-
-    def arguments(self, given: list[Any]) -> list[Any]:
-        packed = [tvm.runtime.empty(tuple(map(int, b.shape)), str(b.dtype)) for b in self._packed]
-        self._pack(*(given[n].value for n in self._constants), *packed)
-        return [*(given[n] for n in self._kept), *map(relax.const, packed)]

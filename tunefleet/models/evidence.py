@@ -3,7 +3,8 @@
 An output that is empty, or has one value throughout, is also what many a wrong library would give.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,23 @@ from tunefleet.core.tensors import Array
 from tunefleet.models.preparation import cannot_run
 
 
+@dataclass(frozen=True)
+class Sample:
+    inputs: dict[str, Array]
+    results: list[Any]
+    flaws: dict[str, str]
+    """By output."""
+
+
 def most_telling(
     candidates: Iterable[dict[str, Array]],
     graph: onnx.GraphProto,
     session: onnxruntime.InferenceSession,
     label: str,
-) -> tuple[dict[str, Array], list[str]]:
-    """The first inputs with the fewest such outputs, and a warning for each that is left."""
+) -> Sample:
+    """The first inputs with the fewest such outputs."""
     stored = {tensor.name for tensor in graph.initializer}
-    best: tuple[dict[str, Array], list[str]] | None = None
+    best: Sample | None = None
     errors = []
     for inputs in candidates:
         try:
@@ -30,19 +39,27 @@ def most_telling(
         except Exception as error:
             errors.append(cannot_run(error, label))
             continue
-        warnings = [
-            f"{label}: output '{output.name}' {flaw} on the check's inputs, so the check proves "
-            "nothing about it; give --inputs on which it varies"
+        flaws = {
+            output.name: flaw
             for output, result in zip(graph.output, results, strict=True)
             if output.name not in stored and (flaw := _flaw(result))
-        ]
-        if best is None or len(warnings) < len(best[1]):
-            best = inputs, warnings
-        if not warnings:
+        }
+        if best is None or len(flaws) < len(best.flaws):
+            best = Sample(inputs, results, flaws)
+        if not flaws:
             break
     if best is None:
         raise errors[0]
     return best
+
+
+def warnings_for(samples: Sequence[Sample], label: str) -> list[str]:
+    return [
+        f"{label}: output '{name}' {flaw} on the check's inputs, so the check proves "
+        "nothing about it; give --inputs on which it varies"
+        for name, flaw in samples[0].flaws.items()
+        if all(name in sample.flaws for sample in samples)
+    ]
 
 
 def _flaw(result: Any) -> str | None:

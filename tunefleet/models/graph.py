@@ -6,7 +6,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from tunefleet.compiler.bindings import operator_of
+from tunefleet.compiler.bindings import bindings_of, operator_of
+from tunefleet.compiler.host_tensors import as_array
 from tunefleet.core import dtypes
 from tunefleet.core.tensors import Array
 
@@ -52,7 +53,7 @@ class Graph:
 def read_graph(function: relax.Function) -> Graph:
     known = {var: tensor for var in function.params if (tensor := _tensor(var))}
     graph = Graph([], [])
-    for binding in (binding for block in function.body.blocks for binding in block.bindings):
+    for binding in bindings_of(function):
         if output := _tensor(binding.var):
             known[binding.var] = output
         node = _node(binding.value, output, known) if output else None
@@ -93,7 +94,7 @@ def _node(value: Any, output: Tensor, known: dict[Any, Tensor]) -> Node | None:
     arguments = value.args[0].fields if isinstance(value.args[0], relax.Tuple) else value.args
     for argument in arguments:
         if isinstance(argument, tvm.ir.GenericConst) and (tensor := _tensor(argument)):
-            tensor.constant = argument.value.numpy()
+            tensor.constant = as_array(argument.value)
             node.inputs.append(tensor)
         elif isinstance(argument, relax.Var) and argument in known:
             node.inputs.append(known[argument])
@@ -120,7 +121,7 @@ def _fold(node: Node) -> bool:
         if node.operator == "reshape":
             node.output.constant = source.reshape(node.output.shape)
         elif node.operator == "permute_dims":
-            node.output.constant = source.transpose(axes_of(node)).copy()
+            node.output.constant = source.transpose(axes_of(node))
     return node.output.constant is not None
 
 

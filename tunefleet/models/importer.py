@@ -1,46 +1,87 @@
 """Imports an ONNX model into Relax, node by node, as the registry of operators says."""
 
-import functools
+import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import onnx
 import tvm
 from tvm import relax, tirx
 
-from tunefleet.compiler.patches.onnx_importer import TvmConversion, import_graph
+from tunefleet.compiler.patches.onnx_importer import Load, TvmConversion, import_graph
 from tunefleet.errors import BadInput
+from tunefleet.formats.onnx_files import describe
+from tunefleet.models import landmarks
+from tunefleet.models.guards import guarded
+from tunefleet.models.inputs import KEEP_VALUES
 from tunefleet.models.operators.registry import OPERATORS
-from tunefleet.models.operators.source import Source, Unsupported, describe
+from tunefleet.models.operators.source import Source, Unsupported, is_tensor
 
 _LONGEST_CAUSE = 600
 
 
-def import_model(model: onnx.ModelProto, label: str) -> tvm.IRModule:
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+@dataclass(frozen=True)
+class Imported:
+    module: tvm.IRModule
+    values: list[str]
+    """The ONNX names of its `landmarks`."""
+
+
+def import_model(model: onnx.ModelProto, load: Load, label: str) -> Imported:
+    conversion = _Conversion(model, label)
     try:
-        return import_graph(model.graph, opset, functools.partial(_convert, label, opset))
+        module = import_graph(model.graph, conversion.opset, conversion.convert, load)
     except BadInput:
         raise
     except Exception as error:
         raise _failure(label, "it", error) from None
+    return Imported(module, conversion.values)
 
 
-def _convert(
-    label: str,
-    opset: int,
-    node: onnx.NodeProto,
-    inputs: list[Any],
-    attributes: dict[str, Any],
-    builder: relax.BlockBuilder,
-    by_tvm: TvmConversion,
-) -> Any:
-    source = Source(node, opset, list(map(_settled, inputs)), attributes, builder, by_tvm)
-    try:
-        return OPERATORS[node.op_type].convert(source)
-    except Unsupported as error:
-        raise BadInput(f"{label}: its {describe(node)} is not supported: {error}") from None
-    except Exception as error:
-        raise _failure(label, f"its {describe(node)}", error) from None
+class _Conversion:
+    def __init__(self, model: onnx.ModelProto, label: str) -> None:
+        self.opset = next(e.version for e in model.opset_import if e.domain in ("", "ai.onnx"))
+        self.values: list[str] = []
+        self._label = label
+        self._copied = {
+            n.output[0]: n.input[0] for n in model.graph.node if n.op_type in KEEP_VALUES
+        }
+        # TVM computes both branches of an If, so a node in one may get values that it never should.
+        self._always_run = {name for node in model.graph.node for name in node.output if name}
+
+    def _origin_of(self, name: str) -> str:
+        """The tensor that first held its values, which is often an input."""
+        return self._origin_of(self._copied[name]) if name in self._copied else name
+
+    def convert(
+        self,
+        node: onnx.NodeProto,
+        inputs: list[Any],
+        attributes: dict[str, Any],
+        builder: relax.BlockBuilder,
+        by_tvm: TvmConversion,
+    ) -> Any:
+        source = Source(node, self.opset, list(map(_settled, inputs)), attributes, builder, by_tvm)
+        try:
+            if self._always_run.isdisjoint(node.output):
+                return OPERATORS[node.op_type].convert(source)
+            result = OPERATORS[node.op_type].convert(guarded(source, self._origin_of))
+        except Unsupported as error:
+            message = f"{self._label}: its {describe(node)} is not supported: {error}"
+            raise BadInput(message) from None
+        except Exception as error:
+            raise _failure(self._label, f"its {describe(node)}", error) from None
+        if isinstance(result, relax.Tuple) and len(node.output) > 1:
+            names = itertools.chain(node.output, itertools.repeat(""))
+            named = map(self._named, result.fields, names, itertools.repeat(builder))
+            return builder.normalize(relax.Tuple(list(named)))
+        return self._named(result, node.output[0], builder)
+
+    def _named(self, value: Any, name: str, builder: relax.BlockBuilder) -> Any:
+        if not (name and isinstance(value, relax.Call) and is_tensor(value)):
+            return value
+        self.values.append(name)
+        return builder.emit(value, landmarks.name_for(len(self.values) - 1))
 
 
 def _settled(value: Any) -> Any:

@@ -14,7 +14,7 @@ _SEED, _SEEDS_APART = 30_000, 1_000
 _Range = tuple[float, float]
 _OTHER_RANGES = (((0, 1), (1, 17)), ((-8, 8), (1, 3)), ((0, 256), (1, 64)), ((0, 1), (0, 2)))
 """For floats, and for integers that index no table: scores and limits, logits, pixels, masks."""
-_KEEP_VALUES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+KEEP_VALUES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
 def candidate_inputs(
@@ -23,8 +23,12 @@ def candidate_inputs(
     samples: Mapping[str, Array],
     ranges: Mapping[str, _Range],
     label: str,
+    number: int = 0,
 ) -> Iterator[dict[str, Array]]:
-    """The usual inputs, and then others for a model that those do not suit. Samples never vary."""
+    """The usual inputs, and then others for a model that those do not suit. Samples never vary.
+
+    Each `number` gives other random values.
+    """
     rows = _rows_indexed(graph)
     arguments = tuple(a.model_copy(update={"index_limit": rows.get(a.name)}) for a in declared)
     signature, names = Signature(arguments=arguments, flop_count=0), [a.name for a in arguments]
@@ -36,7 +40,7 @@ def candidate_inputs(
     bounds = tensors.match_ranges(signature, ranges, label)
 
     def values(n: int, attempt: int) -> Array:
-        argument, seed = arguments[n], _SEED + attempt * _SEEDS_APART + n
+        argument, seed = arguments[n], _SEED * (1 + number) + attempt * _SEEDS_APART + n
         if n in given:
             return samples[argument.name].astype(tensors.numpy_type(argument.dtype), order="C")
         return tensors.random_array(argument, seed, *bounds.get(n) or _range_of(argument, attempt))
@@ -66,7 +70,7 @@ def _rows_indexed(graph: onnx.GraphProto) -> dict[str, int]:
             axis = next((entry.i for entry in node.attribute if entry.name == "axis"), 0)
             shape = tables.get(node.input[0], ())
             name, count = node.input[1], shape[axis] if -len(shape) <= axis < len(shape) else 0
-        elif node.op_type in _KEEP_VALUES and node.input and node.output:
+        elif node.op_type in KEEP_VALUES and node.input and node.output:
             name, count = node.input[0], rows.get(node.output[0], 0)
         else:
             continue

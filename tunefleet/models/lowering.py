@@ -21,6 +21,7 @@ from tunefleet.models import fallbacks, kernels
 from tunefleet.models.fusion import Group, group_nodes
 from tunefleet.models.graph import Graph, Tensor, read_graph
 from tunefleet.models.variants import has_two_layouts, plausible_variants
+from tunefleet.models.weights import WeightsFile
 
 SITE = "site"
 
@@ -46,7 +47,8 @@ class Lowered:
     kernels: list[Kernel]
 
 
-def lower(module: tvm.IRModule) -> Lowered:
+def lower(module: tvm.IRModule, weights: WeightsFile) -> Lowered:
+    """`weights` takes those that a kernel wants in another order."""
     module = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(module))
     graph = read_graph(module["main"])
     groups = group_nodes(graph)
@@ -54,7 +56,7 @@ def lower(module: tvm.IRModule) -> Lowered:
     sites = tuple(planner.site(*pair) for pair in plausible_variants(groups).items())
     changes = planner.layout_changes(sites)
 
-    module = _call_sites(module, graph, groups)
+    module = _call_sites(module, graph, groups, weights)
     # A reshape that stays one costs nothing when the model runs.
     module = relax.transform.LegalizeOps(fallbacks.legalizations(), skip_ops=["relax.reshape"])(
         module
@@ -142,8 +144,15 @@ class _Planner:
         return kernel
 
 
-def _call_sites(module: tvm.IRModule, graph: Graph, groups: list[Group]) -> tvm.IRModule:
-    values: dict[Any, Any] = {x.var: _constant(x.constant) for x in graph.folded if _is_read(x)}
+def _call_sites(
+    module: tvm.IRModule, graph: Graph, groups: list[Group], weights: WeightsFile
+) -> tvm.IRModule:
+    grouped = {node for group in groups for node in group.nodes}
+    values: dict[Any, Any] = {
+        x.var: weights.constant(x.constant)
+        for x in graph.folded
+        if x.constant is not None and (x.escapes or not grouped.issuperset(x.users))
+    }
     for node in graph.nodes:
         if node.operator == "reshape":
             values[node.output.var] = relax.op.reshape(node.inputs[0].var, node.output.shape)
@@ -152,20 +161,12 @@ def _call_sites(module: tvm.IRModule, graph: Graph, groups: list[Group]) -> tvm.
         if group.core and group.core.operator == "nn.conv2d":
             stored[kernels.WEIGHTS] = kernels.stored_weights(group.inputs[kernels.WEIGHTS])
         arguments = [
-            x.var if array is None else _constant(array)
+            x.var if array is None else weights.constant(array)
             for x, array in zip(group.inputs, stored, strict=True)
         ]
         output = group.output.var
         values[output] = relax.call_dps_packed(f"{SITE}{number}", arguments, output.ty)
     return bindings.rewrite_bindings(module, lambda _, binding: values.get(binding.var))
-
-
-def _is_read(tensor: Tensor) -> bool:
-    return tensor.escapes or bool(tensor.users)
-
-
-def _constant(values: Any) -> Any:
-    return relax.const(np.array(values, order="C"), str(values.dtype))
 
 
 def _guess_s(function: tirx.PrimFunc) -> float:

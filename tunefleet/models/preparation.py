@@ -1,6 +1,5 @@
 """Makes an ONNX model ready to import: shapes bound, constants folded, operators checked."""
 
-import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import onnxruntime
 from tunefleet.core import dtypes
 from tunefleet.core.signatures import Argument
 from tunefleet.errors import BadInput, suggest
-from tunefleet.formats.onnx_files import parts_of
+from tunefleet.formats.onnx_files import parts_of, read_model
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _FATAL_ONLY = 4
@@ -56,21 +55,37 @@ def bind_inputs(
     return [_argument(value, label) for value in inputs.values()]
 
 
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def options_for(folder: Path, threads: int) -> onnxruntime.SessionOptions:
+    """For a model whose weights are in this folder."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(folder)
+    )
+    return options
+
+
 def fold(
-    model: onnx.ModelProto, supported: Collection[str], label: str
+    model: onnx.ModelProto, folder: Path, supported: Collection[str], label: str
 ) -> tuple[onnx.ModelProto, onnxruntime.InferenceSession]:
-    """onnxruntime folds constants and batch norms. Also gives its session for the folded model."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
+    """onnxruntime folds constants and batch norms. Also gives its session for the folded model.
+
+    The weights of both models are in the folder.
+    """
+    model = inlined(model)
     nodes = list(parts_of(model.graph, onnx.NodeProto))
     if any(node.domain not in _STANDARD_DOMAINS for node in nodes):
         _refuse_unsupported(nodes, supported, label)
     try:
-        folded, session = _fold_once(model)
+        folded, session = _fold_once(model, folder / "folded.onnx")
         # It expands some operators into others only after folding, and those ask for shapes again.
         if any(node.op_type == "Shape" for node in folded.graph.node):
             del session
-            folded, session = _fold_once(folded)
+            folded, session = _fold_once(folded, folder / "refolded.onnx")
     except Exception as error:
         _refuse_unsupported(nodes, supported, label)
         raise cannot_run(error, label) from None
@@ -85,19 +100,24 @@ def cannot_run(error: Exception, label: str) -> BadInput:
     )
 
 
-def _fold_once(model: onnx.ModelProto) -> tuple[onnx.ModelProto, onnxruntime.InferenceSession]:
-    with tempfile.TemporaryDirectory() as folder:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
-        options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(),
-            options,
-            ["CPUExecutionProvider"],
-            disabled_optimizers=_UNWANTED_REWRITES,
-        )
-        return onnx.load(options.optimized_model_filepath, load_external_data=False), session
+def _fold_once(
+    model: onnx.ModelProto, path: Path
+) -> tuple[onnx.ModelProto, onnxruntime.InferenceSession]:
+    options, weights = options_for(path.parent, 1), path.with_suffix(".weights")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", weights.name
+    )
+    # It would copy every matrix, for a session that runs only a few times.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(),
+        options,
+        ["CPUExecutionProvider"],
+        disabled_optimizers=_UNWANTED_REWRITES,
+    )
+    return read_model(path, {weights.name: weights}, "the folded model"), session
 
 
 def _refuse_unsupported(

@@ -1,12 +1,13 @@
 """The compiler's steps that services run in their children, with what goes in and comes out."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from tunefleet.core.conditions import Conditions
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
-from tunefleet.core.model_plan import Plan
+from tunefleet.core.model_plan import CompiledKernel, Plan
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.children import Step
@@ -58,8 +59,26 @@ class ParsedFunction:
 
 
 @dataclass(frozen=True)
-class ModelRequest(ParseRequest):
-    onnx: bytes
+class OnnxFiles:
+    """A model's uploads, all in one folder, which a step may write to."""
+
+    model: Path
+    external: dict[str, Path] = field(default_factory=dict)
+    """By location."""
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    workload: WorkloadSpec
+    label: str
+    samples: list[bytes]
+    files: OnnxFiles
+    weights: Path
+    """Where to write the weights that the lowered module names."""
+
+
+Extents = list[tuple[int, int]]
+"""Where each tensor in a file starts and ends."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +87,10 @@ class ParsedModel:
     plan: Plan
     arguments: list[Argument]
     inputs: bytes
-    """An `.npz` file with an array for each argument, in their order."""
+    """An `.npz` file with an array for each argument, in order, one sample after another."""
     dims: dict[str, int]
     warnings: list[str]
+    weight_extents: Extents = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -139,16 +159,25 @@ class ModelChoice:
     module_json: bytes
     plan: Plan
     choices: tuple[int, ...]
+    weights: Path
+    """The file that the plan's weights are in. What is built from them goes into its folder."""
 
 
 @dataclass(frozen=True)
 class ModelBuild:
+    """Kernels go by name. One that is in neither table is built as it was lowered."""
+
     choice: ModelChoice
-    kernels: dict[str, BuildRequest]
-    """By name. Any other kernel is built as it was lowered."""
+    arguments: tuple[Argument, ...]
     target: dict[str, Any]
+    compiled: dict[str, CompiledKernel] = field(default_factory=dict)
+    """For a CPU."""
+    scheduled: dict[str, BuildRequest] = field(default_factory=dict)
+    """For a GPU."""
     linker: str | None = None
     cuda: CudaBuild | None = None
+    for_stock: bool = True
+    """Whether to make `model.so` even if there is a session."""
 
 
 @dataclass(frozen=True)
@@ -214,5 +243,6 @@ WRITE_DATABASE = Step[list[Records], dict[str, bytes]](
     "tunefleet.compiler.export", "write_database"
 )
 PARSE_MODEL = Step[ModelRequest, Parsed]("tunefleet.models.parsing", "parse_model")
-BUILD_MODEL = Step[ModelBuild, bytes]("tunefleet.models.assembly", "build_model")
-WRITE_LOWERED = Step[ModelChoice, bytes]("tunefleet.models.assembly", "write_lowered")
+COMPILE_KERNEL = Step[BuildRequest, CompiledKernel]("tunefleet.compiler.objects", "compile_kernel")
+BUILD_MODEL = Step[ModelBuild, dict[str, Extents]]("tunefleet.models.assembly", "build_model")
+WRITE_LOWERED = Step[ModelChoice, Path]("tunefleet.models.stock_forms", "write_lowered")

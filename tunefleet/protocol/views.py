@@ -69,6 +69,8 @@ class ModelView(BaseModel):
     speed_up: float | None = None
     """Over onnxruntime, on the same cores."""
     relative_error: float | None
+    phases_s: dict[str, float] | None = None
+    """The seconds spent on `reading`, `compiling`, `linking` and `checking` it."""
 
 
 class JobView(BaseModel):

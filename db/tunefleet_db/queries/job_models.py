@@ -1,14 +1,25 @@
 """A job's model: what its library is built from, and what the workers report of it."""
 
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from tunefleet.core import model_files
+from tunefleet.core.model_plan import CompiledKernel, Draft, Recipe
 from tunefleet.core.signatures import Signature
 from tunefleet.protocol import steps
+from tunefleet_db.columns import upsert
 from tunefleet_db.queries import blobs, leases
 from tunefleet_db.queries.leases import Held
-from tunefleet_db.tables import Batch, Model, Trial
+from tunefleet_db.tables import Batch, Model, ModelFile, StoredKernel
+
+# The kinds of a model's files. Each is the start of their names.
+SOURCE, EXTERNAL, DRAFT, SERVED = "source/", "external/", "draft/", "served/"
+WEIGHTS = "weights"
+"""The source file that its lowered module names."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,7 @@ class Checked:
     latency_s: float
     onnxruntime_latency_s: float | None
     disturbed: bool
+    notes: tuple[str, ...] = ()
 
 
 def new_model(session: Session, upload: str, parsed: steps.ParsedModel) -> Model:
@@ -27,54 +39,96 @@ def new_model(session: Session, upload: str, parsed: steps.ParsedModel) -> Model
         signature=Signature(arguments=tuple(parsed.arguments), flop_count=0),
         plan=parsed.plan,
         recipe=None,
+        draft=None,
     )
 
 
-def add_export(session: Session, model: Model) -> None:
-    """A batch that builds the library and then checks it. Any link will do to route it."""
-    model.state, model.error = "building", None
+def files_of(model: Model, kind: str) -> dict[str, str]:
+    """Their blobs, by the rest of their names."""
+    found = {f.name.removeprefix(kind): f.blob for f in model.files if f.name.startswith(kind)}
+    if kind == SERVED and not found and model.library_blob and model.state == "checked":
+        return {model_files.STOCK_LIBRARY: model.library_blob}
+    return found
+
+
+def set_files(session: Session, model: Model, kind: str, files: Mapping[str, str]) -> None:
+    old = [file for file in model.files if file.name.startswith(kind)]
+    for file in old:
+        model.files.remove(file)
+    if old:
+        session.flush()
+    model.files += [ModelFile(name=kind + name, blob=blob) for name, blob in files.items()]
+    blobs.release(session, [file.blob for file in old])
+
+
+def onnx_bytes(session: Session, model: Model) -> int:
+    uploads = {model.onnx_blob, *files_of(model, EXTERNAL).values()}
+    return sum(blobs.size_of(session, key) for key in uploads)
+
+
+def add_time(model: Model, phases_s: Mapping[str, float]) -> None:
+    model.phases_s = dict(Counter(model.phases_s or {}) + Counter(phases_s))
+
+
+def add_draft(session: Session, model: Model, recipe: Recipe) -> None:
+    """With a batch that builds the library and then checks it. Any link will do to route it."""
+    model.draft = Draft(recipe=recipe)
     session.add(Batch(link=next(iter(model.links.values())), kind="export", size=1))
 
 
-def build_request(
-    session: Session, model: Model, linker: str | None, cuda: steps.CudaBuild | None = None
-) -> steps.ModelBuild:
-    recipe, links = model.recipe, model.links
-    if recipe is None:
-        raise leases.LeaseLost
-    traces = {name: session.get_one(Trial, key).trace for name, key in recipe.trials.items()}
-    target = model.job.device_class.hardware.target
-    kernels = {
-        # The stored workload, since the trace names its blocks.
-        name: steps.BuildRequest(
-            task.workload.module_json, target, trace, task.conditions.constants
-        )
-        for name, trace in (recipe.starters | traces).items()
-        for task in [links[name].task]
-    }
-    choice = steps.ModelChoice(blobs.get(session, model.module_blob), model.plan, recipe.choices)
-    return steps.ModelBuild(choice, kernels, target, linker, cuda)
+def fail_draft(model: Model, error: str, suspects: tuple[str, ...] = ()) -> None:
+    if model.draft is not None:
+        model.draft = Draft(recipe=model.draft.recipe, error=error, suspects=suspects)
 
 
-def record_library(session: Session, batch: Held, library: bytes) -> None:
-    session.get_one(Model, batch.job_id).library_blob = blobs.put(session, library)
+def drop_draft(session: Session, model: Model) -> None:
+    model.draft = None
+    set_files(session, model, DRAFT, {})
+
+
+def stored_kernels(
+    session: Session, wanted: Collection[tuple[int, str]]
+) -> dict[tuple[int, str], CompiledKernel]:
+    """By task and key."""
+    query = select(StoredKernel).where(
+        StoredKernel.task_id.in_({task for task, _ in wanted}),
+        StoredKernel.key.in_({key for _, key in wanted}),
+    )
+    return {(row.task_id, row.key): row.kernel for row in session.scalars(query)}
+
+
+def store_kernels(session: Session, kernels: Mapping[tuple[int, str], CompiledKernel]) -> None:
+    for task_id, key in sorted(kernels):
+        row = {"task_id": task_id, "key": key, "kernel": kernels[task_id, key]}
+        session.execute(upsert(session, StoredKernel).values(row).on_conflict_do_nothing())
+
+
+def record_library(session: Session, batch: Held, files: Mapping[str, str]) -> None:
+    set_files(session, session.get_one(Model, batch.job_id), DRAFT, files)
     leases.pass_to_measure(session, batch)
 
 
 def record_check(session: Session, batch: Held, checked: Checked) -> None:
+    """The draft takes the place of the library that was served."""
     model = session.get_one(Model, batch.job_id)
+    if model.draft is None:
+        raise leases.LeaseLost
+    model.recipe, model.notes, model.disturbed = (
+        model.draft.recipe,
+        [*checked.notes],
+        checked.disturbed,
+    )
     model.state, model.relative_error = "checked", checked.relative_error
     model.latency_s, model.onnxruntime_latency_s = checked.latency_s, checked.onnxruntime_latency_s
-    model.disturbed = checked.disturbed
+    files = files_of(model, DRAFT)
+    files.pop(model_files.CALLS, None)
+    set_files(session, model, SERVED, files)
+    drop_draft(session, model)
     leases.finish(session, batch)
 
 
-def record_failure(session: Session, batch: Held, error: str) -> None:
-    model = session.get_one(Model, batch.job_id)
-    model.state, model.error = "failed", error
+def record_failure(
+    session: Session, batch: Held, error: str, suspects: tuple[str, ...] = ()
+) -> None:
+    fail_draft(session.get_one(Model, batch.job_id), error, suspects)
     leases.finish(session, batch)
-
-
-def drop_library(session: Session, model: Model) -> None:
-    library, model.library_blob = model.library_blob, None
-    blobs.release(session, [library])

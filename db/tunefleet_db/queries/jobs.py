@@ -12,7 +12,7 @@ from tunefleet.errors import NotFound
 from tunefleet.protocol.views import JobError, JobState
 from tunefleet_db.columns import IsAmong, Now, now
 from tunefleet_db.prepared import Prepared
-from tunefleet_db.queries import batches
+from tunefleet_db.queries import batches, job_models
 from tunefleet_db.tables import Batch, Job, Link, Task
 
 _NAMED = select(Job).filter_by(id=bindparam("job"))
@@ -123,6 +123,8 @@ def end(session: Session, job: Job, state: JobState, error: JobError | None = No
     while unwanted := batches.open_batches(session, job.id):
         for batch in unwanted:
             batches.cancel(session, batch.id)
+    if job.model is not None:
+        job_models.drop_draft(session, job.model)
     job.finished_at, job.state = now(session), state
     if state == "succeeded" and job.started_at is None:
         job.started_at = job.finished_at

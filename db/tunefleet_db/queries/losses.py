@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core.measurements import Outcome
 from tunefleet_db.columns import Now
-from tunefleet_db.queries import batches, blobs, leases, tallies
+from tunefleet_db.queries import batches, blobs, job_models, leases, tallies
 from tunefleet_db.queries.leases import Held
 from tunefleet_db.tables import Batch, Model, Trial
 
@@ -64,8 +64,7 @@ def _fail(session: Session, batch: Held, trials: Sequence[Trial], cause: str | N
             trial.binary_blob = None
         blobs.release(session, binaries)
     if batch.kind == "export":
-        model = session.get_one(Model, batch.job_id)
-        model.state, model.error = "failed", message
-    elif batch.kind != "trials":
+        job_models.fail_draft(session.get_one(Model, batch.job_id), message)
+    elif batch.kind != "trials" and not (batch.among_rivals and batch.link(session).kernel):
         batch.link(session).error = message
     leases.finish(session, batch)

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.errors import Conflict
 from tunefleet_db.queries import blobs, jobs, tallies, trials
-from tunefleet_db.tables import Job, Link, Task, Trial
+from tunefleet_db.tables import Job, Link, StoredKernel, Task, Trial
 
 
 def delete_job(session: Session, job_id: str) -> int:
@@ -46,4 +46,5 @@ def _free_task(session: Session, task_id: int) -> int:
         return 0
     files = [task.reference_blob, *trials.drop_binaries(session, Trial.task_id == task_id)]
     task.reference_blob = task.inputs_blob = None
+    session.execute(delete(StoredKernel).filter_by(task_id=task_id))
     return blobs.release(session, files)

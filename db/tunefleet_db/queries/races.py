@@ -1,7 +1,7 @@
 """What a race leaves behind: its link's result, and a new ranking of the task's trials."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
@@ -41,6 +41,13 @@ def record_playoff(session: Session, batch: Held, device_id: int, race: Race) ->
                 finalist.latency_s = finalist.latency_s and finalist.latency_s * scale
         _place(session, link, device_id, placing)
     _end(session, batch, device_id, race)
+
+
+def record_rivals_times(session: Session, batch: Held, times_s: Mapping[int, float]) -> None:
+    """By link, for the implementations of one of a model's operators."""
+    for link_id, seconds in times_s.items():
+        session.get_one(Link, link_id).playoff_s = seconds
+    leases.finish(session, batch)
 
 
 def forget_device(session: Session, device_id: int) -> None:

@@ -7,7 +7,7 @@ from tunefleet_db.tables.fleet import Cluster, Device, DeviceClass, Stage, Worke
 from tunefleet_db.tables.jobs import Job, JobPlugin, Link, LinkState, Model, ModelFile, ModelState
 from tunefleet_db.tables.pieces import BlobPiece, LooseObject, Piece, PieceHold
 from tunefleet_db.tables.service import Tally, Token
-from tunefleet_db.tables.tasks import Task, Workload
+from tunefleet_db.tables.tasks import StoredKernel, Task, Workload
 from tunefleet_db.tables.trials import TIMEOUTS, Finalist, Measurement, Origin, RaceResult, Trial
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "RaceResult",
     "Row",
     "Stage",
+    "StoredKernel",
     "Tally",
     "Task",
     "Token",

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from tunefleet.core import isas
 from tunefleet.core.conditions import Tolerance
-from tunefleet.core.model_plan import Plan, Recipe
+from tunefleet.core.model_plan import Draft, Plan, Recipe
 from tunefleet.core.signatures import Signature
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.access import ADMIN_NAME
@@ -21,7 +21,7 @@ from tunefleet_db.tables.tasks import Task
 
 LinkState = Literal["searching", "stopped", "racing", "done", "failed"]
 ModelState = Literal["tuning", "starting", "building", "checked", "failed"]
-"""`starting` is while its untried kernels are given their first schedules."""
+"""`checked` once it has a library to serve. Only older releases stored the two before that."""
 
 
 class Job(Row):
@@ -140,6 +140,8 @@ class Link(Row):
     trials_reserved: Mapped[int] = mapped_column(default=0)
     disturbed: Mapped[bool] = mapped_column(default=False, server_default=false())
     """Other work had the device during each attempt at its final race."""
+    playoff_s: Mapped[float | None]
+    """For a model's kernel: its best trial's time, taken side by side with its rivals'."""
 
     job: Mapped[Job] = relationship(back_populates="links")
     task: Mapped[Task] = relationship(lazy="joined", innerjoin=True)
@@ -161,7 +163,7 @@ class Link(Row):
 
 
 class Model(Row):
-    """A job's model: lowered once when it is submitted, then built and checked at the job's end."""
+    """A job's model: lowered when it is submitted, and built before and after its search."""
 
     __tablename__ = "models"
     __table_args__ = (
@@ -175,11 +177,19 @@ class Model(Row):
     inputs_blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
     module_blob: Mapped[str] = mapped_column(ForeignKey("blobs.key"), index=True)
     library_blob: Mapped[str | None] = mapped_column(ForeignKey("blobs.key"), index=True)
+    """An older release's `model.so`. Today's is among the `files`."""
     signature: Mapped[Signature] = mapped_column(Document(Signature), deferred=True)
     """Its inputs."""
     plan: Mapped[Plan] = mapped_column(Document(Plan), deferred=True)
     recipe: Mapped[Recipe | None] = mapped_column(Document(Recipe), nullable=False, deferred=True)
-    """JSON's null until its kernels have been tuned."""
+    """That of the library that is served. JSON's null until there is one."""
+    draft: Mapped[Draft | None] = mapped_column(
+        Document(Draft), nullable=False, deferred=True, server_default="null"
+    )
+    """The library that is being built or checked, or that has just failed."""
+    notes: Mapped[list[str]] = mapped_column(JSON, default=list, server_default="[]")
+    """What the check of the served library has to say."""
+    phases_s: Mapped[dict[str, float]] = mapped_column(JSON, default=dict, server_default="{}")
     state: Mapped[ModelState] = mapped_column(Text, default="tuning")
     error: Mapped[str | None]
     latency_s: Mapped[float | None]

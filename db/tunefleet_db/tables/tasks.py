@@ -6,6 +6,7 @@ from sqlalchemy import JSON, CheckConstraint, ForeignKey, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from tunefleet.core.conditions import Conditions
+from tunefleet.core.model_plan import CompiledKernel
 from tunefleet.core.signatures import Signature
 from tunefleet.protocol import queues
 from tunefleet_db.columns import Document, Now, RowId
@@ -68,3 +69,14 @@ class Task(Row):
         if stage == "build":
             return queues.build_queue(self.device_class.hardware.toolchain)
         return queues.measure_queue(self.class_name)
+
+
+class StoredKernel(Row):
+    """A schedule of a task as models link it, so that no later build compiles it again."""
+
+    __tablename__ = "compiled_kernels"
+
+    task_id: Mapped[int] = mapped_column(RowId, ForeignKey("tasks.id"), primary_key=True)
+    key: Mapped[str] = mapped_column(primary_key=True)
+    """Names the schedule, and whatever else the code depends on."""
+    kernel: Mapped[CompiledKernel] = mapped_column(Document(CompiledKernel))

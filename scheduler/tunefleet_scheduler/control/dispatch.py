@@ -83,7 +83,8 @@ def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
     if batch.stage == "build":
         return snapshot.can_run(batch.link.job)
     task = batch.link.task
-    if batch.kind in ("trials", "race") and task.reference_blob is None:
+    is_only_timed = batch.among_rivals and batch.link.kernel
+    if batch.kind in ("trials", "race") and task.reference_blob is None and not is_only_timed:
         return False
     if batch.kind != "trials":
         return True

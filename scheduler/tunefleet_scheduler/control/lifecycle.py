@@ -50,15 +50,23 @@ def advance(session: Session, job_id: str, quiet: Collection[int] = ()) -> None:
     kind = kind_of(job)
     for link in job.links:
         if link.id not in quiet or link.error is not None:
-            _check_health(session, link, [b for b in in_flight if b.link_id == link.id])
+            _check_health(session, link, _own_batches(link, in_flight))
     if job.stop_reason is None:
         job.stop_reason = _stop_reason(session, job, in_flight)
     if job.stop_reason is not None:
         _end_searches(session, job, kind, in_flight)
-    if all(link.state in ("done", "failed") for link in job.links):
+    kind.prepare(session)
+    if job.finished_at is None and all(link.state in ("done", "failed") for link in job.links):
         kind.finish(session)
     if job.finished_at is not None:
         log.info("the job %s%s", job.state, f": {job.error_message}" if job.error_message else "")
+
+
+def _own_batches(link: Link, in_flight: Sequence[Batch]) -> list[Batch]:
+    """A link may also carry a model's library, which is the whole job's."""
+    return [
+        b for b in in_flight if b.link_id == link.id and b.kind != "export" and not b.finished_at
+    ]
 
 
 def _end_check(session: Session, job: Job) -> None:
@@ -70,7 +78,7 @@ def _end_check(session: Session, job: Job) -> None:
 
 def _end_searches(session: Session, job: Job, kind: JobKind, in_flight: Sequence[Batch]) -> None:
     for link in job.links:
-        own = [batch for batch in in_flight if batch.link_id == link.id and not batch.finished_at]
+        own = _own_batches(link, in_flight)
         if link.state == "racing" and not own:
             link.state = "done"
         if link.state not in ("searching", "stopped"):

@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -40,7 +39,6 @@ _CORES_PER_SEARCH_CHILD = 4
 _MAX_SEARCH_CHILDREN = 8
 _SEARCH_MEMORY_BYTES = 4 << 30
 
-_Work = Callable[[Child, allocation.Order], None]
 
 log = logging.getLogger(__name__)
 
@@ -167,15 +165,6 @@ class Scheduler:
 
     def _start_searches(self, snapshot: Snapshot, searches: dict[Child, allocation.Order]) -> None:
         idle = [child for child in self._children if child not in searches]
-        for job in snapshot.jobs:
-            is_served = any(order.job_id == job.id for order in searches.values())
-            if idle and not is_served and kind_of(job).awaiting_first_guesses():
-                # An order for no trials, which only marks the child as busy with this job.
-                link = job.carrier
-                no_trials = allocation.Order(job.id, link.id, link.task_id, job.class_name, 0, 1)
-                task_ids = {each.task_id for each in job.links}
-                shared_tasks.take_back(self._database, snapshot, job.id, task_ids)
-                self._run_beside(self._guess, idle.pop(), no_trials)
         if held_up := self._held_up.copy():
             self._held_up -= held_up - shared_tasks.still_held_up(snapshot, held_up)
         orders = allocation.next_orders(snapshot, searches.values(), self._held_up)
@@ -184,7 +173,7 @@ class Scheduler:
                 if not tasks.lease(session, order.task_id, self._name):
                     continue
             shared_tasks.take_back(self._database, snapshot, order.job_id, [order.task_id])
-            self._run_beside(self._search, idle.pop(), order)
+            self._run_beside(idle.pop(), order)
 
     def _search(self, child: Child, order: allocation.Order) -> None:
         found = self._find(self._database, child, order)
@@ -192,17 +181,14 @@ class Scheduler:
         if found.is_held_up:
             self._held_up.add(order.link_id)
 
-    def _guess(self, child: Child, order: allocation.Order) -> None:
-        proposer.find_first_guesses(self._database, child, order.job_id)
-
-    def _run_beside(self, work: _Work, child: Child, order: allocation.Order) -> None:
+    def _run_beside(self, child: Child, order: allocation.Order) -> None:
         self._searches[child] = order
-        threading.Thread(target=self._run, args=(work, child, order), daemon=True).start()
+        threading.Thread(target=self._run, args=(child, order), daemon=True).start()
 
-    def _run(self, work: _Work, child: Child, order: allocation.Order) -> None:
+    def _run(self, child: Child, order: allocation.Order) -> None:
         with logs.about(job=order.job_id, task=order.task_id):
             try:
-                work(child, order)
+                self._search(child, order)
             except Exception as error:
                 log.warning("no batch was made: %s", error)
                 time.sleep(_PASS_AT_LEAST_EVERY_S)

@@ -13,10 +13,9 @@ from tunefleet.search.messages import LOCATE, PROPOSE, LocateRequest, Point, Pro
 from tunefleet.service.children.handle import Child
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, job_plugins, jobs, tallies, tasks
+from tunefleet_db.queries.search_requests import search_request
 from tunefleet_db.tables import Link, Origin
 from tunefleet_scheduler.control.allocation import Order
-from tunefleet_scheduler.control.search_requests import search_request
-from tunefleet_scheduler.kinds import kind_of
 
 _SEARCH_LIMIT_S = 120
 _SEARCH_ATTEMPTS = 3
@@ -94,21 +93,6 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
             proposed = proposed[: job.trial_budget - job.trials_reserved]
         proposed = proposed[: link.affordable(len(proposed))]
         batches.add_trials(session, link, proposed, order.batch_size)
-
-
-def find_first_guesses(database: Database, child: Child, job_id: str) -> None:
-    """Give the job the search's first guess for each link that it awaits one for."""
-    with database.read() as session:
-        links = kind_of(jobs.find(session, job_id)).awaiting_first_guesses()
-        child.use_plugins(job_plugins.of_job(session, job_id))
-        requests = {link.id: search_request(session, link, 1) for link in links}
-    guesses: dict[int, TraceJson] = {}
-    for link_id, request in requests.items():
-        with suppress(Fault, PluginFailed):
-            for proposal in _search(child, request):
-                guesses[link_id] = proposal.trace
-    with database.write() as session:
-        kind_of(jobs.find(session, job_id, lock=True)).take_first_guesses(session, guesses)
 
 
 def _search(child: Child, request: SearchRequest) -> list[Proposal]:

@@ -67,11 +67,13 @@ def _facts(job: JobView, result: Mapping[str, Any], hardware: Hardware) -> dict[
 
 def _loading_code(result: Mapping[str, Any], hardware: Hardware) -> str:
     """For the model, or else the first kernel that was not beaten by a rival."""
+    if (model := result["model"]) and model["session"]:
+        return _session_code(model["inputs"])
     threads = f'os.environ["TVM_NUM_THREADS"] = "{hardware.cores}"  # as it was tuned'
     lines = ["import tvm"] if hardware.gpu else ["import os", threads, "import tvm"]
     lines += ["", f"device = tvm.{hardware.kind}()"]
     beaten = {task["name"] for task in result["tasks"] if task["chosen"] is False}
-    if (model := result["model"]) and model["file"]:
+    if model and model["file"]:
         arguments = model["inputs"]
         lines.append('library = tvm.runtime.load_module("./model.so")')
         call = 'outputs = tvm.relax.VirtualMachine(library, device)["main"](*arguments)'
@@ -87,3 +89,11 @@ def _loading_code(result: Mapping[str, Any], hardware: Hardware) -> str:
         lines.append(f"    tvm.runtime.tensor({zeros}, device),  # {each['name']!a}")
     lines.insert(lines.index("import tvm"), "import numpy as np")
     return "\n".join([*lines, "]", call])
+
+
+def _session_code(inputs: list[dict[str, Any]]) -> str:
+    feed = [f'    {x["name"]!a}: np.zeros({tuple(x["shape"])}, "{x["dtype"]}"),' for x in inputs]
+    lines = ["import numpy as np", "from tunefleet_runtime import Session", ""]
+    return "\n".join(
+        [*lines, 'session = Session(".")', "outputs = session.run(None, {", *feed, "})"]
+    )

@@ -7,7 +7,6 @@ from typing import Protocol
 
 from sqlalchemy.orm import Session
 
-from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.views import ModelView, TaskView
 from tunefleet.service.children.handle import Child
 from tunefleet_db.tables import Job, Link
@@ -38,6 +37,9 @@ class JobKind(Protocol):
     def reuse(self, session: Session, earlier: Job) -> None:
         """Its links have just been given an earlier job's results, which are still the best."""
 
+    def prepare(self, session: Session) -> None:
+        """Take the next step of what goes on beside the search. It may end the job."""
+
     def needs_reference(self, link: Link) -> bool:
         """Whether an open link's reference is worth computing yet."""
 
@@ -54,13 +56,7 @@ class JobKind(Protocol):
         """Take the next step of a job whose links have all ended. The last step ends the job."""
 
     def phase(self) -> object:
-        """A value that changes whenever `finish` may have a step to take."""
-
-    def awaiting_first_guesses(self) -> list[Link]:
-        """The links for which `finish` is waiting to get an unmeasured schedule from the search."""
-
-    def take_first_guesses(self, session: Session, traces: Mapping[int, TraceJson]) -> None:
-        """By link id. The job's row must be locked."""
+        """A value that changes whenever `prepare` or `finish` may have a step to take."""
 
     def is_answer(self) -> bool:
         """Whether, having succeeded, it can stand for a later job that asks the same."""

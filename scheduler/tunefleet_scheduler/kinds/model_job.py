@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sqlalchemy.orm import Session
 
-from tunefleet.core.limits import MODEL_COPIES
-from tunefleet.core.traces import TraceJson
+from tunefleet.core import model_files
+from tunefleet.core.limits import MAX_STOCK_MODEL_BYTES, MODEL_COPIES
 from tunefleet.protocol import steps
 from tunefleet.protocol.views import JobError, ModelView, TaskView
 from tunefleet.service.children.handle import Child
-from tunefleet_db.queries import blobs, jobs
+from tunefleet_db.engine import database_of
+from tunefleet_db.files import Files
+from tunefleet_db.model_folders import Lowered
+from tunefleet_db.queries import job_models, jobs
 from tunefleet_db.tables import Job, Link, Model
-from tunefleet_scheduler.kinds import model_phases, rivalry, verdict
+from tunefleet_scheduler.kinds import model_choices, model_phases, rivalry, verdict
 from tunefleet_scheduler.kinds.interface import Exports, JobKind, effort
 from tunefleet_scheduler.kinds.operator_job import OperatorJob
 
-_MODEL_FILE, _LOWERED_FILE = "model.so", "lowered.json"
 _WRITE_LIMIT_S = 600
 _BEYOND_THE_BEST_RATE = 1.1
 
@@ -27,10 +30,23 @@ class ModelJob(JobKind):
         self._job, self._model = job, model
         self._kernels = {link: name for name, link in model.links.items()}
         self._others = OperatorJob(job, [link for link in job.links if link not in self._kernels])
-        self._contenders: set[Link] | None = None
+        self._racers: set[Link] | None = None
 
     def reuse(self, session: Session, earlier: Job) -> None:
         """The same kernels may have other weights, so the model is still built and checked."""
+        times_s = {link.task_id: link.playoff_s for link in earlier.links}
+        for link in self._kernels:
+            link.playoff_s = times_s.get(link.task_id)
+
+    def prepare(self, session: Session) -> None:
+        """A model that cannot work fails here, before it has spent its budget."""
+        job, model = self._job, self._model
+        model_phases.settle_failure(session, model)
+        if model.state == "failed":
+            message = f"the model was not exported: {model.error}"
+            jobs.end(session, job, "failed", JobError(code="model_failed", message=message))
+        elif job.stop_reason is None:
+            model_phases.start(session, model)
 
     def needs_reference(self, link: Link) -> bool:
         """A short budget reaches few of the kernels, and must not go on the others' references."""
@@ -49,39 +65,25 @@ class ModelJob(JobKind):
     def skips_race(self, session: Session, link: Link) -> bool:
         if link not in self._kernels:
             return self._others.skips_race(session, link)
-        if self._contenders is None:
-            self._contenders = model_phases.contenders(session, self._model)
-        return link not in self._contenders
+        if self._racers is None:
+            self._racers = model_choices.worth_racing(session, self._model)
+        return link not in self._racers
 
     def race_divisor(self, link: Link) -> int:
         """A model has dozens of races to run, and each decides only a small part of its time."""
         return 2 if link in self._kernels else self._others.race_divisor(link)
 
     def finish(self, session: Session) -> None:
-        """Its kernels have no playoffs, since it chooses among them with their layouts' costs."""
         job, model = self._job, self._model
-        if not (self._others.playoffs_are_over(session) and model_phases.advance(session, model)):
-            return
-        failures, notes = self._others.findings(session)
-        failed = [failure.message for failure in failures]
-        job.warnings = [*job.warnings, *failed, *self._notes(session), *notes]
-        if model.state == "failed":
-            message = f"the model was not exported: {model.error}"
-            jobs.end(session, job, "failed", JobError(code="model_failed", message=message))
-        else:
+        groups = [*self._others.rivals, *model_choices.close_rivals(session, model)]
+        if rivalry.playoffs_are_over(session, job, groups) and model_phases.finish(session, model):
+            failures, notes = self._others.findings(session)
+            failed = [failure.message for failure in failures]
+            job.warnings = [*job.warnings, *failed, *self._notes(session), *notes]
             jobs.end(session, job, "succeeded")
 
     def phase(self) -> object:
         return self._model.state, self._job.device_class.described is None
-
-    def awaiting_first_guesses(self) -> list[Link]:
-        return model_phases.untried(self._model) if self._model.state == "starting" else []
-
-    def take_first_guesses(self, session: Session, traces: Mapping[int, TraceJson]) -> None:
-        starters = {
-            name: traces[link.id] for link, name in self._kernels.items() if link.id in traces
-        }
-        model_phases.store_starters(session, self._model, starters)
 
     def is_answer(self) -> bool:
         """A kernel that cannot be tuned has its answer: the default."""
@@ -89,7 +91,10 @@ class ModelJob(JobKind):
         return self._others.is_answer() and not is_spoilt
 
     def waiting_for(self) -> str | None:
-        return None if self._model.state == "tuning" else "its model to be built and checked"
+        if self._model.draft is None:
+            return None
+        which = "its model" if self._model.draft.recipe.is_final else "a first library of its model"
+        return f"{which} to be built and checked"
 
     def annotate(self, tasks: Mapping[Link, TaskView]) -> None:
         self._others.annotate(tasks)
@@ -104,28 +109,28 @@ class ModelJob(JobKind):
             onnxruntime_latency_s=theirs_s,
             speed_up=theirs_s / ours_s if ours_s and theirs_s else None,
             relative_error=self._model.relative_error,
+            phases_s=self._model.phases_s or None,
         )
 
     def exports(self, session: Session) -> Exports:
-        model, files = self._model, {}
-        if model.state == "checked" and model.library_blob:
-            files[_MODEL_FILE] = model.library_blob
-        recipe = model.recipe or model_phases.draft_recipe(session, model)
-        choice = steps.ModelChoice(
-            blobs.get(session, model.module_blob), model.plan, recipe.choices
-        )
-
-        def write_lowered(child: Child, folder: Path) -> dict[str, Path]:
-            with child.with_room(MODEL_COPIES * len(choice.module_json)):
-                lowered = child.run(steps.WRITE_LOWERED, choice, _WRITE_LIMIT_S)
-            (folder / _LOWERED_FILE).write_bytes(lowered)
-            return {_LOWERED_FILE: folder / _LOWERED_FILE}
-
+        model, served = self._model, job_models.files_of(self._model, job_models.SERVED)
         inputs = [
             a.model_dump(include={"name", "shape", "dtype"}) for a in model.signature.arguments
         ]
-        facts: dict[str, object] = {"file": _MODEL_FILE if files else None, "inputs": inputs}
-        return Exports(facts={"model": facts}, write=write_lowered, blobs=files)
+        libraries = {"file": model_files.STOCK_LIBRARY, "session": model_files.SESSION_LIBRARY}
+        facts = {key: name if name in served else None for key, name in libraries.items()}
+        exports = Exports(facts={"model": {**facts, "inputs": inputs}}, blobs=served)
+        if (size := job_models.onnx_bytes(session, model)) > MAX_STOCK_MODEL_BYTES:
+            return exports
+        choices = (model.recipe or model_choices.recipe_for(session, model)).choices
+        lowered, files = Lowered.of(session, model), Files(database_of(session))
+
+        def write_lowered(child: Child, folder: Path) -> dict[str, Path]:
+            choice = lowered.fetch(files, choices, folder)
+            with child.with_room(MODEL_COPIES * size):
+                return {model_files.LOWERED: child.run(steps.WRITE_LOWERED, choice, _WRITE_LIMIT_S)}
+
+        return replace(exports, write=write_lowered)
 
     def _notes(self, session: Session) -> list[str]:
         """No kernel fails a model, but no miss is silent."""
@@ -135,11 +140,19 @@ class ModelJob(JobKind):
             if was_tried and (failure := verdict.failure_of(session, link)):
                 used = recipe is not None and name in recipe.calls
                 notes.append(failure.message + "; the model has its default schedule" * used)
-        if untried := model_phases.untried(self._model):
+        guessed = [self._model.links[name] for name in recipe.guessed] if recipe else []
+        if untried := [link for link in guessed if not link.trials_reserved]:
             notes.append(
                 f"the budget did not reach {len(untried)} of the model's kernels, which have "
-                f"default schedules: {verdict.names_of(untried)}"
+                f"the search's first guesses: {verdict.names_of(untried)}"
             )
+        if recipe and recipe.failures:
+            shunned = [link for link, name in self._kernels.items() if name in recipe.shunned]
+            notes.append(
+                f"the model does without the schedules of {verdict.names_of(shunned)}, and may be "
+                f"slow, because with them {recipe.failures[0]}"
+            )
+        notes += self._model.notes
         notes += verdict.disturbances(self._kernels)
         if self._model.disturbed:
             notes.append(

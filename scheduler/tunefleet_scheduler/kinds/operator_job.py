@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy.orm import Session
 
-from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.views import JobError, ModelView, TaskView
 from tunefleet_db.queries import jobs
 from tunefleet_db.tables import Job, Link
@@ -20,6 +19,9 @@ class OperatorJob(JobKind):
     def reuse(self, session: Session, earlier: Job) -> None:
         self._job.warnings = earlier.warnings
         jobs.end(session, self._job, "succeeded")
+
+    def prepare(self, session: Session) -> None:
+        """Its kernels are served as soon as they are verified, so there is nothing to do."""
 
     def needs_reference(self, link: Link) -> bool:
         return True
@@ -38,7 +40,7 @@ class OperatorJob(JobKind):
         return 1
 
     def finish(self, session: Session) -> None:
-        if not self.playoffs_are_over(session):
+        if not rivalry.playoffs_are_over(session, self._job, self.rivals):
             return
         job, (failures, notes) = self._job, self.findings(session)
         if len(failures) < len(self._links):
@@ -51,8 +53,9 @@ class OperatorJob(JobKind):
         more = f" ({len(others)} more tasks failed too)" if others else ""
         jobs.end(session, job, "failed", JobError(code=first.code, message=first.message + more))
 
-    def playoffs_are_over(self, session: Session) -> bool:
-        return rivalry.playoffs_are_over(session, self._job, rivalry.groups_among(self._links))
+    @property
+    def rivals(self) -> list[list[Link]]:
+        return rivalry.groups_among(self._links)
 
     def findings(self, session: Session) -> tuple[list[JobError], list[str]]:
         """The links' failures, and notes on the others."""
@@ -67,12 +70,6 @@ class OperatorJob(JobKind):
     def phase(self) -> object:
         return None
 
-    def awaiting_first_guesses(self) -> list[Link]:
-        return []
-
-    def take_first_guesses(self, session: Session, traces: Mapping[int, TraceJson]) -> None:
-        """It awaits none, since it serves only what was measured."""
-
     def is_answer(self) -> bool:
         return not any(link.error for link in self._links)
 
@@ -80,7 +77,7 @@ class OperatorJob(JobKind):
         return None
 
     def annotate(self, tasks: Mapping[Link, TaskView]) -> None:
-        for group in rivalry.groups_among(self._links):
+        for group in self.rivals:
             rivals = [tasks[link] for link in group]
             fastest = min(rivals, key=lambda task: task.best_latency_s or math.inf)
             for task in rivals:

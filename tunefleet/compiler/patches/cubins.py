@@ -12,6 +12,8 @@ from pathlib import Path
 
 import tvm
 
+from tunefleet.compiler.host_tensors import as_array
+
 _IMPORTS_SYMBOL = "__tvm_ffi__library_bin"
 _SIZE = struct.Struct("<Q")
 
@@ -25,9 +27,10 @@ def pack_imports(
     cubins: dict[bytes, bytes], module: tvm.runtime.Module, _: bool, __: str, folder: str
 ) -> str:
     """With `cubins` given, by their sources, this is `export_library`'s `fpack_imports`."""
-    packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
+    packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module)
     data, assembly = Path(folder, "imports.bin"), Path(folder, "imports.s")
-    data.write_bytes(_with_cubins(packed, cubins))
+    content = as_array(packed)
+    data.write_bytes(_with_cubins(content.tobytes(), cubins) if cubins else content.data)
     assembly.write_text(
         f".section .rodata\n.balign 64\n.globl {_IMPORTS_SYMBOL}\n{_IMPORTS_SYMBOL}:\n"
         f".incbin {json.dumps(str(data), ensure_ascii=False)}\n"

@@ -1,7 +1,7 @@
-"""TVM's ONNX importer, with a private method overridden.
+"""TVM's ONNX importer, with private methods overridden.
 
 Upstream, a conversion cannot be replaced, and it is not told which node it converts. Inside an If,
-a node with one output gets the whole tuple that its conversion returns.
+a node with one output gets the whole tuple that its conversion returns. Every weight is copied.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 import tvm
+from onnx.external_data_helper import uses_external_data
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 
@@ -21,10 +22,13 @@ Convert = Callable[
 ]
 """A node's normalised result, from its inputs and attributes."""
 
+Load = Callable[[onnx.TensorProto], tvm.runtime.Tensor]
+"""Gives a tensor whose data is not in the model."""
+
 _GIVE_SEQUENCES = ("Optional", "OptionalGetElement", "SplitToSequence")
 
 
-def import_graph(graph: onnx.GraphProto, opset: int, convert: Convert) -> tvm.IRModule:
+def import_graph(graph: onnx.GraphProto, opset: int, convert: Convert, load: Load) -> tvm.IRModule:
     """Every node but If goes through `convert`, at any depth."""
     nodes = list(parts_of(graph, onnx.NodeProto))
     originals = [(node, node.name) for node in nodes]
@@ -32,16 +36,21 @@ def import_graph(graph: onnx.GraphProto, opset: int, convert: Convert) -> tvm.IR
     for number, node in enumerate(nodes):
         node.name = str(number)
     try:
-        return _Importer(originals, convert).from_onnx(graph, opset)
+        return _Importer(originals, convert, load).from_onnx(graph, opset)
     finally:
         for node, name in originals:
             node.name = name
 
 
 class _Importer(ONNXGraphImporter):  # type: ignore[misc]
-    def __init__(self, originals: list[tuple[onnx.NodeProto, str]], convert: Convert) -> None:
+    def __init__(
+        self, originals: list[tuple[onnx.NodeProto, str]], convert: Convert, load: Load
+    ) -> None:
         super().__init__({}, {})
-        self._originals, self._convert = originals, convert
+        self._originals, self._convert, self._load = originals, convert, load
+
+    def _parse_array(self, tensor: onnx.TensorProto) -> tvm.runtime.Tensor:
+        return self._load(tensor) if uses_external_data(tensor) else super()._parse_array(tensor)
 
     def _convert_operator(self, name: str, inputs: list[Any], attributes: Any, opset: int) -> Any:
         custom, upstream = attributes.pop("tvm_custom"), super()._convert_operator

@@ -88,12 +88,6 @@ class Source:
 Conversion = Callable[[Source], Any]
 
 
-def describe(node: onnx.NodeProto) -> str:
-    if node.name:
-        return f"{node.op_type} node '{node.name}'"
-    return f"{node.op_type} node that gives '{next(filter(None, node.output), '')}'"
-
-
 def is_constant(value: Any) -> bool:
     return isinstance(value, tvm.ir.GenericConst)
 

@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import Any
 
-from tunefleet.core.limits import MODEL_COPIES
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import ChildOptions, Fault, Result, Step
 from tunefleet.protocol.queues import BuildMessage
@@ -16,9 +15,10 @@ from tunefleet.service import logs
 from tunefleet.service.children.handle import Child
 from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import job_models, job_plugins, jobs, results
-from tunefleet_db.tables import Model, Task, Workload
+from tunefleet_db.queries import job_plugins, jobs, results
+from tunefleet_db.tables import Task, Workload
 from tunefleet_workers import faults
+from tunefleet_workers.build.models import ModelBuilder
 from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.lease import Lease, Leaser
 from tunefleet_workers.plugins import plugin_reader
@@ -67,21 +67,8 @@ class Builder:
         return "the plugins failed their check" if error else "the plugins run"
 
     def _build_model(self, lease: Lease, message: BuildMessage) -> str:
-        kernel, limit_s = self._prepare(message)
-        with self._database.read() as session:
-            model = session.get_one(Model, message.job)
-            request = job_models.build_request(session, model, kernel.linker, kernel.cuda)
-            limit_s *= len(model.links) + 1
-        try:
-            room = MODEL_COPIES * len(request.choice.module_json)
-            with self._child() as child, child.with_room(room):
-                library = child.run(steps.BUILD_MODEL, request, limit_s)
-        except Fault as fault:
-            error = f"it failed: {faults.while_building(fault, limit_s)[1]}"
-            lease.write(partial(job_models.record_failure, error=error))
-            return error
-        lease.write(partial(job_models.record_library, library=library))
-        return f"built the model, of {len(library):,} bytes"
+        builder = ModelBuilder(self._database, self._threads, self._child)
+        return builder.build(lease, message.job, *self._prepare(message))
 
     def _build_batch(self, lease: Lease, message: BuildMessage) -> str:
         request, limit_s = self._prepare(message)

@@ -86,10 +86,22 @@ class Device:
             messages.RACE, request, _total_limit(limit_s * len(request.binaries))
         )
 
+    def race_rivals(
+        self, rivals: list[tuple[messages.Setup, Library]], limit_s: float
+    ) -> list[float]:
+        self._loaded = None
+        self._child.forget_setup()
+        rivals = [(replace(setup, on_gpu=self.is_gpu), library) for setup, library in rivals]
+        with self._child.with_room(3 * sum(setup.signature.nbytes for setup, _ in rivals)):
+            return self._child.run(
+                messages.RACE_RIVALS, rivals, _total_limit(limit_s * len(rivals))
+            )
+
     def check_model(self, request: messages.ModelCheck) -> messages.ModelReply:
         self._loaded, request = None, replace(request, on_gpu=self.is_gpu)
         self._child.forget_setup()
-        size = len(request.library) + len(request.onnx) + len(request.inputs)
+        files = request.files.model.parent.iterdir()
+        size = len(request.inputs) + sum(file.stat().st_size for file in files)
         with self._child.with_room(MODEL_COPIES * size):
             return self._child.run(messages.CHECK_MODEL, request, _total_limit(request.limit_s))
 

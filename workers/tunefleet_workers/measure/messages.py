@@ -6,6 +6,7 @@ from tunefleet.core.conditions import Conditions, Tolerance
 from tunefleet.core.libraries import Library
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.protocol.children import Step
+from tunefleet.protocol.steps import OnnxFiles
 
 _RUNNER = "tunefleet_workers.measure.runner.kernel_steps"
 
@@ -89,8 +90,8 @@ class RaceReply:
 
 @dataclass(frozen=True)
 class ModelCheck:
-    library: bytes
-    onnx: bytes
+    files: OnnxFiles
+    """The built model's files are in the same folder."""
     arguments: tuple[Argument, ...]
     inputs: bytes
     rtol: float | None
@@ -98,6 +99,8 @@ class ModelCheck:
     atol: float
     limit_s: float
     """For one run."""
+    timing_s: float
+    """About how long to time it for."""
     on_gpu: bool = False
 
 
@@ -109,6 +112,9 @@ class ModelReply:
     onnxruntime_latency_s: float | None = None
     """None on a GPU, where a time from the CPU would be no comparison."""
     is_disturbed: bool = False
+    notes: tuple[str, ...] = ()
+    suspects: tuple[str, ...] = ()
+    """The kernels that may be behind the mismatch. None if that is not known."""
 
 
 SET_UP = Step[Setup, None](_RUNNER, "set_up")
@@ -116,8 +122,9 @@ RUN_TRIAL = Step[TrialRequest, TrialReply](_RUNNER, "run_trial")
 COMPUTE_REFERENCE = Step[ReferenceRequest, bytes](_RUNNER, "compute_reference")
 ADD_WIDE_INTEGERS = Step[WideRequest, bytes | None](_RUNNER, "add_wide_integers")
 RACE = Step[RaceRequest, RaceReply](_RUNNER, "race")
+RACE_RIVALS = Step[list[tuple[Setup, Library]], list[float]](_RUNNER, "race_rivals")
 CHECK_MODEL = Step[ModelCheck, ModelReply](
-    "tunefleet_workers.measure.runner.model_check", "check_model"
+    "tunefleet_workers.measure.model_check.check", "check_model"
 )
 CHECK_GPU_HEALTH = Step[None, None]("tunefleet_workers.measure.runner.gpu.probe", "check_health")
 CHECK_HEALTH = Step[None, None]("tunefleet_workers.measure.runner.probe", "check_health")

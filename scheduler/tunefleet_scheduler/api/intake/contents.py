@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tunefleet.core.conditions import Conditions
-from tunefleet.core.limits import MAX_PLUGIN_BYTES, MAX_READ_BYTES, MAX_TASKS, MODEL_COPIES
+from tunefleet.core.limits import MAX_PLUGIN_BYTES, MAX_READ_BYTES, MAX_TASKS
 from tunefleet.errors import BadInput, PluginFailed, suggest
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
@@ -13,9 +13,9 @@ from tunefleet.service.children.handle import Child
 from tunefleet_db.files import Files
 from tunefleet_db.queries import blobs
 from tunefleet_scheduler.api.context import Services
+from tunefleet_scheduler.api.intake.models import ReadModel, read_model
 
 PARSE_LIMIT_S = 60
-_MODEL_LIMIT_S = 400
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,7 @@ class Entry:
 class Contents:
     plugins: PluginSet
     entries: list[Entry] = field(default_factory=list)
-    model: tuple[str, steps.ParsedModel] | None = None
-    """With the id of its upload."""
+    model: ReadModel | None = None
     warnings: list[str] = field(default_factory=list)
 
 
@@ -59,7 +58,7 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
     parameters: set[str] = set()
     for position, workload in enumerate(spec.workloads):
         label = workload.filename or workload.name or workload.op or f"workloads[{position}]"
-        parsed = _parse_workload(context, child, workload, label)
+        parsed, model = _parse_workload(context, child, workload, label)
         groups: dict[str | int, int] = {}
         for number, function in enumerate(parsed.functions, start=len(contents.entries)):
             conditions = function.conditions(workload.inputs_id, spec.flush_cache)
@@ -67,11 +66,11 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
             group = groups.setdefault(function.rivals or number, number)
             contents.entries.append(Entry(workload, function, conditions, names, group))
         sample_names.update(parsed.sample_names)
-        if workload.onnx and parsed.model:
-            contents.model = workload.onnx, parsed.model
-            contents.warnings += parsed.model.warnings
-            dims.update(parsed.model.dims)
-            parameters.update(argument.name for argument in parsed.model.arguments)
+        if model is not None:
+            contents.model = model
+            contents.warnings += model.parsed.warnings
+            dims.update(model.parsed.dims)
+            parameters.update(argument.name for argument in model.parsed.arguments)
         else:
             dims.update(name for function in parsed.functions for name in function.dims)
             parameters.update(a.name for f in parsed.functions for a in f.signature.arguments)
@@ -98,23 +97,23 @@ def check_plugins(child: Child, contents: Contents) -> None:
 
 def _parse_workload(
     context: Services, child: Child, workload: WorkloadSpec, label: str
-) -> steps.Parsed:
-    samples, model = (
-        None if key is None else read_upload(context, key, f"{label}: '{name}'", suffix)
-        for key, name, suffix in (
-            (workload.inputs_id, "inputs", ".npz"),
-            (workload.onnx, "onnx", ".onnx"),
-        )
-    )
-    limit_s = _MODEL_LIMIT_S if model is not None else PARSE_LIMIT_S
+) -> tuple[steps.Parsed, ReadModel | None]:
+    samples = [
+        read_upload(context, key, f"{label}: 'inputs'", ".npz") for key in workload.input_ids
+    ]
     try:
-        if model is None:
-            return child.run(steps.PARSE, steps.ParseRequest(workload, label, samples), limit_s)
-        with child.with_room(MODEL_COPIES * len(model)):
-            request = steps.ModelRequest(workload, label, samples, model)
-            return child.run(steps.PARSE_MODEL, request, limit_s)
+        if workload.onnx is None:
+            request = steps.ParseRequest(workload, label, next(iter(samples), None))
+            return child.run(steps.PARSE, request, PARSE_LIMIT_S), None
+        upload_size(context, workload.onnx, f"{label}: 'onnx'", ".onnx")
+        for key in workload.external_data.values():
+            upload_size(context, key, f"{label}: 'external_data'", "weights")
+        return read_model(Files(context.database), child, workload, label, samples)
     except Fault as fault:
-        cause = f"it ran for over {limit_s} s" if fault.kind == "timeout" else fault
+        limit = (
+            f"it ran for over {PARSE_LIMIT_S} s" if workload.onnx is None else "it took too long"
+        )
+        cause = limit if fault.kind == "timeout" else fault
         raise BadInput(f"{label} could not be read: {cause}") from None
 
 

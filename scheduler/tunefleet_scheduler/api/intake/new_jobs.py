@@ -8,7 +8,7 @@ from tunefleet.core.limits import MAX_JOB_TRIALS
 from tunefleet.protocol.plugin_files import PluginSet, key_of
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK, ToleranceSpec
 from tunefleet.protocol.views import JobError
-from tunefleet_db.queries import fleet, job_models, job_plugins, jobs, trials
+from tunefleet_db.queries import fleet, job_plugins, jobs, trials
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.intake import reuse
 from tunefleet_scheduler.api.intake.contents import Contents
@@ -75,7 +75,7 @@ def insert_job(
             )
     job.task_set = reuse.question_of(job, links)
     job.trials_reused = trials.count_finished(session, [link.task.id for link in links])
-    job.model = contents.model and job_models.new_model(session, *contents.model)
+    job.model = contents.model.row(session) if contents.model else None
     job.links = links
     session.add(job)
     session.flush()

@@ -1,11 +1,14 @@
 """Checks a model's library against onnxruntime, and times it."""
 
+import time
 from functools import partial
 
 from sqlalchemy.orm import Session
 
 from tunefleet.protocol.children import Fault
 from tunefleet.protocol.queues import BatchMessage
+from tunefleet_db.files import Files
+from tunefleet_db.model_folders import fetch_onnx, scratch_folder
 from tunefleet_db.queries import blobs, job_models, leases
 from tunefleet_db.tables import Model
 from tunefleet_workers import faults
@@ -13,33 +16,51 @@ from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply
 from tunefleet_workers.measure.station import Station
 
+_FIRST_TIMING_S, _FINAL_TIMING_S = 1.0, 3.0
+
 
 def check_model(station: Station, lease: Lease, message: BatchMessage) -> str:
-    with station.database.read() as session:
-        request = _model_check(session, session.get_one(Model, message.job))
-    try:
-        reply = station.device.check_model(request)
-    except Fault as fault:
-        reply = ModelReply(f"it failed: {faults.while_running(fault, request.limit_s)[1]}")
+    started, reply = time.monotonic(), _check(station, message.job)
     if reply.mismatch is not None:
         station.health.require()
-        lease.write(partial(job_models.record_failure, error=reply.mismatch))
-        return reply.mismatch
+    lease.write(partial(_record, reply, time.monotonic() - started))
+    return reply.mismatch or f"the model is right, and takes {reply.latency_s * 1e3:,.2f} ms"
+
+
+def _check(station: Station, job_id: str) -> ModelReply:
+    with station.database.read() as session:
+        model = session.get_one(Model, job_id)
+        if model.draft is None:
+            raise leases.LeaseLost
+        built, external = (
+            job_models.files_of(model, k) for k in (job_models.DRAFT, job_models.EXTERNAL)
+        )
+        upload, limit_s = model.onnx_blob, model.job.run_timeout_s * len(model.links)
+        request_for = partial(
+            ModelCheck,
+            arguments=model.signature.arguments,
+            inputs=blobs.get(session, model.inputs_blob),
+            rtol=model.job.rtol,
+            atol=model.job.atol,
+            limit_s=limit_s,
+            timing_s=_FINAL_TIMING_S if model.draft.recipe.is_final else _FIRST_TIMING_S,
+        )
+    files = Files(station.database)
+    with scratch_folder() as folder:
+        for name, key in built.items():
+            files.fetch(key, folder / name)
+        try:
+            return station.device.check_model(
+                request_for(fetch_onnx(files, upload, external, folder))
+            )
+        except Fault as fault:
+            return ModelReply(f"it failed: {faults.while_running(fault, limit_s)[1]}")
+
+
+def _record(reply: ModelReply, seconds: float, session: Session, batch: leases.Held) -> None:
+    job_models.add_time(session.get_one(Model, batch.job_id), {"checking": seconds})
+    if reply.mismatch is not None:
+        job_models.record_failure(session, batch, reply.mismatch, reply.suspects)
+        return
     found = reply.relative_error, reply.latency_s, reply.onnxruntime_latency_s, reply.is_disturbed
-    lease.write(partial(job_models.record_check, checked=job_models.Checked(*found)))
-    return f"the model is right, and takes {reply.latency_s * 1e3:,.2f} ms"
-
-
-def _model_check(session: Session, model: Model) -> ModelCheck:
-    if model.library_blob is None:
-        raise leases.LeaseLost
-    job = model.job
-    return ModelCheck(
-        library=blobs.get(session, model.library_blob),
-        onnx=blobs.get(session, model.onnx_blob),
-        arguments=model.signature.arguments,
-        inputs=blobs.get(session, model.inputs_blob),
-        rtol=job.rtol,
-        atol=job.atol,
-        limit_s=job.run_timeout_s * len(model.links),
-    )
+    job_models.record_check(session, batch, job_models.Checked(*found, reply.notes))

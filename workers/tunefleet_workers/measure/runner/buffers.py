@@ -1,6 +1,5 @@
 """The tensors that kernels run on, and the stored form of a reference."""
 
-import ctypes
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ import numpy as np
 import tvm
 
 from tunefleet.compiler.extensions import supplied
+from tunefleet.compiler.host_tensors import as_array
 from tunefleet.core import dtypes, tensors
 from tunefleet.core.tensors import Array
 from tunefleet_workers.measure.messages import Setup, Verdict
@@ -85,7 +85,7 @@ class Buffers:
         ]
         shapes = [argument.shape for argument in self._arguments]
         self.tensors = [tvm.runtime.empty(*pair) for pair in zip(shapes, types, strict=True)]
-        self._views = [_view(*pair) for pair in zip(self.tensors, types, strict=True)]
+        self._views = list(map(as_array, self.tensors))
         self.constants = [self.tensors[position] for position in setup.conditions.constants]
         self.reset("input", "inout", "output")
 
@@ -169,14 +169,6 @@ def _initial_value(
     if custom_values.is_complex(custom):
         values = values + 1j * tensors.random_array(as_floats, seed + _SEED, low, high)
     return custom_values.encode(custom, values)
-
-
-def _view(tensor: tvm.runtime.Tensor, dtype: str) -> Array:
-    """DLPack would do, but NumPy does not accept bfloat16 through it."""
-    element, shape = tensors.numpy_type(dtype), tuple(tensor.shape)
-    size = int(np.prod(shape, dtype=np.int64)) * element.itemsize
-    memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
-    return np.ndarray(shape, element, memoryview(memory))
 
 
 def _stored(values: Array) -> Array:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from tunefleet.compiler.patches.thread_pool import start_thread_pool
 from tunefleet.core.libraries import Library
+from tunefleet.core.measurements import paired_ratio
 from tunefleet.service.children.serve import time_limit
 from tunefleet_workers.measure.messages import (
     RaceReply,
@@ -29,7 +30,7 @@ _COLD_START_S = 0.015
 _HOPELESS = 3.0
 _RACE_SAMPLE_S = 0.002
 _FEWEST_ROUNDS, _USUAL_ROUNDS = 3, 21
-_RACE_BUDGET_S = 1.5
+_RACE_BUDGET_S, _RIVALS_BUDGET_S = 1.5, 0.2
 _HEATS = 4
 _LARGEST_TO_COPY = 32 << 20
 
@@ -150,6 +151,23 @@ def race(request: RaceRequest) -> RaceReply:
             break
     is_busy = not setup.on_gpu and others.share() > contention.BUSY_ABOVE
     return RaceReply(samples[: len(request.binaries)], samples[-1] if setup.anchor else [], is_busy)
+
+
+def race_rivals(rivals: list[tuple[Setup, Library]]) -> list[float]:
+    """The times of verified kernels that take different tensors, in shuffled rounds."""
+    if not (on_gpu := rivals[0][0].on_gpu):
+        start_thread_pool()
+    load, buffers = (GpuKernel, GpuBuffers) if on_gpu else (timing.Kernel, Buffers)
+    kernels = [load(library, buffers(setup, Recipe())) for setup, library in rivals]
+    samples: list[list[float]] = [[] for _ in kernels]
+    for kernel in kernels:
+        kernel.run()
+    rng, deadline = random.Random(0), time.monotonic() + _RIVALS_BUDGET_S
+    while len(samples[0]) < (_USUAL_ROUNDS if time.monotonic() < deadline else _FEWEST_ROUNDS):
+        for lane in rng.sample(range(len(kernels)), len(kernels)):
+            samples[lane].append(kernels[lane].sample(_RACE_SAMPLE_S))
+    first_s = statistics.median(samples[0])
+    return [first_s * (paired_ratio(own, samples[0]) or 1) for own in samples]
 
 
 def _has_raced(rounds: int, started: float, duration_s: float, share: float) -> bool:

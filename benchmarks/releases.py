@@ -7,7 +7,7 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Installed:
     examples: Path
 
 
-def install(commit):
+def install(commit: str) -> Installed:
     """It is kept for the next run."""
     folder = ROOT / ".venv" / "releases" / commit
     source, programs, done = folder / "source", folder / "venv" / "bin", folder / "installed"
@@ -25,7 +25,7 @@ def install(commit):
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(source, filter="data")
         subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
-        pip = [programs / "pip", "install", "--quiet", "--constraint", "constraints.txt", "."]
+        pip = [str(programs / "pip"), "install", "--quiet", "--constraint", "constraints.txt", "."]
         subprocess.run(pip, cwd=source, check=True)
         done.touch()
     return Installed(programs / "python", source / "examples")

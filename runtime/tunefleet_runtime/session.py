@@ -1,0 +1,130 @@
+"""A tuned model, with the calls of onnxruntime's `InferenceSession`."""
+
+import json
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunefleet_runtime import native
+from tunefleet_runtime.errors import InvalidArgument
+from tunefleet_runtime.loading import LoadedModel
+
+_ONNX_TYPES = {"float32": "float", "float64": "double"}
+_MOST_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output. A size that depends on the inputs' values is None."""
+
+    name: str
+    shape: list[int | None]
+    type: str
+    """Such as `tensor(float)`."""
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+class Session:
+    """Any number of threads may run it at once, and so may the child of a fork."""
+
+    def __init__(self, folder: str | os.PathLike[str], threads: int | None = None) -> None:
+        """By default it takes as many threads as it was tuned for, if it may use so many CPUs."""
+        self._loaded = LoadedModel(Path(folder).expanduser(), _thread_count(threads))
+        inputs, outputs = self._loaded.model.inputs.contents, self._loaded.model.outputs.contents
+        self._input_types = {port.name.decode(): port.dtype for port in inputs.each()}
+        self._output_names = [port.name.decode() for port in outputs.each()]
+        self._sequences = {port.name.decode() for port in outputs.each() if port.rank < 0}
+
+    @property
+    def threads(self) -> int:
+        return self._loaded.threads
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        """Arrays of the caller's own, and a list of them for a sequence. Options are ignored."""
+        return self._run(output_names, input_feed, None)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self._loaded.model.inputs.contents.each()))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self._loaded.model.outputs.contents.each()))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return []
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(**json.loads(self._loaded.model.metadata_json))
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+    def _run(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], observer: object
+    ) -> list[Any]:
+        if isinstance(names, str | Mapping) or not isinstance(feed, Mapping):
+            raise InvalidArgument(
+                "give a list of the outputs' names or None, and then the inputs by name, as in "
+                "run(None, {'input_ids': ids})"
+            )
+        names = list(names or self._output_names)
+        if unknown := [name for name in names if name not in self._output_names]:
+            known = ", ".join(map(repr, self._output_names))
+            raise InvalidArgument(f"output {unknown[0]!r} is unknown; the model gives {known}")
+        arrays = [(str(name), self._as_array(name, value)) for name, value in feed.items()]
+        results: dict[str, Any] = {name: [] for name in self._sequences}
+        for name, array in self._loaded.run(arrays, observer):
+            results[name] = [*results[name], array] if name in self._sequences else array
+        return [results[name] for name in names]
+
+    def _as_array(self, name: str, value: Any) -> native.Array:
+        try:
+            array = np.asarray(value, order="C")
+            # Python's own numbers have no width, so they take the input's if they fit in it.
+            if isinstance(value, list | tuple | int | float) and name in self._input_types:
+                wanted = native.element_type(self._input_types[name])
+                converted = array.astype(wanted)
+                if array.dtype.kind in "biuf" and (
+                    wanted.kind == "f" or (converted == array).all()
+                ):
+                    array = converted
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"input {name!r} is not an array of numbers: {error}") from None
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _thread_count(threads: Any) -> int:
+    count = (
+        0 if threads is None else operator.index(threads) if hasattr(threads, "__index__") else -1
+    )
+    if not 0 <= count <= _MOST_THREADS:
+        raise InvalidArgument(f"threads is {threads!r}; give a number from 1 to {_MOST_THREADS}")
+    return count
+
+
+def _node_arg(port: native.Tensor) -> NodeArg:
+    kind = f"tensor({_ONNX_TYPES.get(dtype := port.dtype.decode(), dtype)})"
+    if port.rank < 0:
+        return NodeArg(port.name.decode(), [], f"seq({kind})")
+    return NodeArg(
+        port.name.decode(), [None if n < 0 else n for n in port.shape[: port.rank]], kind
+    )

@@ -1,0 +1,57 @@
+"""Reads a job's model in a child, and stores the weights that come out of it."""
+
+import time
+from dataclasses import dataclass
+
+from sqlalchemy.orm import Session
+
+from tunefleet.core.limits import MAX_UPLOAD_BYTES, MODEL_COPIES
+from tunefleet.errors import TooLarge
+from tunefleet.protocol import steps
+from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.service.children.handle import Child
+from tunefleet_db.files import Files, Stored
+from tunefleet_db.model_folders import fetch_onnx, scratch_folder, store_tensors
+from tunefleet_db.queries import job_models
+from tunefleet_db.tables import Model
+
+_LIMIT_S = 400
+_SLOWEST_BYTES_PER_S = 10 << 20
+
+
+@dataclass(frozen=True)
+class ReadModel:
+    workload: WorkloadSpec
+    parsed: steps.ParsedModel
+    weights: Stored
+    seconds: float
+
+    def row(self, session: Session) -> Model:
+        model = job_models.new_model(session, self.workload.onnx or "", self.parsed)
+        weights = {job_models.WEIGHTS: self.weights.attach(session)}
+        job_models.set_files(session, model, job_models.SOURCE, weights)
+        job_models.set_files(session, model, job_models.EXTERNAL, self.workload.external_data)
+        job_models.add_time(model, {"reading": self.seconds})
+        return model
+
+
+def read_model(
+    files: Files, child: Child, workload: WorkloadSpec, label: str, samples: list[bytes]
+) -> tuple[steps.Parsed, ReadModel]:
+    """Its uploads must be there. Raises `Fault` too."""
+    started, upload = time.monotonic(), workload.onnx or ""
+    if (
+        size := sum(map(files.size, {upload, *workload.external_data.values()}))
+    ) > MAX_UPLOAD_BYTES:
+        raise TooLarge(
+            f"{label} and its weights take over {MAX_UPLOAD_BYTES >> 30} GiB, which is the limit; "
+            "tune a part of it, cut out with onnx.utils.extract_model"
+        )
+    with scratch_folder() as folder:
+        onnx = fetch_onnx(files, upload, workload.external_data, folder)
+        request = steps.ModelRequest(workload, label, samples, onnx, folder / "source.weights")
+        with child.with_room(MODEL_COPIES * (size + sum(map(len, samples)))):
+            parsed = child.run(steps.PARSE_MODEL, request, _LIMIT_S + size / _SLOWEST_BYTES_PER_S)
+        assert parsed.model is not None
+        weights = store_tensors(files, request.weights, parsed.model.weight_extents)
+    return parsed, ReadModel(workload, parsed.model, weights, time.monotonic() - started)

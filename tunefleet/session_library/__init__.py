@@ -1,0 +1,1 @@
+"""Makes the library that a session loads, which needs no TVM."""

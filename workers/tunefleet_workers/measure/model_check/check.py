@@ -1,0 +1,138 @@
+"""The check of a built model: kernel by kernel, as a whole, and then against the clock."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import tvm
+from pydantic import TypeAdapter
+from tvm.runtime.vm import VirtualMachine
+
+from tunefleet.compiler.patches.thread_pool import start_thread_pool
+from tunefleet.core import model_files, tensors
+from tunefleet.core.model_plan import KernelCall
+from tunefleet.core.tensors import Array
+from tunefleet.formats import onnx_files
+from tunefleet.models.preparation import bind_inputs, inlined
+from tunefleet.service.children.serve import time_limit
+from tunefleet_runtime import Session
+from tunefleet_workers.measure.messages import ModelCheck, ModelReply
+from tunefleet_workers.measure.model_check import timing
+from tunefleet_workers.measure.model_check.by_kernel import KernelCheck
+from tunefleet_workers.measure.model_check.peer import Peer
+from tunefleet_workers.measure.model_check.reference import CannotStep, Reference
+from tunefleet_workers.measure.model_check.whole import WholeCheck
+from tunefleet_workers.measure.runner.gpu.cuda_runtime import runtime
+
+_Feed = dict[str, Array]
+
+
+class _Wrong(Exception):
+    def __init__(self, message: str, kernels: tuple[str, ...] = ()) -> None:
+        self.reply = ModelReply(message, suspects=kernels)
+
+
+def check_model(request: ModelCheck) -> ModelReply:
+    files, label = request.files, "the model"
+    model = onnx_files.read_model(files.model, files.external, label)
+    bind_inputs(model, {a.name: list(a.shape) for a in request.arguments}, {}, label)
+    samples = samples_of(request.inputs, [argument.name for argument in request.arguments])
+    with Peer(model, files.model.parent, samples) as peer:
+        try:
+            return _Check(
+                request, Reference(inlined(model), files.model.parent), samples, peer
+            ).run()
+        except _Wrong as wrong:
+            return wrong.reply
+
+
+def samples_of(inputs: bytes, names: list[str]) -> list[_Feed]:
+    arrays = list(tensors.read_samples(inputs, "inputs").values())
+    starts = range(0, len(arrays), len(names)) if names else [0]
+    return [dict(zip(names, arrays[start:], strict=False)) for start in starts]
+
+
+class _Check:
+    def __init__(
+        self, request: ModelCheck, reference: Reference, samples: list[_Feed], peer: Peer
+    ) -> None:
+        self._request, self._samples, self._peer = request, samples, peer
+        self._folder, self._reference = request.files.model.parent, reference
+        self._whole = WholeCheck(reference, request.rtol, request.atol)
+        self._optimised = cache(peer.outputs)
+        self._expected: dict[int, Any] = {}
+        self._notes: list[str] = []
+
+    def run(self) -> ModelReply:
+        timings = None
+        if (self._folder / model_files.SESSION_LIBRARY).exists():
+            timings = self._check_session()
+        if (self._folder / model_files.STOCK_LIBRARY).exists():
+            timings = self._check_stock_library(timings)
+        assert timings is not None
+        notes = (*self._notes, *self._whole.notes.values())
+        return ModelReply(None, self._whole.relative_error, *timings, notes=notes)
+
+    def _check_session(self) -> timing.Timings:
+        session = Session(self._folder, threads=len(os.sched_getaffinity(0)))
+        try:
+            self._check_kernels(session)
+        except CannotStep as error:
+            self._notes.append(
+                "the model was checked only as a whole, since onnxruntime cannot run one of its "
+                f"nodes alone ({error})"
+            )
+        self._check_whole(partial(session.run, None))
+        return self._race(partial(session.run, None, self._samples[0]))
+
+    def _check_kernels(self, session: Session) -> None:
+        listed = (self._folder / model_files.CALLS).read_bytes()
+        calls = TypeAdapter(list[KernelCall]).validate_json(listed)
+        check = KernelCheck(self._reference, calls, self._request.rtol, self._request.atol)
+        for number, feed in enumerate(self._samples):
+            self._expected[number] = check.run(session, feed)
+            if wrong := check.mismatches:
+                kernels = (kernel for mismatch in wrong for kernel in mismatch.kernels)
+                raise _Wrong(wrong[0].message, tuple(dict.fromkeys(kernels)))
+
+    def _check_whole(self, run: Callable[[_Feed], Any], count: int | None = None) -> None:
+        """A later run finds an earlier one's values in whatever a kernel forgot to write."""
+        for turn in range(count or max(2, len(self._samples))):
+            number = turn % len(self._samples)
+            feed, optimised = self._samples[number], partial(self._optimised, number)
+            with time_limit(self._request.limit_s):
+                results = run(feed)
+            if mismatch := self._whole.mismatch(
+                results, self._expected_of(number), feed, optimised
+            ):
+                raise _Wrong(mismatch)
+
+    def _expected_of(self, number: int) -> Any:
+        if number not in self._expected:
+            self._reference.start_sample()
+            with suppress(CannotStep):
+                outputs, feed = self._reference.outputs, self._samples[number]
+                self._expected[number] = self._reference.evaluate(outputs, feed)
+        return self._expected.get(number) or self._optimised(number)
+
+    def _check_stock_library(self, timings: timing.Timings | None) -> timing.Timings:
+        """Where there is a session, this has the same kernels and weights, so one run will do."""
+        start_thread_pool()
+        device = runtime().device if self._request.on_gpu else tvm.cpu()
+        library = tvm.runtime.load_module(str(self._folder / model_files.STOCK_LIBRARY))
+        main = VirtualMachine(library, device)["main"]
+
+        def bound(feed: _Feed) -> Callable[[], Any]:
+            return partial(main, *(tvm.runtime.tensor(array, device) for array in feed.values()))
+
+        self._check_whole(lambda feed: bound(feed)(), 1 if timings else None)
+        if self._request.on_gpu:
+            run = partial(runtime().time, bound(self._samples[0]))
+            return timing.time_alone(run, self._request.timing_s)
+        return timings or self._race(bound(self._samples[0]))
+
+    def _race(self, run: Callable[[], object]) -> timing.Timings:
+        self._optimised(0)
+        return timing.time_both(partial(timing.turn, run), self._peer.turn, self._request.timing_s)
