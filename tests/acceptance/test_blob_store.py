@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from tests.support import kernels, onnx_models
+from tests.support import onnx_models
 from tests.support.api import upload
 from tests.support.program import Site, matmul
 from tests.support.seaweed import KEYS
@@ -33,8 +33,7 @@ def test_a_model_is_tuned_exported_and_deleted(tmp_path, seaweed):
         job = site.json(*tune, "--out", "out")
 
         x = np.random.default_rng(0).random((4, 256), "f")
-        library = kernels.load(tmp_path / "out" / "model.so")
-        onnx_models.assert_matches_onnxruntime(library, source, {"x": x})
+        onnx_models.assert_matches_onnxruntime(tmp_path / "out", source, {"x": x})
         assert seaweed.objects("model").list().collect()
         with closing(sqlite3.connect(site.home / "tunefleet.db")) as database:
             assert database.execute("SELECT count(object) FROM pieces").fetchone()[0]

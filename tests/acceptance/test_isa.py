@@ -28,12 +28,13 @@ def test_the_embedded_cluster_exports_nothing_beyond_the_isa(site):
 
     assert {task["target"]["mcpu"] for task in job["tasks"]} == {"x86-64-v3"}
     assert all(task["device_class"].endswith("c@x86-64-v3") for task in job["tasks"])
-    model, *others = (site.folder / "out" / name for name in ("model.so", "matmul.so"))
-    for library in {model, *others, *(site.folder / "out").glob("*.so")}:
+    libraries = {path.name: path for path in (site.folder / "out").glob("*.so")}
+    assert libraries.keys() >= {"model.so", "model_session.so", "matmul.so"}
+    for library in libraries.values():
         assert instructions.beyond("x86-64-v3", library) == [], library
-    assert instructions.beyond("x86-64-v2", model)
+    assert instructions.beyond("x86-64-v2", libraries["model_session.so"])
     x = np.random.default_rng(0).random((16, 32), "f")
-    onnx_models.assert_matches_onnxruntime(kernels.load(model), source, {"x": x})
+    onnx_models.assert_matches_onnxruntime(site.folder / "out", source, {"x": x})
 
 
 def test_a_running_worker_serves_an_isa_as_a_class_of_its_own(cluster):

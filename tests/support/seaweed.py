@@ -56,6 +56,7 @@ class Seaweed(Server):
 
 @contextmanager
 def serving_objects():
+    """Its first write waits until the server is 15 s old."""
     with ExitStack() as taken:
         listeners = [taken.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
         names = [f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
