@@ -10,6 +10,7 @@ from tunefleet_db.tables import Job, Link, Trial
 from tunefleet_scheduler.control import lifecycle
 from tunefleet_scheduler.control.allocation import next_orders
 from tunefleet_scheduler.control.snapshot import Snapshot
+from tunefleet_scheduler.kinds import kind_of
 
 SITES = {"large": {"direct": 64, "lean": 48}, "small": {"only": 16}}
 """The size of the matmul that stands for each implementation."""
@@ -83,6 +84,21 @@ def fail_library(database, *suspects):
         job_models.record_failure(session, held, "it differs", suspects)
 
 
+def add_twin(session, job):
+    def fields(row, names):
+        return {name: getattr(row, name) for name in names.split()}
+
+    of_link = "task name kernel weight alternatives argument_names own_traces"
+    of_job = "name spec task_set priority atol build_timeout_s run_timeout_s"
+    parsed = steps.ParsedModel(b"module", job.model.plan, [], b"inputs", {}, [])
+    model = job_models.new_model(session, job.model.onnx_blob, parsed)
+    with session.no_autoflush:
+        links = [Link(**fields(link, of_link)) for link in job.links]
+        session.add(twin := Job(id="twin", links=links, model=model, **fields(job, of_job)))
+    session.flush()
+    return twin
+
+
 def served(database):
     with database.read() as session:
         files = job_models.files_of(jobs.find(session, "direct").model, job_models.SERVED)
@@ -118,6 +134,32 @@ def test_a_checked_library_is_served_until_a_better_one_has_passed(database, lin
             "does without the schedules of only, and may be slow, because with them it differs"
         )
         assert any(warning in each for each in jobs.find(session, "direct").warnings)
+
+
+@pytest.mark.parametrize(
+    "change", [None, "onnx_blob", "inputs_blob", "external", "disturbed", "upgraded", "beaten"]
+)
+def test_a_library_is_taken_over_only_if_nothing_has_changed(database, links, change):
+    advance(database)
+    check_library(database, b"first")
+    if change == "beaten":
+        record(database, links, only=1)
+
+    with database.write() as session:
+        earlier = jobs.find(session, "direct").model
+        model, other = add_twin(session, earlier.job).model, blobs.put(session, b"other")
+        if change in ("onnx_blob", "inputs_blob"):
+            setattr(model, change, other)
+        if change == "external":
+            job_models.set_files(session, model, job_models.EXTERNAL, {"data": other})
+        if change == "upgraded":
+            earlier.recipe = earlier.recipe.model_copy(update={"source_digest": "older"})
+        earlier.disturbed = change == "disturbed"
+
+        kind_of(model.job).reuse(session, earlier.job)
+
+        taken = job_models.files_of(model, job_models.SERVED), model.latency_s
+        assert taken == (({}, None) if change else ({"a": blobs.put(session, b"first")}, 1))
 
 
 @pytest.mark.parametrize(("lean_s", "kinds"), [(1.2, ["race"]), (5, ["export"])])

@@ -18,7 +18,7 @@ _Held = frozenset[tuple[int, Layout]]
 
 _PLAIN: Layout = "plain"
 _STATES_KEPT = 256
-_BUILT = {"choices", "trials", "guessed"}
+_BUILT = {"choices", "trials", "guessed", "source_digest"}
 
 
 class Implementation(BaseModel, frozen=True):
@@ -77,6 +77,8 @@ class Recipe(BaseModel, frozen=True):
     """Kernels that a failed check cast doubt on. They keep their default schedules, or give way."""
     failures: tuple[str, ...] = ()
     """What was wrong with the libraries that this one is to make up for."""
+    source_digest: str = ""
+    """Of the tunefleet that wrote it."""
 
     def builds_the_same(self, other: "Recipe") -> bool:
         return self.model_dump(include=_BUILT) == other.model_dump(include=_BUILT)

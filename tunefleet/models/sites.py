@@ -5,6 +5,7 @@ from typing import Any
 
 import tvm
 from tvm import relax
+from tvm_ffi.serialization import from_json_graph_str
 
 from tunefleet.compiler import bindings
 from tunefleet.compiler.host_tensors import as_array
@@ -18,7 +19,8 @@ from tunefleet.protocol.steps import ModelChoice
 
 def resolve(choice: ModelChoice) -> tvm.IRModule:
     """Its weights are constants, in mapped files."""
-    module = tvm.ir.load_json(choice.module_json.decode())
+    # Not `tvm.ir.load_json`, which first spends as long again on formats older than ours.
+    module = from_json_graph_str(choice.module_json.decode())
     module = attach(module, choice.plan.weights, choice.weights)
     with WeightsFile(choice.weights.with_name("transformed.weights")) as transformed:
         sites = _Sites(module, choice.plan, choice.choices, transformed)

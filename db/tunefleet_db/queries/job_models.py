@@ -113,11 +113,8 @@ def record_check(session: Session, batch: Held, checked: Checked) -> None:
     model = session.get_one(Model, batch.job_id)
     if model.draft is None:
         raise leases.LeaseLost
-    model.recipe, model.notes, model.disturbed = (
-        model.draft.recipe,
-        [*checked.notes],
-        checked.disturbed,
-    )
+    model.recipe, model.notes = model.draft.recipe, [*checked.notes]
+    model.disturbed = checked.disturbed
     model.state, model.relative_error = "checked", checked.relative_error
     model.latency_s, model.onnxruntime_latency_s = checked.latency_s, checked.onnxruntime_latency_s
     files = files_of(model, DRAFT)
@@ -125,6 +122,14 @@ def record_check(session: Session, batch: Held, checked: Checked) -> None:
     set_files(session, model, SERVED, files)
     drop_draft(session, model)
     leases.finish(session, batch)
+
+
+def copy_library(session: Session, origin: Model, model: Model) -> None:
+    """With the findings of its check."""
+    set_files(session, model, SERVED, files_of(origin, SERVED))
+    model.state, model.recipe, model.notes = origin.state, origin.recipe, [*origin.notes]
+    model.relative_error, model.latency_s = origin.relative_error, origin.latency_s
+    model.onnxruntime_latency_s = origin.onnxruntime_latency_s
 
 
 def record_failure(

@@ -6,6 +6,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core import model_plan
 from tunefleet.core.model_plan import Recipe
+from tunefleet.host.versions import source_digest
 from tunefleet_db.queries import standings
 from tunefleet_db.queries.standings import Standing
 from tunefleet_db.tables import Link, Model
@@ -60,6 +61,7 @@ def recipe_for(session: Session, model: Model, shunned: Collection[str] = ()) ->
         trials=records,
         guessed=tuple(guessed),
         shunned=tuple(sorted(shunned)),
+        source_digest=source_digest(),
     )
 
 

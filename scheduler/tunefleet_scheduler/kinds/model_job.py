@@ -33,10 +33,11 @@ class ModelJob(JobKind):
         self._racers: set[Link] | None = None
 
     def reuse(self, session: Session, earlier: Job) -> None:
-        """The same kernels may have other weights, so the model is still built and checked."""
         times_s = {link.task_id: link.playoff_s for link in earlier.links}
         for link in self._kernels:
             link.playoff_s = times_s.get(link.task_id)
+        if earlier.model is not None:
+            model_phases.adopt(session, self._model, earlier.model)
 
     def prepare(self, session: Session) -> None:
         """A model that cannot work fails here, before it has spent its budget."""

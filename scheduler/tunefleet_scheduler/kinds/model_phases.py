@@ -16,6 +16,20 @@ def start(session: Session, model: Model) -> None:
         job_models.add_draft(session, model, recipe_for(session, model))
 
 
+def adopt(session: Session, model: Model, earlier: Model) -> None:
+    """Take an earlier job's library, if it is the very one that would be built and checked."""
+    recipe = earlier.recipe
+    if recipe is None or earlier.disturbed or _source_of(model) != _source_of(earlier):
+        return
+    if recipe.builds_the_same(recipe_for(session, model)):
+        job_models.copy_library(session, earlier, model)
+
+
+def _source_of(model: Model) -> object:
+    files = [job_models.files_of(model, kind) for kind in (job_models.SOURCE, job_models.EXTERNAL)]
+    return model.onnx_blob, model.inputs_blob, model.module_blob, model.plan, files
+
+
 def settle_failure(session: Session, model: Model) -> None:
     """Try again with less, if that may help. Otherwise any library that is served stands."""
     if (draft := model.draft) is None or draft.error is None:

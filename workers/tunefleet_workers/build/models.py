@@ -11,11 +11,11 @@ from itertools import chain
 
 from sqlalchemy.orm import Session
 
-import tunefleet
 from tunefleet.core.keys import content_key
 from tunefleet.core.limits import MAX_STOCK_MODEL_BYTES, MODEL_COPIES
 from tunefleet.core.model_plan import CompiledKernel, Recipe
 from tunefleet.errors import PluginFailed
+from tunefleet.host.versions import source_digest
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
 from tunefleet.search.messages import PROPOSE, SearchRequest
@@ -155,7 +155,7 @@ def _kernels_of(
                 constants=task.conditions.constants,
                 trace=trace or terms.trace,
             )
-            key = content_key([trace, platform.machine(), tunefleet.__version__])
+            key = content_key([trace, platform.machine(), source_digest()])
             kernels.append(_Kernel(name, (task.id, key), request))
     stored = job_models.stored_kernels(session, [kernel.key for kernel in kernels])
     lacking = [
