@@ -135,7 +135,8 @@ class ObjectStores:
                 self._opened[url] = _Bucket(url, self._settings) if is_bucket else _Folder(url)
             yield self._opened[url]
         except OSError as error:
-            raise StoreDown(url, error.strerror or str(error)) from error
+            is_earlier = self.url not in (None, url)
+            raise StoreDown(url, error.strerror or str(error), is_earlier) from error
 
 
 def stores_of(session: Session) -> ObjectStores:

@@ -51,12 +51,17 @@ class DatabaseUnwritable(DatabaseDown):
 class StoreDown(DatabaseDown):
     """The blob store is the database's other half, so whoever waits for one waits for both."""
 
-    def __init__(self, url: str, cause: str) -> None:
+    def __init__(self, url: str, cause: str, is_earlier: bool) -> None:
         """The cause names no host."""
-        remedy = "bring it back, or correct TUNEFLEET_BLOB_URL"
-        remedy += " and its keys" if url.startswith("s3://") else ""
-        super().__init__(f"the blob store at {url} cannot be used ({cause}); {remedy}")
-        self.public = f"the server's blob store cannot be used ({cause}); {remedy} there"
+        store, remedy = "blob store", "or correct the services' TUNEFLEET_BLOB_URL"
+        if is_earlier:
+            store = "earlier blob store"
+            remedy = "copy its objects to today's store, or tune the same files again"
+        elif url.startswith("s3://"):
+            remedy += " and its keys"
+        said = f"cannot be used ({cause}); bring it back, {remedy}"
+        super().__init__(f"the {store} at {url} {said}")
+        self.public = f"the {store} {said}"
 
 
 def refusal_in(error: BaseException | None) -> Refusal | None:

@@ -7,7 +7,7 @@ import pytest
 import tvm
 
 import tunefleet
-from tests.support import instructions, kernels, onnx_models
+from tests.support import instructions, kernels, onnx_models, shipping
 from tests.support.program import matmul
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these sets are x86's")
@@ -35,6 +35,9 @@ def test_the_embedded_cluster_exports_nothing_beyond_the_isa(site):
     assert instructions.beyond("x86-64-v2", libraries["model_session.so"])
     x = np.random.default_rng(0).random((16, 32), "f")
     onnx_models.assert_matches_onnxruntime(site.folder / "out", source, {"x": x})
+    older = ["qemu-x86_64", "-cpu", "Haswell", shipping.compile_example(site.folder, "gcc")]
+    ran = shipping.run_example(older, site.folder / "out", {"x": x}, site.folder)
+    shipping.assert_printed(ran, source, {"x": x})
 
 
 def test_a_running_worker_serves_an_isa_as_a_class_of_its_own(cluster):

@@ -124,9 +124,11 @@ def test_files_stay_readable_as_the_store_changes(database, folder, bucket, file
         assert {key: read(database, key) for key in contents} == contents
     assert len(folder.names()) == len(bucket.names()) == 1
 
-    for name in folder.names():
-        bucket.objects.put(name, Path(folder.url, name).read_bytes())
-    shutil.rmtree(folder.url)
+    moved = Path(folder.url).rename(file.with_name("moved"))
+    with pytest.raises(StoreDown, match=r"earlier blob store.*folder is missing.*copy its objects"):
+        read(database, list(contents)[1])
+    for path in moved.iterdir():
+        bucket.objects.put(path.name, path.read_bytes())
 
     assert {key: read(database, key) for key in contents} == contents
     for key in contents:

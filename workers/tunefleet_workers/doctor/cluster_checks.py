@@ -71,11 +71,8 @@ def _stores(settings: Settings, database: Database | None) -> Iterator[Finding]:
         try:
             stores.get(place)
         except TunefleetError as error:
-            if place.store == stores.url:
-                yield failed("store", error)
-            else:
-                remedy = "copy its objects to today's store, or delete their jobs and prune"
-                yield warning("store", f"earlier files cannot be read: {error}; or {remedy}")
+            is_todays = place.store == stores.url
+            yield failed("store", error) if is_todays else warning("store", str(error))
         else:
             if place.store != stores.url:
                 yield ok("store", f"the files that were stored at {place.store} can be read")
