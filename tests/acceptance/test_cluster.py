@@ -223,6 +223,7 @@ def test_ten_shapes_in_turn_then_together_leave_nothing_behind(cluster):
         "SELECT key FROM blobs WHERE NOT uploaded EXCEPT SELECT binary_blob FROM trials"
         " EXCEPT SELECT reference_blob FROM tasks"
         " EXCEPT SELECT unnest(ARRAY[inputs_blob, module_blob, library_blob]) FROM models"
+        " EXCEPT SELECT blob FROM model_files"
     )
     assert query(cluster, orphans) == []
 
