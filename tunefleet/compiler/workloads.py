@@ -17,7 +17,6 @@ from tunefleet.compiler.patches import custom_types
 from tunefleet.core import catalog, dtypes, tensors
 from tunefleet.core.keys import content_key
 from tunefleet.core.limits import MAX_TASKS
-from tunefleet.core.ranges import SizeRange
 from tunefleet.core.signatures import Signature
 from tunefleet.errors import BadInput, suggest
 from tunefleet.protocol.spec import WorkloadSpec
@@ -137,7 +136,7 @@ def _require_one_signature(implementations: list[ParsedFunction], label: str) ->
 
 
 def _bindings(
-    function: tirx.PrimFunc, given: Mapping[str, list[int] | SizeRange], label: str
+    function: tirx.PrimFunc, given: Mapping[str, list[int]], label: str
 ) -> Iterator[dict[str, int]]:
     names = signatures.symbolic_dims(function)
     if missing := [name for name in names if name not in given]:
@@ -147,19 +146,11 @@ def _bindings(
             f"give {' '.join(f'--dim {name}=128' for name in missing)}, "
             f'or "dims": {{"{missing[0]}": [128]}} in the workload'
         )
-    choices = [_sizes_of(name, given[name], label) for name in names]
+    choices = [dict.fromkeys(given[name]) for name in names]
     if (count := math.prod(map(len, choices))) > MAX_TASKS:
         raise BadInput(f"{label}: these dims give {count} tasks, and a job takes {MAX_TASKS}")
     for values in itertools.product(*choices):
         yield dict(zip(names, values, strict=True))
-
-
-def _sizes_of(name: str, values: list[int] | SizeRange, label: str) -> list[int]:
-    if isinstance(values, SizeRange):
-        raise BadInput(f"{label}: only a model takes a range; list the sizes of '{name}'")
-    if 0 in values:
-        raise BadInput(f"{label}: with {name}=0 there is nothing to tune; give 1 or more")
-    return list(dict.fromkeys(values))
 
 
 def _constants(signature: Signature, names: list[str], label: str) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Makes an ONNX model ready to import: shapes bound, constants folded, operators checked."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import onnx
@@ -8,7 +8,6 @@ import onnx.inliner
 import onnxruntime
 
 from tunefleet.core import dtypes
-from tunefleet.core.ranges import SizeRange
 from tunefleet.core.signatures import Argument
 from tunefleet.errors import BadInput, suggest
 from tunefleet.formats.onnx_files import parts_of, read_model
@@ -27,8 +26,8 @@ _UNWANTED_REWRITES = [
 
 def bind_inputs(
     model: onnx.ModelProto,
-    shapes: Mapping[str, list[int | SizeRange]],
-    dims: Mapping[str, list[int] | SizeRange],
+    shapes: Mapping[str, list[int]],
+    dims: Mapping[str, list[int]],
     label: str,
 ) -> list[Argument]:
     """Fixes every input's shape in place. An input with a stored value counts as a weight."""
@@ -44,7 +43,7 @@ def bind_inputs(
         raise BadInput(f"{label} has no input '{name}' ({suggest(name, inputs)})")
     sizes = named_sizes(model, dims, label)
     for name, shape in shapes.items():
-        _set_shape(inputs[name], _plain(shape, label), sizes, label)
+        _set_shape(inputs[name], shape, sizes, label)
     for value in inputs.values():
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_param in sizes:
@@ -136,20 +135,13 @@ def _refuse_unsupported(
 
 
 def named_sizes(
-    model: onnx.ModelProto, given: Mapping[str, list[int] | SizeRange], label: str
+    model: onnx.ModelProto, dims: Mapping[str, list[int]], label: str
 ) -> dict[str, int]:
-    dims = {name: _plain(values, label) for name, values in given.items()}
     named = {dim.dim_param for v in model.graph.input for dim in v.type.tensor_type.shape.dim}
     for name, values in dims.items():
         if name in named and len(set(values)) > 1:
             raise BadInput(f"{label}: a model takes one value for '{name}'; use a job for each")
     return {name: values[0] for name, values in dims.items() if name in named}
-
-
-def _plain(sizes: Sequence[int | SizeRange] | SizeRange, label: str) -> list[int]:
-    if isinstance(sizes, SizeRange) or not all(isinstance(size, int) for size in sizes):
-        raise BadInput(f"{label}: a model takes no range of sizes; give one size")
-    return [size for size in sizes if isinstance(size, int)]
 
 
 def _set_shape(

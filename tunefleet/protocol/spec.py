@@ -61,7 +61,7 @@ class WorkloadSpec(Strict):
     filename: Label | None = Field(None, description="Names the script or model in errors.")
     name: Label | None = None
     weight: Number[float] = Field(1, gt=0, le=1e12)
-    dims: dict[Label, DimValues] = Field({}, description="By name, a list of sizes or a range.")
+    dims: dict[Label, DimValues] = {}
     inputs: Label | list[Label] | None = Field(
         None, description="The id of an uploaded .npz file. A model may have a list of them."
     )

@@ -8,7 +8,6 @@ from tunefleet.core.conditions import Conditions
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
 from tunefleet.core.model_plan import CompiledKernel, Plan
-from tunefleet.core.ranges import SizeRange
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.children import Step
@@ -145,27 +144,6 @@ class BuildRequest:
     """Needed for a CUDA target."""
     is_rivals: bool = False
     """For a reference: the module is another implementation's than the task's own."""
-
-
-@dataclass(frozen=True)
-class TunedSize:
-    sizes: tuple[int, ...]
-    """A value for each of a function's sizes. With these, it is a task."""
-    decisions: dict[str, int] | None = None
-    """Those of the task's best trial in the CPU's space. None asks for the first guess."""
-
-
-@dataclass(frozen=True)
-class RangedBuild:
-    """A function whose last parameters are integers, its sizes, which its shapes are made of."""
-
-    module_json: str
-    hardware: Hardware
-    ranges: tuple[SizeRange, ...]
-    """For each size."""
-    tuned: tuple[TunedSize, ...]
-    """The usual sizes first. Without any, the function is compiled as it is."""
-    constants: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
