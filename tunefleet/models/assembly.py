@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,27 +49,30 @@ def build_model(request: ModelBuild) -> dict[str, Extents]:
     with WeightsFile(folder / model_files.SESSION_WEIGHTS) as weights:
         module = _call_compiled(module, request.compiled, weights, folder)
         detached, placed = detach(module, weights)
-    if outputs := request.choice.plan.outputs:
-        interface = Interface(
-            inputs=tuple(
-                Port(name=a.name, shape=a.shape, dtype=a.dtype) for a in request.arguments
-            ),
-            outputs=outputs,
-            weights=tuple(placed),
-            weights_bytes=weights.size,
-            stamp=weights.stamp,
-            metadata=request.choice.plan.metadata,
-        )
-        made = _link_session(detached, interface, [*objects.values()], request)
-        listed = _as_linked(calls, made, request.compiled)
-        (folder / model_files.CALLS).write_bytes(TypeAdapter(list[KernelCall]).dump_json(listed))
-        files = {model_files.SESSION_LIBRARY: [], model_files.CALLS: []}
-        files[model_files.SESSION_WEIGHTS] = weights.extents
-    if request.for_stock or not files:
-        files[model_files.STOCK_LIBRARY] = stock_forms.link_library(
-            module, [*objects.values()], request
-        )
-    return files
+    outputs = request.choice.plan.outputs
+    with ThreadPoolExecutor(1) as beside:
+        stock = None
+        if request.for_stock or not outputs:
+            stock = stock_forms.link_library(module, [*objects.values()], request, beside)
+        if outputs:
+            interface = Interface(
+                inputs=tuple(
+                    Port(name=a.name, shape=a.shape, dtype=a.dtype) for a in request.arguments
+                ),
+                outputs=outputs,
+                weights=tuple(placed),
+                weights_bytes=weights.size,
+                stamp=weights.stamp,
+                metadata=request.choice.plan.metadata,
+            )
+            made = _link_session(detached, interface, [*objects.values()], request)
+            listed = TypeAdapter(list[KernelCall]).dump_json(
+                _as_linked(calls, made, request.compiled)
+            )
+            (folder / model_files.CALLS).write_bytes(listed)
+            files = {model_files.SESSION_LIBRARY: [], model_files.CALLS: []}
+            files[model_files.SESSION_WEIGHTS] = weights.extents
+    return files | ({model_files.STOCK_LIBRARY: stock.result()} if stock else {})
 
 
 def _pipeline() -> Any:

@@ -2,12 +2,14 @@
 
 import mmap
 from collections.abc import Sequence
+from concurrent.futures import Executor, Future
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import relax
+from tvm.support.cc import create_shared
 
 from tunefleet.compiler import bindings
 from tunefleet.compiler.host_tensors import as_array
@@ -33,17 +35,32 @@ def write_lowered(choice: ModelChoice) -> Path:
     return path
 
 
-def link_library(module: tvm.IRModule, objects: Sequence[Path], request: ModelBuild) -> Extents:
-    """Returns where the weights lie in it, so that they need not be stored again."""
+def link_library(
+    module: tvm.IRModule, objects: Sequence[Path], request: ModelBuild, beside: Executor
+) -> Future[Extents]:
+    """The linker runs `beside` the caller. The result says where the weights lie in the library,
+    so that they need not be stored again."""
     module = guards.unguarded(module)
     path = request.choice.weights.with_name(model_files.STOCK_LIBRARY)
-    relax.build(module, tvm.target.Target(request.target)).export_library(
+    weights = _weights_of(module)
+
+    def link(*arguments: Any, **options: Any) -> Extents:
+        create_shared(*arguments, **options)
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as found:
+            return _find_all(weights, found)
+
+    linked: Future[Extents] = relax.build(module, tvm.target.Target(request.target)).export_library(
         str(path),
+        fcompile=partial(beside.submit, link),
         workspace_dir=str(path.parent),
         cc=request.linker,
         addons=list(map(str, objects)),
         fpack_imports=partial(pack_imports, {}),
     )
+    return linked
+
+
+def _weights_of(module: tvm.IRModule) -> list[Array]:
     weights: list[Array] = []
 
     def note(value: Any) -> None:
@@ -51,8 +68,7 @@ def link_library(module: tvm.IRModule, objects: Sequence[Path], request: ModelBu
             weights.append(as_array(value.value).reshape(-1).view("uint8"))
 
     relax.analysis.post_order_visit(module["main"], note)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return _find_all(weights, content)
+    return weights
 
 
 def _find_all(weights: list[Array], content: mmap.mmap) -> Extents:

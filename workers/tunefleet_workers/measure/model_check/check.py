@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -66,16 +67,21 @@ class _Check:
         self._notes: list[str] = []
 
     def run(self) -> ModelReply:
-        timings = None
-        if (self._folder / model_files.SESSION_LIBRARY).exists():
-            timings = self._check_session()
-        if (self._folder / model_files.STOCK_LIBRARY).exists():
-            timings = self._check_stock_library(timings)
+        session, stock = None, self._folder / model_files.STOCK_LIBRARY
+        device = runtime().device if self._request.on_gpu else tvm.cpu()
+        # Loading copies every weight, on a core that the session's check mostly leaves idle.
+        with ThreadPoolExecutor(1) as beside:
+            loading = beside.submit(tvm.runtime.load_module, str(stock)) if stock.exists() else None
+            if (self._folder / model_files.SESSION_LIBRARY).exists():
+                session = self._checked_session()
+        timings = self._race(partial(session.run, None, self._samples[0])) if session else None
+        if loading is not None:
+            timings = self._check_stock_library(loading.result(), device, timings)
         assert timings is not None
         notes = (*self._notes, *self._whole.notes.values())
         return ModelReply(None, self._whole.relative_error, *timings, notes=notes)
 
-    def _check_session(self) -> timing.Timings:
+    def _checked_session(self) -> Session:
         session = Session(self._folder, threads=len(os.sched_getaffinity(0)))
         try:
             self._check_kernels(session)
@@ -85,7 +91,7 @@ class _Check:
                 f"nodes alone ({error})"
             )
         self._check_whole(partial(session.run, None))
-        return self._race(partial(session.run, None, self._samples[0]))
+        return session
 
     def _check_kernels(self, session: Session) -> None:
         listed = (self._folder / model_files.CALLS).read_bytes()
@@ -117,11 +123,11 @@ class _Check:
                 self._expected[number] = self._reference.evaluate(outputs, feed)
         return self._expected.get(number) or self._optimised(number)
 
-    def _check_stock_library(self, timings: timing.Timings | None) -> timing.Timings:
+    def _check_stock_library(
+        self, library: Any, device: Any, timings: timing.Timings | None
+    ) -> timing.Timings:
         """Where there is a session, this has the same kernels and weights, so one run will do."""
         start_thread_pool()
-        device = runtime().device if self._request.on_gpu else tvm.cpu()
-        library = tvm.runtime.load_module(str(self._folder / model_files.STOCK_LIBRARY))
         main = VirtualMachine(library, device)["main"]
 
         def bound(feed: _Feed) -> Callable[[], Any]:
