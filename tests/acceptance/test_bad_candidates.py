@@ -39,13 +39,11 @@ def transposing_a_parameter(schedule):
 
 def test_each_kind_of_fault_costs_one_trial_and_keeps_its_text(cluster, tmp_path):
     os.mkfifo(tmp_path / "never.ll")
-    (tmp_path / "endless.ll").symlink_to("/dev/zero")
     function = kernels.parse_operator("matmul:m=40,n=48,k=56")
     faults = [
         ([[["GetSBlock", [], ["nowhere", "main"], ["b0"]]], []], "build_error", "Cannot find a"),
         (importing("@deep = global " + "{" * 1_000_000), "build_error", "SIGSEGV"),
         (importing(tmp_path / "never.ll"), "build_timeout", "after 5 s; raise build_timeout_s"),
-        (importing(tmp_path / "endless.ll"), "build_error", "memory"),
         (transposing_a_parameter, "build_error", "changes the function's parameters"),
         (calling_on_load("missing", "declare void @missing()"), "run_error", "undefined symbol"),
         (calling_on_load("data", "@data = global i64 0"), "run_error", "SIGSEGV"),
@@ -64,6 +62,19 @@ def test_each_kind_of_fault_costs_one_trial_and_keeps_its_text(cluster, tmp_path
     for trial, trace, (_, _, text) in zip(trials, traces, faults, strict=False):
         assert (trial["trace"], trial["latency_s"]) == (trace, None)
         assert re.search(text, trial["error"]), trial["error"]
+
+
+def test_a_build_that_fills_the_memory_costs_one_trial(cluster, tmp_path):
+    """With time enough that the memory always runs out first."""
+    (tmp_path / "endless.ll").symlink_to("/dev/zero")
+    function = kernels.parse_operator("matmul:m=40,n=48,k=72")
+    trace = kernels.trace_of(function, importing(tmp_path / "endless.ll"))
+
+    job = cluster.tune(matmul(40, 48, 72, traces=[trace]), trials=2, build_timeout_s=120)
+
+    first, second = cluster.trials(job["id"])
+    assert (job["state"], first["outcome"], second["outcome"]) == ("succeeded", "build_error", "ok")
+    assert (first["trace"], first["latency_s"], "memory" in first["error"]) == (trace, None, True)
 
 
 def test_a_fast_kernel_that_skips_work_is_never_exported(cluster):

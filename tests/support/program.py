@@ -86,7 +86,8 @@ class Site:
         log = self.folder / f"{arguments[0]}-{len(list(self.folder.glob('*.log')))}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [self._program, *map(str, arguments)],
+                # As from a terminal, even if the tests were started under nohup.
+                ["env", "--default-signal=HUP", self._program, *map(str, arguments)],
                 cwd=self.folder,
                 env=self.environment | environment,
                 stdout=output,
