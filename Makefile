@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO_SECONDS ?= 20
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: setup demo check test test-releases test-api test-compose test-kubernetes test-pytorch chaos fuzz lint bench bench-gpu bench-models bench-scale
+.PHONY: setup demo check test test-releases test-api test-nodes test-compose test-kubernetes test-pytorch chaos fuzz lint bench bench-gpu bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -52,6 +52,9 @@ chaos: setup
 	tests/install-services
 	$(BIN)/pytest --capture=no tests/chaos/check_faults.py $(PYTEST_ARGS)
 
+test-nodes: setup
+	$(BIN)/python -m tests.nodes $(NODES_ARGS)
+
 fuzz: setup
 	$(BIN)/python -m tests.fuzz $(FUZZ_ARGS)
 
@@ -71,7 +74,11 @@ bench: .venv/.bench
 bench-gpu: .venv/.bench .venv-torch/.installed
 	$(BIN)/python -m benchmarks.gpu $(BENCH_ARGS)
 
-bench-models: .venv/.bench
+.venv-torch/.exporters: .venv-torch/.installed
+	.venv-torch/bin/pip install --quiet --constraint constraints.txt transformers onnxruntime-genai
+	touch $@
+
+bench-models: .venv/.bench .venv-torch/.exporters
 	$(BIN)/python -m benchmarks.models $(BENCH_ARGS)
 
 bench-scale: setup

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tunefleet_runtime.errors import CannotLoad, Error, InvalidArgument, RunFailed
-from tunefleet_runtime.session import ModelMetadata, NodeArg, Session
+from tunefleet_runtime.session import ModelMetadata, NodeArg, Session, State
 
 __all__ = [
     "CannotLoad",
@@ -13,6 +13,7 @@ __all__ = [
     "NodeArg",
     "RunFailed",
     "Session",
+    "State",
     "get_include",
 ]
 

@@ -5,42 +5,49 @@ import os
 import platform
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tunefleet_runtime import native
-from tunefleet_runtime.errors import CannotLoad
+from tunefleet_runtime.errors import CannotLoad, InvalidArgument
 
 _LIBRARY, _WEIGHTS = "model_session.so", "model_weights.bin"
 _ELF_HEADER = struct.Struct("<4s14xH20xQ10xHH2x")
 _MACHINES = {62: "x86_64", 183: "aarch64"}
 
+Feed = Sequence[tuple[str, native.Array]]
+Results = list[tuple[str, native.Array]]
+"""A sequence gives its name to each of its tensors."""
+
 
 class LoadedModel:
     def __init__(self, folder: Path, threads: int) -> None:
         with ExitStack() as held:
-            self.model = _load(folder / _LIBRARY, held)
+            self.library, self.model = _load(folder / _LIBRARY, held)
             failure = native.Failure()
-            self._state = self.model.open(os.fsencode(folder / _WEIGHTS), threads, failure)
-            if not self._state:
+            self.opened = self.model.open(os.fsencode(folder / _WEIGHTS), threads, failure)
+            if not self.opened:
                 raise failure.exception()
-            held.callback(self.model.close, self._state)
+            held.callback(self.model.close, self.opened)
             # At exit, a daemon thread may still be running it.
             weakref.finalize(self, held.pop_all().close).atexit = False
 
     @property
     def threads(self) -> int:
-        return int(self.model.threads(self._state))
+        return int(self.model.threads(self.opened))
 
-    def run(
-        self, feed: Sequence[tuple[str, native.Array]], observer: object = None
-    ) -> list[tuple[str, native.Array]]:
-        """A sequence gives its name to each of its tensors."""
+    def run(self, feed: Feed, observer: object = None) -> Results:
+        return self.call(
+            lambda inputs, failure: self.model.run(self.opened, inputs, observer, failure), feed
+        )
+
+    def call(self, run: Callable[[native.Tensors, native.Failure], Any], feed: Feed) -> Results:
         items = (native.Tensor * len(feed))(*(native.Tensor.over(*each) for each in feed))
         failure = native.Failure()
-        outputs = self.model.run(self._state, native.Tensors(len(feed), items), observer, failure)
-        if not outputs:
+        if not (outputs := run(native.Tensors(len(feed), items), failure)):
             raise failure.exception()
         try:
             return [(each.name.decode(), each.view().copy()) for each in outputs.contents.each()]
@@ -48,7 +55,28 @@ class LoadedModel:
             self.model.release(outputs)
 
 
-def _load(path: Path, held: ExitStack) -> native.Model:
+class LoadedState:
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded, failure = loaded, native.Failure()
+        try:
+            self.calls = native.States.in_dll(loaded.library, "tunefleet_states_v1")
+        except ValueError:
+            message = "the model was tuned before there were states; tune it again"
+            raise InvalidArgument(message) from None
+        self.opened = self.calls.open(loaded.opened, failure)
+        if not self.opened:
+            raise failure.exception()
+        weakref.finalize(self, _close_state, self.calls, self.opened, loaded).atexit = False
+
+    def run(self, feed: Feed) -> Results:
+        return self._loaded.call(partial(self.calls.run, self.opened), feed)
+
+
+def _close_state(calls: native.States, opened: int, _kept_loaded: LoadedModel) -> None:
+    calls.close(opened)
+
+
+def _load(path: Path, held: ExitStack) -> tuple[ctypes.CDLL, native.Model]:
     """It loads a copy, since dlopen would take a new export at an old path for the one it has."""
     content = _read_library(path)
     try:
@@ -57,7 +85,7 @@ def _load(path: Path, held: ExitStack) -> native.Model:
         copy.flush()
         library = ctypes.CDLL(f"/proc/self/fd/{copy.fileno()}")
         held.callback(ctypes.CDLL(None).dlclose, ctypes.c_void_p(library._handle))
-        return native.Model.in_dll(library, "tunefleet_model_v1")
+        return library, native.Model.in_dll(library, "tunefleet_model_v1")
     except (OSError, ValueError) as error:
         raise CannotLoad(f"{path} cannot be loaded: {error}") from None
 

@@ -70,6 +70,17 @@ class Model(ctypes.Structure):
     )
 
 
+class States(ctypes.Structure):
+    _fields_ = (
+        ("open", CFUNCTYPE(c_void_p, c_void_p, POINTER(Failure))),
+        ("run", CFUNCTYPE(POINTER(Tensors), c_void_p, POINTER(Tensors), POINTER(Failure))),
+        ("length", CFUNCTYPE(c_int64, c_void_p)),
+        ("rewind", CFUNCTYPE(None, c_void_p, c_int64)),
+        ("close", CFUNCTYPE(None, c_void_p)),
+        ("is_cache", CFUNCTYPE(c_int, c_int, c_int32)),
+    )
+
+
 @cache
 def element_type(name: bytes) -> np.dtype[Any]:
     try:

@@ -3,7 +3,7 @@
 import json
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from tunefleet_runtime import native
 from tunefleet_runtime.errors import InvalidArgument
-from tunefleet_runtime.loading import LoadedModel
+from tunefleet_runtime.loading import Feed, LoadedModel, LoadedState, Results
 
 _ONNX_TYPES = {"float32": "float", "float64": "double"}
 _MOST_THREADS = 1024
@@ -20,7 +20,7 @@ _MOST_THREADS = 1024
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or an output. A size that depends on the inputs' values is None."""
+    """An input or an output. A size that varies is None."""
 
     name: str
     shape: list[int | None]
@@ -61,7 +61,11 @@ class Session:
         run_options: object = None,
     ) -> list[Any]:
         """Arrays of the caller's own, and a list of them for a sequence. Options are ignored."""
-        return self._run(output_names, input_feed, None)
+        return self._run(output_names, input_feed, self._loaded.run, self._output_names)
+
+    def new_state(self) -> "State":
+        """For a decoder: empty caches of keys and values, which stay in place between runs."""
+        return State(self)
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(_node_arg, self._loaded.model.inputs.contents.each()))
@@ -79,20 +83,24 @@ class Session:
         return ["CPUExecutionProvider"]
 
     def _run(
-        self, names: Sequence[str] | None, feed: Mapping[str, Any], observer: object
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        run: Callable[[Feed], Results],
+        outputs: list[str],
     ) -> list[Any]:
         if isinstance(names, str | Mapping) or not isinstance(feed, Mapping):
             raise InvalidArgument(
                 "give a list of the outputs' names or None, and then the inputs by name, as in "
                 "run(None, {'input_ids': ids})"
             )
-        names = list(names or self._output_names)
-        if unknown := [name for name in names if name not in self._output_names]:
-            known = ", ".join(map(repr, self._output_names))
+        names = list(names or outputs)
+        if unknown := [name for name in names if name not in outputs]:
+            known = ", ".join(map(repr, outputs))
             raise InvalidArgument(f"output {unknown[0]!r} is unknown; the model gives {known}")
         arrays = [(str(name), self._as_array(name, value)) for name, value in feed.items()]
         results: dict[str, Any] = {name: [] for name in self._sequences}
-        for name, array in self._loaded.run(arrays, observer):
+        for name, array in run(arrays):
             results[name] = [*results[name], array] if name in self._sequences else array
         return [results[name] for name in names]
 
@@ -110,6 +118,40 @@ class Session:
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"input {name!r} is not an array of numbers: {error}") from None
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+class State:
+    """One conversation with a decoder. A session may have many, each for one thread at a time."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._loaded = session, LoadedState(session._loaded)
+        self._output_names = [port.name for port in self.get_outputs()]
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the caches hold."""
+        return int(self._loaded.calls.length(self._loaded.opened))
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """As the session's, without the caches among the inputs or the outputs."""
+        return self._session._run(output_names, input_feed, self._loaded.run, self._output_names)
+
+    def rewind(self, length: int = 0) -> None:
+        """Forgets all but the first tokens."""
+        if not 0 <= operator.index(length) <= self.length:
+            raise InvalidArgument(
+                f"the state holds {self.length} tokens, so it cannot keep {length}"
+            )
+        self._loaded.calls.rewind(self._loaded.opened, length)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._without_caches(False, self._session.get_inputs())
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._without_caches(True, self._session.get_outputs())
+
+    def _without_caches(self, are_outputs: bool, ports: list[NodeArg]) -> list[NodeArg]:
+        return [x for n, x in enumerate(ports) if not self._loaded.calls.is_cache(are_outputs, n)]
 
 
 def _thread_count(threads: Any) -> int:

@@ -16,7 +16,7 @@ from tests.fuzz.recipes import RECIPES
 from tests.support import onnx_models
 from tunefleet.errors import BadInput
 
-_OPSETS = (7, 8, 9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24)
+_OPSETS = (7, 8, 9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 26)
 _COMMON = ("Add", "Clip", "Conv", "MatMul", "Max", "Mul", "Relu", "Softmax", "Sub", "Transpose")
 _REJECTED = (
     ort_errors.Fail,
@@ -45,12 +45,13 @@ def draw(operator, seed):
             for counts in ((0, 0, 1), (0, 0, 1, 2))
         )
         graph, names = Graph(rng, rng.choice(_OPSETS)), [*before, operator, *after]
-        if all(onnx.defs.has(name, graph.opset) for name in names):
+        if all(
+            not onnx.defs.has(name, max(_OPSETS)) or onnx.defs.has(name, graph.opset)
+            for name in names
+        ):
             try:
                 for name in names:
                     RECIPES[name](graph, name)
-                # A model in which nothing can be tuned is refused.
-                graph.add("Neg", graph.input((3,), "float32"))
             except _REJECTED:
                 continue
             return graph

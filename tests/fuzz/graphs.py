@@ -122,12 +122,15 @@ class Graph:
 
     def step(self, operator, *inputs, outputs=1, **attributes):
         """A node whose outputs only other nodes read."""
+        domain, _, operator = operator.rpartition(".")
         names = [f"{operator}{len(self.nodes)}_{n}" for n in range(outputs)]
         operands = [x.name if x else "" for x in inputs]
         while operands and not operands[-1]:
             operands.pop()
         name = f"node{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, operands, names, name, **attributes))
+        self.nodes.append(
+            helper.make_node(operator, operands, names, name, domain=domain, **attributes)
+        )
         is_exact = all(x.is_exact for x in inputs if x)
         return [Value(name, is_exact=is_exact) for name in names]
 
@@ -156,7 +159,7 @@ class Graph:
         ]
         outputs = [onnx.ValueInfoProto(name=value.name) for value in self.results]
         graph = helper.make_graph(self.nodes, "random", inputs, outputs, self.weights)
-        opsets = [helper.make_opsetid("", self.opset)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def _draw(self, kind, shape, dtype, low, high):

@@ -132,7 +132,7 @@ plugin = tunefleet.Plugin(references={"twice": lambda a: 2 * a, "thrice": lambda
 
 def test_a_model_runs_with_one_kernel_tuned_and_the_rest_from_dlight(bench):
     source = onnx_models.model(
-        "(float[4,16] x) => (float[4,8] y)",
+        "(float[64,16] x) => (float[64,8] y)",
         "h = Gemm (x, w, b)\nr = Relu (h)\ny = Softmax (r)",
         w=(16, 8),
         b=(8,),
@@ -143,9 +143,9 @@ def test_a_model_runs_with_one_kernel_tuned_and_the_rest_from_dlight(bench):
     request = gpus.request_for(tuned, trace, hardware=bench.hardware)
     choice = onnx_models.choice_of(parsed, [0] * len(plan.sites))
 
-    arguments, scheduled = tuple(parsed.model.arguments), {tuned.name: request}
+    scheduled = {tuned.name: request}
     assembly.build_model(
-        steps.ModelBuild(choice, arguments, request.target, scheduled=scheduled, cuda=request.cuda)
+        steps.ModelBuild(choice, request.target, scheduled=scheduled, cuda=request.cuda)
     )
     reply = bench.device.check_model(onnx_models.check_request(parsed, choice.weights.parent))
 

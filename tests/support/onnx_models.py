@@ -14,10 +14,12 @@ import tvm
 
 from tests.support.kernels import HARDWARE
 from tunefleet.compiler.objects import compile_kernel
+from tunefleet.core.model_program import Program
 from tunefleet.models import assembly
 from tunefleet.models.parsing import parse_model
 from tunefleet.protocol import steps
 from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.ranged.objects import compile_ranged
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.strategy import propose
 from tunefleet_runtime import Session
@@ -30,7 +32,7 @@ _FATAL_ONLY = 4
 
 def model(signature, body, opset=17, seed=0, **weights):
     """A weight is an array, or the shape of a random one. A variance's name starts with `var`."""
-    header = f'<ir_version: 9, opset_import: ["" : {opset}, "custom" : 1]>'
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "custom" : 1, "com.microsoft" : 1]>'
     made = onnx.parser.parse_model(f"{header} test {signature} {{ {body} }}")
     rng = np.random.default_rng(seed)
     for name, value in weights.items():
@@ -110,14 +112,23 @@ def first_guess(function):
     )
 
 
+def program_of(parsed):
+    return Program.read(parsed.model.module_json)
+
+
 def first_guesses(parsed):
     """For the kernels that the search has a schedule for."""
-    guesses = {}
-    for function in parsed.functions:
+    guesses, functions = {}, program_of(parsed).functions
+    for function in (each for each in parsed.functions if each.name in functions):
         request = SearchRequest(function.module_json, HARDWARE, 1, 0, constants=function.constants)
         for proposal in propose(request):
             guesses[function.name] = steps.BuildRequest(
                 function.module_json, HARDWARE.target, proposal.trace, function.constants
+            )
+    for name, function in functions.items():
+        if tuned := tuple(map(steps.TunedSize, function.tasks.values())):
+            guesses[name] = steps.RangedBuild(
+                function.module_json, HARDWARE, function.ranges, tuned, function.constants
             )
     return guesses
 
@@ -125,12 +136,14 @@ def first_guesses(parsed):
 def build(parsed, choices=None, kernels=None, for_stock=False, linker=None):
     """Returns the folder of its files."""
     choice = choice_of(parsed, choices or [0] * len(parsed.model.plan.sites))
-    compiled = {name: compile_kernel(request) for name, request in (kernels or {}).items()}
-    arguments = tuple(parsed.model.arguments)
-    assembly.build_model(
-        steps.ModelBuild(
-            choice, arguments, HARDWARE.target, compiled, linker=linker, for_stock=for_stock
+    compiled = {
+        name: (compile_ranged if isinstance(request, steps.RangedBuild) else compile_kernel)(
+            request
         )
+        for name, request in (kernels or {}).items()
+    }
+    assembly.build_model(
+        steps.ModelBuild(choice, HARDWARE.target, compiled, linker=linker, for_stock=for_stock)
     )
     return choice.weights.parent
 

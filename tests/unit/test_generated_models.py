@@ -4,7 +4,7 @@ import pytest
 
 from tests.fuzz.cases import Outcome, draw, judge
 from tests.fuzz.recipes import RECIPES
-from tunefleet.models.operators.registry import OPERATORS
+from tunefleet.models.operators.every import OPERATORS
 
 
 def test_every_operator_has_a_recipe():

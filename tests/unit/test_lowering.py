@@ -116,7 +116,7 @@ MODELS = {
         join=np.array([1, 18, 10, 10]),
         **dict.fromkeys(("gamma", "beta", "mean", "var"), (30,)),
     ),
-    "left to TVM": model(
+    "sliced and searched": model(
         "(float[1,8,4,4] x) => (float[1,4,8,8] y, int64[4,N] where)",
         """
         a = Conv (x, w)
@@ -206,16 +206,17 @@ def test_equal_kernels_are_one_task_weighted_by_use():
     assert names_of(onnx_models.parse(source)) == {"matmul_4x8": 3}
 
 
-def test_a_kernel_of_varying_shape_is_reported_and_left_alone():
+def test_a_kernel_of_varying_shape_is_tuned_at_the_size_that_the_sample_gives_it():
     source = model(
-        "(float[16] x) => (float[1,N] y)",
+        "(float[1600] x) => (float[1,N] y)",
         "r = Relu (x) at = NonZero (r) y = Cast <to = 1> (at)",
     )
 
     parsed = onnx_models.parse(source)
 
-    assert parsed.model.warnings == ["cast: its shapes vary, so it keeps its default schedule"]
-    library = onnx_models.build(parsed, [0])
+    found = (onnx_models.inputs_of(parsed)["x"] > 0).sum()
+    assert (parsed.model.warnings, f"cast_1x{found}" in names_of(parsed)) == ([], True)
+    library = onnx_models.build(parsed, kernels=onnx_models.first_guesses(parsed), for_stock=True)
     onnx_models.assert_matches_onnxruntime(library, source, onnx_models.inputs_of(parsed))
 
 

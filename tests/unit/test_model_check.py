@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tvm.relax import op
 
 from tests.support import onnx_models
 from tests.support.onnx_models import model
-from tunefleet.models.operators.registry import OPERATORS
+from tunefleet.models.operators.every import OPERATORS
+from tunefleet.models.primitives import elementwise as op
+from tunefleet.models.primitives import movement as move
 from tunefleet_workers.measure.model_check import differences
 
 
@@ -102,10 +103,9 @@ def npz(**arrays):
 
 
 def plant(monkeypatch, operator, wrong):
-    """`wrong` gets the node, and its right result."""
+    """`wrong` gets the node, and its right conversion."""
     right = OPERATORS[operator]
-    convert = right.conversion or (lambda source: source.by_tvm())
-    faulty = replace(right, conversion=lambda s: wrong(s, s.builder.normalize(convert(s))))
+    faulty = replace(right, conversion=lambda source: wrong(source, right.conversion))
     monkeypatch.setitem(OPERATORS, operator, faulty)
 
 
@@ -132,11 +132,11 @@ def test_winograd_may_round_where_the_image_is_empty():
 
 
 def off_by(factor):
-    return lambda source, right: op.multiply(right, source.number(factor))
+    return lambda source, right: op.multiply(right(source), factor)
 
 
-def with_a_nudged_input(source, _):
-    return source.by_tvm(op.add(source.x, source.number(0.0137 / 50)), *source.inputs[1:])
+def with_a_nudged_input(source, right):
+    return right(replace(source, values=[op.add(source.x, 0.0137 / 50), *source.values[1:]]))
 
 
 @pytest.mark.slow
@@ -147,7 +147,7 @@ def with_a_nudged_input(source, _):
         (quantised(), "Conv", off_by(1.002)),
         (saturated(10), "MatMul", off_by(1.05)),
         (BOXES_AND_SCORES, "Softsign", off_by(1.01)),
-        (RESIZED, "Resize", lambda _, right: op.flip(right, 3)),
+        (RESIZED, "Resize", lambda source, right: move.flip(right(source), 3)),
     ],
     ids=["a fiftieth of a step", "under the spread", "saturated", "small outputs", "resized"],
 )
@@ -164,7 +164,7 @@ def test_a_planted_fault_is_caught_at_its_node(monkeypatch, source, operator, wr
 @pytest.mark.slow
 def test_nothing_excuses_an_operator_that_does_not_round_and_every_sample_counts(monkeypatch):
     ties, plain = npz(x=np.arange(64) + 0.5), npz(x=np.arange(64) + 0.25)
-    plant(monkeypatch, "Round", lambda s, _: op.floor(op.add(s.x, s.number(0.5))))
+    plant(monkeypatch, "Round", lambda s, _: op.function("floor", op.add(s.x, 0.5)))
 
     assert reply_for(ROUNDED, plain).mismatch is None
     assert "Round node" in reply_for(ROUNDED, plain, ties).mismatch

@@ -18,7 +18,7 @@ OPEN = model("(float[batch,seq] x, float[batch,seq] z) => (float[batch,seq] y)",
 def test_every_unsupported_operator_is_listed():
     source = model("(float[3,3] x) => (float y)", "a = custom.Mystery (x) b = Celu (a) y = Det (b)")
 
-    with pytest.raises(BadInput, match=r"unsupported operators: Celu, Det, custom\.Mystery;"):
+    with pytest.raises(BadInput, match=r"unsupported operators: Det, custom\.Mystery;"):
         onnx_models.parse(source)
     with pytest.raises(BadInput, match="unsupported operators: Det;"):
         onnx_models.parse(model("(float[3,3] x) => (float y)", "y = Det (x)"))
@@ -29,10 +29,10 @@ def test_every_unsupported_operator_is_listed():
     [
         ({}, "'x' has no size for 'batch', 'seq': give --shape x=1x128.*--shape z=1x128"),
         ({"dims": {"batch": 2}}, "'x' has no size for 'seq': give --shape x=2x128"),
-        ({"dims": {"batch": "1,2", "seq": 4}}, "one value for 'batch'"),
+        ({"dims": {"batch": "1,2", "seq": 4}}, "one value or a range for 'batch'"),
         ({"shapes": {"x": "4"}}, r"has the shape \[batch, seq\], which 4 does not fit"),
         ({"shapes": {"xx": "1x4"}}, "no input 'xx' .did you mean 'x'"),
-        ({"shapes": {"x": "1x4", "z": "1x3"}}, "onnxruntime cannot run it"),
+        ({"shapes": {"x": "1x4", "z": "1x3"}}, "Add node .* the sizes 4 and 3"),
         ({"shapes": {"x": "1x4"}, "input_ranges": {"w": (0, 1)}}, "input_ranges names 'w'"),
     ],
 )

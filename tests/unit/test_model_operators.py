@@ -136,17 +136,17 @@ def test_a_form_that_tvm_or_onnxruntime_would_change_comes_out_right(form):
             "Dropout node that gives 'y' is not supported: its operand 'training_mode'",
         ),
         (
-            "float[1,4] regions",
-            '[heads] y = RoiAlign <mode = "max"> (x, regions, first)',
-            "RoiAlign node 'heads' is not supported: its mode is 'max'; export it with 'avg'",
+            "bool unused",
+            "[best] y, at = TopK <sorted = 0> (x, first)",
+            "TopK node 'best' is not supported: its sorted is 0; export it with 1",
         ),
         (
             "bool flag",
             """y = If (flag) <
                 then_branch = yes () => (float[?,?,?,?] t) {
-                    [inner] t, at = MaxPool <kernel_shape = [2, 2]> (x) },
+                    [inner] t = RandomNormalLike (x) },
                 else_branch = no () => (float[?,?,?,?] e) { e = Neg (x) }>""",
-            "MaxPool node 'inner' is not supported: its output 'at'",
+            "If node that gives 'y' is not supported: it draws random numbers",
         ),
     ],
 )

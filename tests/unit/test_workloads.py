@@ -109,6 +109,7 @@ def test_an_equal_function_with_other_names_is_found_and_its_traces_are_translat
         ({"tvmscript": "import nowhere"}, "line 1: ModuleNotFoundError.*nowhere"),
         ({"tvmscript": elementwise("C[i] = A[i]").replace("sblock", "block")}, "now T.sblock"),
         ({"tvmscript": "x = 1"}, "no TIR function.*T.prim_func"),
+        ({"tvmscript": SYMBOLIC, "dims": {"seq": 0}}, "with seq=0 there is nothing to tune"),
         ({"tvmscript": SYMBOLIC}, "symbolic dimension 'seq'; give --dim seq=128"),
         (
             {"tvmscript": script("A: T.Buffer((4,)), x: T.float32", "A[0] = x")},

@@ -71,7 +71,10 @@ def _tune_or_submit(
     ] = None,
     dim: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=1,128", help="Bind a symbolic dimension: one task a value."),
+        typer.Option(
+            metavar="NAME=1,128",
+            help="Bind a symbolic dimension: one task a value, or one result for a range, 1..512.",
+        ),
     ] = None,
     inputs: Annotated[
         list[Path] | None,

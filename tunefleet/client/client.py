@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from tunefleet.client import torch_models
 from tunefleet.client import workloads as reading
 from tunefleet.client.attachment import Attachment
 from tunefleet.client.connection import Connection
@@ -51,13 +52,14 @@ class Client:
         schedules: Sequence[Any] = (),
         plugins: Sequence[PluginLike] = (),
         progress: bool = True,
+        example_inputs: Any = None,
         **fields: Any,
     ) -> Job:
         """`fields` are the job's, such as `trials`, `seconds` and `device`.
 
-        A workload is a PrimFunc, an IRModule, a list of TE tensors, an ONNX model, whatever the
-        command line takes, a dict of workload fields, or a `Workload`. `progress` is shown for a
-        large upload.
+        A workload is a PrimFunc, an IRModule, a list of TE tensors, an ONNX model, PyTorch's
+        exported program or its module with `example_inputs`, whatever the command line takes, a
+        dict of workload fields, or a `Workload`. `progress` is shown for a large upload.
         """
         if schedules and len(workloads) != 1:
             raise BadInput("give `schedules` with one workload, or a `Workload` for each")
@@ -65,6 +67,8 @@ class Client:
         for plugin in reading.plugin_files(plugins):
             reader.add_plugin(plugin)
         for workload in workloads:
+            if example_inputs is not None and torch_models.is_model(workload):
+                workload = reading.Workload(workload, example_inputs=example_inputs)
             reading.add_workload(reader, workload, schedules)
         submission = reader.submission(fields)
         submission.spec.device = self.resolve(submission.spec.device)

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from tunefleet.client import torch_models
 from tunefleet.compiler.extensions import callable_name
 from tunefleet.errors import BadInput, TooLarge
 from tunefleet.formats import job_files
@@ -23,7 +24,7 @@ class Workload:
     """A workload with fields of its own, such as `name`, `dims` or `constants`.
 
     `schedules` are `Schedule`s of it, and `inputs` is arrays by name, or an .npz file's path.
-    A model may have a list of those.
+    A model may have a list of those. A PyTorch module needs `example_inputs`.
     """
 
     def __init__(
@@ -46,10 +47,17 @@ def plugin_files(plugins: Sequence[PluginLike]) -> PluginSet:
 def add_workload(reader: job_files.Reader, given: Any, schedules: Sequence[Any] = ()) -> None:
     workload = given if isinstance(given, Workload) else Workload(given)
     source, fields, start = workload.source, dict(workload.fields), len(reader.workloads)
+    inputs = workload.inputs
     if isinstance(source, str | PathLike):
         reader.read(str(source), Path())
     elif isinstance(source, Mapping):
         reader.workloads.append(reader.with_files(dict(source), Path()))
+    elif torch_models.is_model(source):
+        exported = torch_models.export(source, fields.pop("example_inputs", None))
+        upload = reader.add_upload(_serialized(exported.model), "the model")
+        reader.workloads.append({"onnx": upload, "name": type(source).__name__})
+        fields["dims"] = exported.ranges | fields.get("dims", {})
+        inputs = (exported.sample or None) if inputs is None else inputs
     elif type(source).__name__ == "ModelProto":
         reader.workloads.append({"onnx": reader.add_upload(_serialized(source), "the model")})
     else:
@@ -60,7 +68,7 @@ def add_workload(reader: job_files.Reader, given: Any, schedules: Sequence[Any] 
         from tunefleet.client import tvm_objects
 
         fields["traces"] = tvm_objects.as_traces(own)
-    if (inputs := workload.inputs) is not None:
+    if inputs is not None:
         listed = inputs if isinstance(inputs, list | tuple) else [inputs]
         fields["inputs"] = [_add_sample(reader, sample) for sample in listed]
     for added in reader.workloads[start:]:

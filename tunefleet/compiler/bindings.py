@@ -1,6 +1,6 @@
 """Rewrites a Relax module binding by binding."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -28,29 +28,17 @@ def rewrite_bindings(module: tvm.IRModule, rewrite: Rewrite) -> tvm.IRModule:
     return relax.transform.DeadCodeElimination()(rewriter.builder_.get())
 
 
-def replace_constants(
-    module: tvm.IRModule,
-    replace: Callable[[Any], Any],
-    more_parameters: Callable[[], Iterable[Any]] = tuple,
-) -> tvm.IRModule:
-    """In `main`, which then gets `more_parameters()` after its own."""
+def replace_constants(module: tvm.IRModule, replace: Callable[[Any], Any]) -> tvm.IRModule:
+    """In `main`."""
 
     @relax.expr_functor.mutator
     class Replacer(relax.PyExprMutator):  # type: ignore[misc]
         def visit_generic_const_(self, constant: Any) -> Any:
             return replace(constant)
 
-    replacer, main = Replacer(module), module["main"]
-    body = replacer.visit_expr(main).body
-    parameters = [*main.params, *more_parameters()]
     replaced = module.clone()
-    replaced["main"] = relax.Function(parameters, body, main.ret_ty, main.is_pure, main.attrs)
+    replaced["main"] = Replacer(module).visit_expr(module["main"])
     return replaced
-
-
-def bindings_of(function: Any) -> list[Any]:
-    """Not those inside its branches."""
-    return [binding for block in function.body.blocks for binding in block.bindings]
 
 
 def add_kernel(module: tvm.IRModule, name: str, function: Any) -> None:

@@ -16,7 +16,7 @@ from tunefleet.protocol.steps import BuildRequest
 
 
 def compile_kernel(request: BuildRequest) -> CompiledKernel:
-    scheduled = traces.replay(tvm.ir.load_json(request.module_json), request.trace).mod
+    scheduled = traces.scheduled(tvm.ir.load_json(request.module_json), request.trace)
     symbol = "kernel_" + content_key([request.module_json, request.trace, request.constants])[:24]
     split, packed = packing.split_off_packing(scheduled, request.constants)
     if not packed:

@@ -5,7 +5,7 @@ and bytes in int32, which is also the result's type. `uint8` data goes with `int
 pair that CPUs have instructions for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tvm import te, tirx
@@ -15,8 +15,10 @@ from tunefleet.core import dtypes
 from tunefleet.core.catalog import OperatorCall, window_count
 
 
-def build_operator(call: OperatorCall) -> tirx.PrimFunc:
-    return te.create_prim_func(_BUILDERS[call.name](call.dtype, **call.params))
+def build_operator(call: OperatorCall, open_sizes: Iterable[str] = ()) -> tirx.PrimFunc:
+    """The open sizes become variables of their names."""
+    params = call.params | {name: tirx.Var(name, "int32") for name in open_sizes}
+    return te.create_prim_func(_BUILDERS[call.name](call.dtype, **params))
 
 
 def _result_type(dtype: str) -> str:

@@ -24,8 +24,13 @@ def implementations_of(workload: WorkloadSpec) -> tuple[dict[str, tirx.PrimFunc]
     supplied_ones = supplied.operators.get(name, {})
     found = {}
     if name in catalog.OPERATORS:
-        call = catalog.resolve(name, workload.params, workload.dtype)
-        found[_OWN_IMPLEMENTATION] = build_operator(call)
+        least = {key: min(sizes) for key, sizes in workload.open_sizes.items()}
+        if least and (supplied_ones or name in supplied.references):
+            raise BadInput(
+                f"{name}: with a plugin for it, give its sizes as parameters, not as dims"
+            )
+        call = catalog.resolve(name, workload.params | least, workload.dtype)
+        found[_OWN_IMPLEMENTATION] = build_operator(call, least)
         params = {**call.params, "dtype": call.dtype}
     elif not supplied_ones:
         known = {**catalog.OPERATORS, **supplied.operators}

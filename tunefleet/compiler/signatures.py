@@ -30,14 +30,21 @@ def symbolic_dims(function: tirx.PrimFunc) -> list[str]:
 def bind_dims(function: tirx.PrimFunc, values: Mapping[str, int]) -> tirx.PrimFunc:
     if not values:
         return function
-    # `specialize` binds only parameters, so the shapes' variables are made parameters first.
+    return bind_variables(function, {v: values[str(v.name)] for v in size_variables(function)})
+
+
+def size_variables(function: tirx.PrimFunc) -> list[Any]:
     buffers = [p for p in function.params if tirx.is_buffer_var(p)]
     in_shapes = [v for buffer in buffers for size in buffer.shape for v in find_all(size, tirx.Var)]
-    scalars = [p for p in function.params if _is_integer_scalar(p)]
-    variables = list(dict.fromkeys([*scalars, *in_shapes]))
+    return list(dict.fromkeys([*filter(_is_integer_scalar, function.params), *in_shapes]))
+
+
+def bind_variables(function: tirx.PrimFunc, values: Mapping[Any, int]) -> tirx.PrimFunc:
+    """There is a value for each of its size variables."""
+    # `specialize` binds only parameters, so the shapes' variables are made parameters first.
     others = [p for p in function.params if not _is_integer_scalar(p)]
-    widened = tirx.PrimFunc([*others, *variables], function.body, function.ret_type, function.attrs)
-    return widened.specialize({v: tirx.IntImm(v.ty.dtype, values[str(v.name)]) for v in variables})
+    widened = tirx.PrimFunc([*others, *values], function.body, function.ret_type, function.attrs)
+    return widened.specialize({v: tirx.IntImm(v.ty.dtype, size) for v, size in values.items()})
 
 
 def read_signature(module: tvm.IRModule, label: str) -> Signature:

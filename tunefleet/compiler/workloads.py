@@ -17,6 +17,7 @@ from tunefleet.compiler.patches import custom_types
 from tunefleet.core import catalog, dtypes, tensors
 from tunefleet.core.keys import content_key
 from tunefleet.core.limits import MAX_TASKS
+from tunefleet.core.ranges import SizeRange
 from tunefleet.core.signatures import Signature
 from tunefleet.errors import BadInput, suggest
 from tunefleet.protocol.spec import WorkloadSpec
@@ -27,7 +28,7 @@ def parse_workload(request: ParseRequest) -> Parsed:
     workload = request.workload
     samples = tensors.read_samples(request.samples, request.label) if request.samples else {}
     parsed, may_guard = [], workload.op not in catalog.OPERATORS
-    functions, params = _functions(workload, request.label)
+    functions, params = functions_of(workload, request.label)
     are_rivals = workload.op is not None and len(functions) > 1
     for name, function, calls in functions:
         keys = [workload.name, workload.op.lower() if workload.op else name]
@@ -100,7 +101,7 @@ def match_workload(request: MatchRequest) -> Match:
     return Match(None, request.traces)
 
 
-def _functions(workload: WorkloadSpec, label: str) -> tuple[scripts.Functions, dict[str, Any]]:
+def functions_of(workload: WorkloadSpec, label: str) -> tuple[scripts.Functions, dict[str, Any]]:
     """With the operator's parameters, if it is one."""
     if workload.tvmscript is not None:
         return scripts.read_script(workload.tvmscript, label), {}
@@ -136,7 +137,7 @@ def _require_one_signature(implementations: list[ParsedFunction], label: str) ->
 
 
 def _bindings(
-    function: tirx.PrimFunc, given: Mapping[str, list[int]], label: str
+    function: tirx.PrimFunc, given: Mapping[str, list[int] | SizeRange], label: str
 ) -> Iterator[dict[str, int]]:
     names = signatures.symbolic_dims(function)
     if missing := [name for name in names if name not in given]:
@@ -146,11 +147,18 @@ def _bindings(
             f"give {' '.join(f'--dim {name}=128' for name in missing)}, "
             f'or "dims": {{"{missing[0]}": [128]}} in the workload'
         )
-    choices = [dict.fromkeys(given[name]) for name in names]
+    choices = [_sizes_of(name, given[name], label) for name in names]
     if (count := math.prod(map(len, choices))) > MAX_TASKS:
         raise BadInput(f"{label}: these dims give {count} tasks, and a job takes {MAX_TASKS}")
     for values in itertools.product(*choices):
         yield dict(zip(names, values, strict=True))
+
+
+def _sizes_of(name: str, values: list[int] | SizeRange, label: str) -> list[int]:
+    assert isinstance(values, list), "`ranged.parsing` takes a function that has a range"
+    if 0 in values:
+        raise BadInput(f"{label}: with {name}=0 there is nothing to tune; give 1 or more")
+    return list(dict.fromkeys(values))
 
 
 def _constants(signature: Signature, names: list[str], label: str) -> tuple[int, ...]:

@@ -169,11 +169,28 @@ OPERATORS = {
 }
 
 
+_VARYING = {
+    **dict.fromkeys(("conv2d", "depthwise_conv2d"), ("n", "h", "w")),
+    **{"layer_norm": ("m",), "rms_norm": ("m",), "embedding": ("n",)},
+}
+
+
 def find_operator(name: str) -> Operator:
     try:
         return OPERATORS[name.strip().lower()]
     except KeyError:
         raise BadInput(f"unknown operator '{name}' ({suggest(name, OPERATORS)})") from None
+
+
+def may_vary(name: str) -> set[str]:
+    """The parameters that may have a range, or a list of sizes."""
+    name = name.strip().lower()
+    sizes = (
+        {p.name for p in OPERATORS[name].parameters if p.kind == "size"}
+        if name in OPERATORS
+        else set()
+    )
+    return sizes & {*_VARYING.get(name, sizes)}
 
 
 def resolve(name: str, params: Mapping[str, object], dtype: str | None = None) -> OperatorCall:

@@ -3,5 +3,10 @@
 STOCK_LIBRARY, LOWERED = "model.so", "lowered.json"
 SESSION_LIBRARY, SESSION_WEIGHTS = "model_session.so", "model_weights.bin"
 EXPORTED = {STOCK_LIBRARY, LOWERED, SESSION_LIBRARY, SESSION_WEIGHTS}
-CALLS = "calls.json"
-"""The library's `KernelCall`s, for its check. It is not exported."""
+FOR_THE_CHECK = "check."
+"""The start of the names of those that are not exported."""
+LANDMARKS = f"{FOR_THE_CHECK}landmarks.json"
+
+
+def reference_for(probe: int) -> str:
+    return f"{FOR_THE_CHECK}reference{probe}.so"

@@ -4,15 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel
 
-from tunefleet.core.model_interface import PlacedWeight, Port
 from tunefleet.core.signatures import Argument
 
 Layout = Literal["plain", "channels_last"]
 """`plain` is the model's own order of axes, which for an image is NCHW."""
+
+WINOGRAD_WEIGHTS = 1
+"""Their position among a convolution's inputs."""
 
 _Held = frozenset[tuple[int, Layout]]
 
@@ -44,17 +46,9 @@ class Plan(BaseModel, frozen=True):
     layout_changes: dict[int, dict[Layout, str]]
     """By tensor, the kernel that gives it each layout. None is needed if both are alike."""
     other_calls: dict[str, int]
-    """The kernels of operators that have only TVM's own implementation."""
+    """The tasks that count whatever is chosen."""
     guessed_s: dict[str, float]
     """Stands in for a kernel's time until it has been measured."""
-    weights: tuple[PlacedWeight, ...] = ()
-    """The last parameters of the lowered module, in the model's file of weights."""
-    values: tuple[str, ...] = ()
-    """The ONNX names of the values that the module's variables are named after."""
-    outputs: tuple[Port, ...] = ()
-    """None are known for a model that was submitted before there were sessions."""
-    metadata: dict[str, Any] = {}
-    """What the ONNX file says of itself, under onnxruntime's names."""
 
     @property
     def winograd_kernels(self) -> set[str]:
@@ -93,12 +87,13 @@ class Draft(BaseModel, frozen=True):
     """The kernels that may be behind the error. None if that is not known."""
 
 
-class KernelCall(BaseModel, frozen=True):
-    """One in a built library. `value` names its result in the ONNX file, if that has one."""
+class Landmark(BaseModel, frozen=True):
+    """A place where a session shows one of the ONNX file's values, if it is being checked."""
 
-    kernel: str
-    value: str | None = None
-    layout: Layout = "plain"
+    value: str
+    layout: Layout
+    kernels: tuple[str, ...]
+    """Those that run between the last landmark and this one."""
 
 
 class CompiledKernel(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):

@@ -94,7 +94,7 @@ def match_samples(
         kinds = "biu" + "f" * is_inexact(argument) + "c" * bool(dtypes.custom_name(argument.dtype))
         if sample.dtype.kind not in kinds:
             raise BadInput(f"{where} holds {sample.dtype}; give {argument.dtype} values")
-        if argument.dtype in dtypes.INTEGERS:
+        if argument.dtype in dtypes.INTEGERS and sample.size:
             _check_integers(argument, int(sample.min()), int(sample.max()), where, may_guard)
         matched[position] = argument.name
     return matched

@@ -12,13 +12,14 @@ import onnx
 import onnxruntime
 
 from tunefleet.core.tensors import Array
-from tunefleet.models.preparation import cannot_run
+from tunefleet.models.onnx_sessions import cannot_run
 
 
 @dataclass(frozen=True)
 class Sample:
     inputs: dict[str, Array]
-    results: list[Any]
+    extras: list[Any]
+    """The session's outputs after the model's own."""
     flaws: dict[str, str]
     """By output."""
 
@@ -41,11 +42,11 @@ def most_telling(
             continue
         flaws = {
             output.name: flaw
-            for output, result in zip(graph.output, results, strict=True)
+            for output, result in zip(graph.output, results, strict=False)
             if output.name not in stored and (flaw := _flaw(result))
         }
         if best is None or len(flaws) < len(best.flaws):
-            best = Sample(inputs, results, flaws)
+            best = Sample(inputs, results[len(graph.output) :], flaws)
         if not flaws:
             break
     if best is None:

@@ -1,18 +1,24 @@
 """Groups a graph's nodes into kernels. Only a group's last node is read from outside it."""
 
+import re
 from dataclasses import dataclass
 
-from tunefleet.core import dtypes
-from tunefleet.models import elementwise, reductions, windows
-from tunefleet.models.graph import Graph, Node, Tensor, axes_of
+from tunefleet.models.graph import Computed, Graph, Tensor
+from tunefleet.models.primitives import caches
+from tunefleet.models.primitives.movement import axes_of, matching_axes
 
 _LARGEST_GROUP = 24
+_CORES = ("matmul", "window")
+_NEVER_MULTIPLY = re.compile(
+    "add|subtract|maximum|minimum|clip|where|eq|[lg][te]|pad|expand|concat"
+)
+_VIEWS = ("transpose", "expand", "reshape")
 
 
 @dataclass(eq=False)
 class Group:
-    nodes: list[Node]
-    core: Node | None = None
+    nodes: list[Computed]
+    core: Computed | None = None
     """Its convolution, matmul or pooling."""
 
     @property
@@ -32,60 +38,59 @@ class Group:
         ]
 
 
+_Owners = dict[Computed, Group]
+
+
 def is_number(tensor: Tensor) -> bool:
     """Not a float 0 in a product: TVM would make the product 0, even that of a NaN."""
     if tensor.constant is None or tensor.constant.size != 1:
         return False
-    is_factor = any(user.operator in ("multiply", "divide") for user in tensor.users)
-    return not (is_factor and tensor.dtype in dtypes.FLOATS and tensor.constant.item() == 0)
+    is_factor = not all(_NEVER_MULTIPLY.fullmatch(user.name) for user in tensor.users)
+    return not (is_factor and tensor.is_float and tensor.constant.item() == 0)
 
 
 def group_nodes(graph: Graph) -> list[Group]:
-    """In an order in which they can run. Nodes that fit no group are left to TVM."""
-    position = {node: number for number, node in enumerate(graph.nodes)}
-    owners: dict[Node, Group] = {}
-    for node in graph.nodes:
-        if windows.is_convolution(node) or windows.is_pool(node) or reductions.is_matmul(node):
-            group = Group([*_transposes(node, owners), node], node)
+    """In an order in which they can run. A reshape that is in none costs nothing."""
+    nodes = [node for node in graph.nodes if isinstance(node, Computed)]
+    position = {node: number for number, node in enumerate(nodes)}
+    owners: _Owners = {}
+    for node in nodes:
+        if node.kind in _CORES:
+            views = {view for x in node.inputs for view in _views_behind(x, node, owners)}
+            group = Group([*sorted(views, key=position.__getitem__), node], node)
             group.nodes += _epilogue(node, position, owners)
             owners |= dict.fromkeys(group.nodes, group)
-    for node in reversed(graph.nodes):
-        if node not in owners and _is_light(node):
-            group = owners[node] = _light_reader(node.output, owners) or Group([])
+    for node in reversed(nodes):
+        if node in owners:
+            continue
+        reader = _light_reader(node.output, owners)
+        if node.kind != "reshape" or (reader and _joins_two(node, owners)):
+            group = owners[node] = reader or Group([])
             group.nodes.insert(0, node)
     return sorted(set(owners.values()), key=lambda group: position[group.nodes[-1]])
 
 
-def _is_light(node: Node) -> bool:
-    kinds = elementwise.is_elementwise, elementwise.is_movement, reductions.is_reduction
-    return bool(node.output.shape) and any(is_kind(node) for is_kind in kinds)
+def _views_behind(x: Tensor, core: Computed, owners: _Owners) -> list[Computed]:
+    """What a matmul can do by reading in another order: a transpose, or any view of a cache."""
+    chain: list[Computed] = []
+    while core.kind == "matmul" and x.only_user and isinstance(node := x.producer, Computed):
+        if node.name not in _VIEWS or node in owners:
+            break
+        chain.append(node)
+        x = node.inputs[0]
+    return chain if caches.is_rows(x) else [n for n in chain[:1] if n.name == "transpose"]
 
 
-def _transposes(core: Node, owners: dict[Node, Group]) -> list[Node]:
-    """Those that a matmul can do by reading in another order."""
-    sources = dict.fromkeys(x.producer for x in core.inputs if x.only_user is core)
-    return [
-        node
-        for node in sources
-        if core.operator == "matmul"
-        and node is not None
-        and node.operator == "permute_dims"
-        and node not in owners
-    ]
-
-
-def _epilogue(core: Node, position: dict[Node, int], owners: dict[Node, Group]) -> list[Node]:
+def _epilogue(core: Computed, position: dict[Computed, int], owners: _Owners) -> list[Computed]:
     """The most elementwise nodes after the core that leave only one tensor to store."""
     follower = core.output.only_user
-    if core.operator == "matmul" and follower and follower.operator == "permute_dims":
-        keeps_rows = axes_of(follower)[-1] == len(core.output.shape) - 1
-        return [follower] if keeps_rows else []
+    if core.kind == "matmul" and follower and (axes := axes_of(follower.output)):
+        return [follower] if axes[-1] == core.output.rank - 1 else []
     taken, best = [core], []
     waiting = set(core.output.users)
     while waiting and len(taken) < _LARGEST_GROUP and not taken[-1].output.escapes:
         node = min(waiting, key=position.__getitem__)
-        fits = elementwise.is_elementwise(node) and node.output.shape == core.output.shape
-        if node in owners or not fits:
+        if node in owners or node.kind != "elementwise" or node.output.shape != core.output.shape:
             break
         taken.append(node)
         waiting.remove(node)
@@ -95,8 +100,17 @@ def _epilogue(core: Node, position: dict[Node, int], owners: dict[Node, Group]) 
     return best
 
 
-def _light_reader(tensor: Tensor, owners: dict[Node, Group]) -> Group | None:
+def _light_reader(tensor: Tensor, owners: _Owners) -> Group | None:
     """The group without a core that alone reads the tensor, if it has room."""
     readers = {owners.get(user) for user in tensor.users}
     reader = readers.pop() if len(readers) == 1 and not tensor.escapes else None
     return reader if reader and not reader.core and len(reader.nodes) < _LARGEST_GROUP else None
+
+
+def _joins_two(reshape: Computed, owners: _Owners) -> bool:
+    """Whether its source can join its reader's kernel, with no division in any index."""
+    (x,) = reshape.inputs
+    if not (x.only_user and isinstance(x.producer, Computed)) or x.producer in owners:
+        return False
+    runs = (x.shape[before] for before, _ in matching_axes(x.shape, reshape.output.shape))
+    return all(sum(size != 1 for size in run) <= 1 for run in runs)

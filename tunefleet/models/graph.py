@@ -1,143 +1,212 @@
-"""A Relax function as nodes and tensors, which are easier to group than its bindings."""
+"""A model as tensors, and the nodes that compute them. Primitives add to the open graph."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-import tvm
-from tvm import relax, tirx
+import numpy as np
+from tvm import tirx
 
-from tunefleet.compiler.bindings import bindings_of, operator_of
-from tunefleet.compiler.host_tensors import as_array
-from tunefleet.core import dtypes
+from tunefleet.core import dtypes, tensors
 from tunefleet.core.tensors import Array
+from tunefleet.models.formulas import Formula, Stages
+from tunefleet.models.sizes import Atom, Dim, Shape, follows_inputs
 
-RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten")
+
+class Unsupported(Exception):
+    """A form of an operator that is not known to come out right. It says why, and what to do."""
 
 
 @dataclass(eq=False)
 class Tensor:
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
-    var: Any = None
     constant: Array | None = None
-    producer: "Node | None" = None
-    users: list["Node"] = field(default_factory=list)
+    known: Array | None = None
+    """For a few integers worked out from shapes: each as a size, or None where it is none."""
+    name: str = ""
+    """That of a value in the ONNX file's main graph which has these elements, in this order."""
+    producer: "Node | None" = field(default=None, repr=False)
+    users: list["Computed"] = field(default_factory=list, repr=False)
     escapes: bool = False
-    """Whether it is a result, or is read by something that is no node."""
+    """Whether it is a result, or is read by something that joins no kernel."""
 
     @property
-    def only_user(self) -> "Node | None":
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in dtypes.FLOATS
+
+    @property
+    def only_user(self) -> "Computed | None":
         return self.users[0] if len(set(self.users)) == 1 and not self.escapes else None
 
 
 @dataclass(eq=False)
 class Node:
-    """An operator from tensors of fixed shapes to one such tensor."""
-
-    operator: str
+    name: str
     inputs: list[Tensor]
-    output: Tensor
-    attributes: Any
-    numbers: list[Any] = field(default_factory=list)
-    """The arguments that are no tensors, such as `clip`'s limits and a slice's lists."""
+    outputs: list[Tensor]
 
 
-@dataclass
+Kind = Literal["elementwise", "movement", "reshape", "reduction", "matmul", "window"]
+Write = Callable[[list[Formula], Stages], Formula]
+
+
+@dataclass(eq=False)
+class Computed(Node):
+    """A node with a formula, so that it can join others in a kernel."""
+
+    kind: Kind
+    write: Write
+    copies: int = 1
+    """How often its formula writes out that of an operand."""
+    detail: Any = None
+    """A transpose's axes, or a convolution's `Convolution`."""
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+
+@dataclass(eq=False)
+class Routine(Node):
+    """A kernel written as loops. It takes its inputs and then its outputs, and is not tuned."""
+
+    function: tirx.PrimFunc
+
+
+@dataclass(eq=False)
+class Action(Node):
+    """As `model_program.Action`. One without outputs is a check."""
+
+    sizes: Shape = ()
+    text: str = ""
+
+
+@dataclass(eq=False)
+class Read(Node):
+    position: int
+    atom: Atom
+
+
+@dataclass(eq=False)
+class Control(Node):
+    """A branch between two graphs, or a loop over one, as in `model_program`."""
+
+    graphs: list["Graph"]
+    turn: Atom | None = None
+    most_turns: Dim = 0
+    has_condition: bool = False
+
+
+@dataclass(eq=False)
 class Graph:
-    nodes: list[Node]
+    parameters: list[Tensor] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
     """Each after those that it reads."""
-    folded: list[Tensor]
-    """Variables that turned out to be constants."""
+    results: list[Tensor] = field(default_factory=list)
+    remembered: dict[Any, Any] = field(default_factory=dict)
+    """Work that need not be done again, here or in a graph inside this one."""
+    place: str = "the model"
+    """Names the ONNX node that is being converted, for errors at run time."""
+    expected: list[tuple[Dim, Dim]] = field(default_factory=list)
+    """Pairs of sizes that are equal in ordinary use."""
 
 
-def read_graph(function: relax.Function) -> Graph:
-    known = {var: tensor for var in function.params if (tensor := _tensor(var))}
-    graph = Graph([], [])
-    for binding in bindings_of(function):
-        if output := _tensor(binding.var):
-            known[binding.var] = output
-        node = _node(binding.value, output, known) if output else None
-        if node is None:
-            _let_escape(binding.value, known)
-        elif _fold(node):
-            graph.folded.append(node.output)
-        else:
-            node.output.producer = node
+_open: ContextVar[Graph] = ContextVar("graph")
+
+
+def current() -> Graph:
+    return _open.get()
+
+
+@contextmanager
+def opened(parameters: Sequence[Tensor] = ()) -> Iterator[Graph]:
+    outer = _open.get(Graph())
+    graph = Graph([*parameters], remembered=dict(outer.remembered), place=outer.place)
+    token = _open.set(graph)
+    try:
+        yield graph
+    finally:
+        _open.reset(token)
+
+
+def emit(node: Node) -> list[Tensor]:
+    for tensor in (*node.inputs, *node.outputs):
+        if tensor.dtype not in dtypes.SUPPORTED:
+            raise Unsupported(
+                f"it works on {tensor.dtype}; use one of {', '.join(dtypes.SUPPORTED)}"
+            )
+    for tensor in node.outputs:
+        tensor.producer = node
+    current().nodes.append(node)
+    return node.outputs
+
+
+def compute(
+    name: str,
+    kind: Kind,
+    shape: Sequence[Dim],
+    dtype: str,
+    inputs: Sequence[Tensor],
+    write: Write,
+    copies: int = 1,
+    detail: Any = None,
+) -> Tensor:
+    """The result of a new node. If it is empty, there is nothing to compute."""
+    if 0 in shape and all(isinstance(size, int) for size in shape):
+        return constant(np.zeros(np.array(shape), tensors.numpy_type(dtype)))
+    output = Tensor(tuple(shape), dtype)
+    return emit(Computed(name, [*inputs], [output], kind, write, copies, detail))[0]
+
+
+def constant(values: Any, dtype: str | None = None) -> Tensor:
+    with np.errstate(all="ignore"):
+        array = np.asarray(values, dtype and tensors.numpy_type(dtype))
+    return Tensor(array.shape, str(array.dtype), array)
+
+
+def graphs_in(graph: Graph) -> Iterator[Graph]:
+    """Itself, and those at any depth inside it."""
+    yield graph
+    for node in graph.nodes:
+        for inner in node.graphs if isinstance(node, Control) else ():
+            yield from graphs_in(inner)
+
+
+def link(main: Graph) -> None:
+    """Drops the nodes that nothing needs, and notes who reads each tensor."""
+    for tensor in _prune(main):
+        tensor.users, tensor.escapes = [], False
+    for graph in graphs_in(main):
+        own = {tensor for node in graph.nodes for tensor in node.outputs}
+        for node in graph.nodes:
             for tensor in node.inputs:
-                tensor.users.append(node)
-            graph.nodes.append(node)
-    _let_escape(function.body.body, known)
-    for node in list(graph.nodes):
-        _spot_channel_shuffle(node, graph)
-    return graph
+                if isinstance(node, Computed):
+                    tensor.users.append(node)
+                tensor.escapes |= not isinstance(node, Computed) or tensor not in own
+        for tensor in graph.results:
+            tensor.escapes = True
 
 
-def axes_of(permutation: Node) -> tuple[int, ...]:
-    rank, axes = len(permutation.output.shape), permutation.attributes.axes
-    return tuple(reversed(range(rank)) if axes is None else (int(axis) % rank for axis in axes))
+def _prune(graph: Graph) -> set[Tensor]:
+    """Returns every tensor that is read."""
+    needed, kept = set(graph.results), []
+    for node in reversed(graph.nodes):
+        if not node.outputs or _may_set_a_size(node) or not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.inputs)
+            needed.update(*map(_prune, node.graphs if isinstance(node, Control) else ()))
+    graph.nodes = kept[::-1]
+    return needed
 
 
-def _tensor(value: Any) -> Tensor | None:
-    kind = value.ty
-    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
-        return None
-    sizes, dtype = list(kind.shape.values), str(getattr(kind.dtype, "dtype", None))
-    if dtype in dtypes.SUPPORTED and all(isinstance(n, tirx.IntImm) and n.value for n in sizes):
-        return Tensor(tuple(map(int, sizes)), dtype, value)
-    return None
-
-
-def _node(value: Any, output: Tensor, known: dict[Any, Tensor]) -> Node | None:
-    if (operator := operator_of(value)) is None:
-        return None
-    node = Node("reshape" if operator in RESHAPES else operator, [], output, value.attrs)
-    arguments = value.args[0].fields if isinstance(value.args[0], relax.Tuple) else value.args
-    for argument in arguments:
-        if isinstance(argument, tvm.ir.GenericConst) and (tensor := _tensor(argument)):
-            tensor.constant = as_array(argument.value)
-            node.inputs.append(tensor)
-        elif isinstance(argument, relax.Var) and argument in known:
-            node.inputs.append(known[argument])
-        elif isinstance(argument, tirx.IntImm | tirx.FloatImm):
-            node.numbers.append(argument.value)
-        elif isinstance(argument, relax.Tuple) and all(
-            isinstance(item, tirx.IntImm) for item in argument.fields
-        ):
-            node.numbers.append([int(item) for item in argument.fields])
-        elif not isinstance(argument, relax.ShapeExpr):
-            return None
-    return node if node.inputs else None
-
-
-def _let_escape(value: Any, known: dict[Any, Tensor]) -> None:
-    for var in relax.analysis.free_vars(value):
-        if var in known:
-            known[var].escapes = True
-
-
-def _fold(node: Node) -> bool:
-    """The importer reshapes and transposes some weights. TVM would compile a kernel for each."""
-    if (source := node.inputs[0].constant) is not None:
-        if node.operator == "reshape":
-            node.output.constant = source.reshape(node.output.shape)
-        elif node.operator == "permute_dims":
-            node.output.constant = source.transpose(axes_of(node))
-    return node.output.constant is not None
-
-
-def _spot_channel_shuffle(swap: Node, graph: Graph) -> None:
-    """As one node it works in any layout, while its two reshapes would need the plain one."""
-    if swap.operator != "permute_dims" or axes_of(swap) != (0, 2, 1, 3, 4):
-        return
-    split, join = swap.inputs[0].producer, swap.output.only_user
-    if not (split and join and split.operator == join.operator == "reshape"):
-        return
-    batch, groups, size, height, width = split.output.shape
-    image = split.inputs[0]
-    if split.output.only_user and image.shape == join.output.shape == (
-        (batch, groups * size, height, width)
-    ):
-        image.users[image.users.index(split)] = join
-        join.operator, join.inputs, join.numbers = "shuffle", [image], [groups]
-        graph.nodes.remove(split)
-        graph.nodes.remove(swap)
+def _may_set_a_size(node: Node) -> bool:
+    """Others may need that size, though none reads the node's result."""
+    extents = (size for x in node.outputs for size in x.shape)
+    return isinstance(node, Action | Control) and not all(map(follows_inputs, extents))

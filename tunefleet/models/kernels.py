@@ -1,22 +1,31 @@
 """Writes one implementation of a group as a TIR function."""
 
-import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tvm import te, tirx
 
-from tunefleet.core.model_plan import Layout
-from tunefleet.core.tensors import Array
-from tunefleet.models import elementwise, reductions, windows, winograd
-from tunefleet.models.formulas import Formula, Stages, Storage
+from tunefleet.compiler.ir import find_all
+from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
+from tunefleet.models import sizes
+from tunefleet.models.formulas import (
+    VARIABLES,
+    Formula,
+    Stages,
+    Storage,
+    converted,
+    term,
+    working_type,
+)
 from tunefleet.models.fusion import Group
-from tunefleet.models.graph import Node, Tensor, axes_of
+from tunefleet.models.graph import Computed, Tensor
+from tunefleet.models.primitives import winograd
+from tunefleet.models.primitives.movement import axes_of
+from tunefleet.models.primitives.windows import Convolution
+from tunefleet.models.sizes import Atom, Shape
 
 Algorithm = Literal["direct", "im2col", "winograd"]
-
-WEIGHTS = 1
-"""The position of a convolution's weights among its kernel's parameters."""
 
 _MOST_REPEATED_LOADS = 2
 _MOST_REPEATED_IN_AN_EPILOGUE = 32
@@ -32,60 +41,77 @@ class Variant:
     winograd_tile: int = 0
 
 
-def write_kernel(group: Group, variant: Variant) -> tirx.PrimFunc:
+@dataclass(frozen=True)
+class Kernel:
+    """Its function takes tensors of these shapes, and then these sizes."""
+
+    stem: str
+    output: Shape
+    """Names it, together with the stem."""
+    function: tirx.PrimFunc
+    shapes: Sequence[Shape]
+    atoms: Sequence[Atom] = ()
+
+
+def write_kernel(group: Group, variant: Variant) -> Kernel:
     flat = variant.algorithm == "im2col"
     stages = Stages(variant.writes if group.core else _main_layout(variant), flat)
-    parameters: list[te.Tensor] = []
-    formulas: dict[Tensor, Formula] = {}
+    if group.core and group.core.kind == "matmul":
+        stages.order_of_sums = axes_of(group.output)
+    inputs, shapes = group.inputs, [x.shape for x in group.inputs]
+    if tile := variant.winograd_tile:
+        shapes[WINOGRAD_WEIGHTS] = winograd.weights_shape(shapes[WINOGRAD_WEIGHTS], tile)
+    storages = [Storage.of(*pair, flat) for pair in zip(shapes, variant.reads, strict=True)]
+    parameters = [_parameter(storages[n], x.dtype, n) for n, x in enumerate(inputs)]
+    formulas = {x: storages[n].read(parameters[n]) for n, x in enumerate(inputs)}
     copies: dict[Tensor, int] = {}
-    for position, (tensor, layout) in enumerate(zip(group.inputs, variant.reads, strict=True)):
-        storage = Storage.of(tensor.shape, layout, flat)
-        extents = storage.extents
-        if variant.algorithm and position == WEIGHTS:
-            extents = stored_weights(tensor).shape
-            if variant.winograd_tile:
-                extents = winograd.weights_shape(extents, variant.winograd_tile)
-        parameters.append(te.placeholder(extents, tensor.dtype, f"x{position}"))
-        formulas[tensor] = storage.read(parameters[-1])
     for node in group.nodes:
-        inputs = [formulas.get(tensor) or _number(tensor) for tensor in node.inputs]
-        if node is group.core and variant.algorithm:
-            result = _convolve(node, inputs[0], parameters[WEIGHTS], stages, variant)
-        else:
-            result = _apply(node, inputs, stages, group)
+        result = _apply(node, [formulas.get(x) or _number(x) for x in node.inputs], stages, variant)
         # A formula is written out once for each use, which could double it at every step.
         most = _MOST_REPEATED_IN_AN_EPILOGUE if group.core else _MOST_REPEATED_LOADS
-        copied = elementwise.copies_of_operand(node) * max(copies.get(x, 1) for x in node.inputs)
+        copied = node.copies * max((copies.get(x, 1) for x in node.inputs), default=1)
         is_large = copied > _MOST_COPIES or (len(node.output.users) > 1 and result.loads > most)
         if is_large and node is not group.nodes[-1]:
             result = stages.store("reused", result)
         formulas[node.output], copies[node.output] = result, 1 if result.is_stored else copied
-    storage = Storage.of(group.output.shape, variant.writes, flat)
-    return te.create_prim_func([*parameters, stages.write("y", formulas[group.output], storage)])
+    output = group.output
+    storages.append(Storage.of(output.shape, variant.writes, flat))
+    parameters.append(stages.write("y", converted(formulas[output], output.dtype), storages[-1]))
+    return _kernel(_stem(group, variant), output.shape, parameters, storages)
 
 
-def write_layout_change(tensor: Tensor, layout: Layout) -> tirx.PrimFunc:
+def write_layout_change(tensor: Tensor, layout: Layout) -> Kernel:
     source = Storage.of(tensor.shape, "plain" if layout == "channels_last" else "channels_last")
-    x = te.placeholder(source.extents, tensor.dtype, "x0")
-    return te.create_prim_func(
-        [x, Stages(layout).write("y", source.read(x), Storage.of(tensor.shape, layout))]
-    )
+    target, x = Storage.of(tensor.shape, layout), _parameter(source, tensor.dtype, 0)
+    y = Stages(layout).write("y", converted(source.read(x), tensor.dtype), target)
+    return _kernel(f"to_{layout}", tensor.shape, [x, y], [source, target])
 
 
-def stored_weights(weights: Tensor) -> Array:
-    assert weights.constant is not None
-    return weights.constant.transpose(2, 3, 1, 0)
+def _parameter(storage: Storage, dtype: str, position: int) -> te.Tensor:
+    return te.placeholder(tuple(map(term, storage.extents)), dtype, f"x{position}")
 
 
-def kernel_name(group: Group, variant: Variant) -> str:
-    """Such as `conv3x3_winograd_add_relu_1x64x56x56`."""
-    nodes = [node for node in group.nodes if node.operator != "permute_dims"] or group.nodes
-    words = list(dict.fromkeys(node.operator.removeprefix("nn.") for node in nodes))[:_LONGEST_NAME]
+def _kernel(stem: str, output: Shape, tensors: list[te.Tensor], storages: list[Storage]) -> Kernel:
+    bare = te.create_prim_func(tensors).without_attr("global_symbol")
+    shapes = [storage.extents for storage in storages]
+    atoms = {atom: None for shape in shapes for size in shape for atom in sizes.atoms_of(size)}
+    by_variable = {variable: atom for atom, variable in VARIABLES.items()}
+    extents = (size for buffer in bare.body.block.alloc_buffers for size in buffer.shape)
+    used = (variable for part in (bare.body, *extents) for variable in find_all(part, tirx.Var))
+    atoms |= {by_variable[variable]: None for variable in used if variable in by_variable}
+    parameters = [*bare.params, *(VARIABLES[atom] for atom in atoms)]
+    function = tirx.PrimFunc(parameters, bare.body, bare.ret_type, bare.attrs)
+    return Kernel(stem, output, function, shapes, [*atoms])
+
+
+def _stem(group: Group, variant: Variant) -> str:
+    """Such as `conv3x3_winograd_add_relu`."""
+    nodes = [n for n in group.nodes if n.name not in ("transpose", "reshape")] or group.nodes
+    words = list(dict.fromkeys(node.name for node in nodes))[:_LONGEST_NAME]
     if group.core and variant.algorithm:
-        size = "x".join(map(str, group.core.inputs[WEIGHTS].shape[2:]))
-        words[0] = f"conv{size}_{variant.algorithm}"
+        words[0] = f"conv{'x'.join(map(str, group.core.detail.window.size))}_{variant.algorithm}"
         words += ["nchw"] * (variant.writes == "plain")
-    return "_".join([*words, "x".join(map(str, group.output.shape))])
+    return "_".join(words)
 
 
 def _main_layout(variant: Variant) -> Layout:
@@ -94,29 +120,14 @@ def _main_layout(variant: Variant) -> Layout:
 
 def _number(tensor: Tensor) -> Formula:
     assert tensor.constant is not None
-    value = tirx.const(tensor.constant.item(), tensor.dtype)
-    return Formula(tensor.shape, tensor.dtype, lambda _: value, loads=0, is_stored=True)
+    dtype = working_type(tensor.dtype)
+    value: Any = tirx.const(tensor.constant.astype(dtype).item(), dtype)
+    return Formula(tensor.shape, dtype, lambda _: value, loads=0, is_stored=True)
 
 
-def _convolve(
-    node: Node, image: Formula, weights: te.Tensor, stages: Stages, variant: Variant
-) -> Formula:
-    write = windows.im2col if variant.algorithm == "im2col" else windows.direct
-    if variant.winograd_tile:
-        write = functools.partial(winograd.convolve, tile=variant.winograd_tile)
-    return write(node, image, weights, stages)
-
-
-def _apply(node: Node, inputs: list[Formula], stages: Stages, group: Group) -> Formula:
-    if node.operator == "matmul":
-        last = group.nodes[-1]
-        is_transposed = last.operator == "permute_dims"
-        order = axes_of(last) if is_transposed else tuple(range(len(node.output.shape)))
-        return reductions.matmul(node, inputs, stages, order)
-    if node is group.core:
-        return windows.pool(node, inputs, stages)
-    if elementwise.is_elementwise(node):
-        return elementwise.elementwise(node, inputs, stages)
-    if elementwise.is_movement(node):
-        return elementwise.movement(node, inputs, stages)
-    return reductions.reduction(node, inputs, stages)
+def _apply(node: Computed, inputs: list[Formula], stages: Stages, variant: Variant) -> Formula:
+    if isinstance(layer := node.detail, Convolution) and variant.algorithm == "im2col":
+        return layer.im2col(inputs[0], inputs[1], stages)
+    if isinstance(layer, Convolution) and variant.winograd_tile:
+        return winograd.convolve(layer, inputs[0], inputs[1], stages, variant.winograd_tile)
+    return node.write(inputs, stages)

@@ -1,180 +1,173 @@
-"""Lowers a Relax model to kernels, leaving open which implementation each call site gets.
-
-Each site is a call of a function named `site<number>` that does not exist: `assembly` replaces it.
-"""
+"""Lowers a graph to a program, leaving open which implementation each call site gets."""
 
 import itertools
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import get_args
 
-import numpy as np
-import tvm
-import tvm_ffi
-from tvm import relax, s_tir, tirx
-
-from tunefleet.compiler import bindings
-from tunefleet.core import dtypes
+from tunefleet.core import model_program as stored
 from tunefleet.core.model_plan import Implementation, Layout, Plan, Site
-from tunefleet.models import fallbacks, kernels
+from tunefleet.core.model_program import Block, Program, Step, Use
+from tunefleet.core.ranges import FEW_ROWS
+from tunefleet.models import kernels, sizes
+from tunefleet.models.catalogue import Catalogue, Entry, Task
 from tunefleet.models.fusion import Group, group_nodes
-from tunefleet.models.graph import Graph, Tensor, read_graph
+from tunefleet.models.graph import Action, Computed, Control, Graph, Node, Read, Routine, Tensor
+from tunefleet.models.numbering import Numbering
+from tunefleet.models.sample_sizes import Point
 from tunefleet.models.variants import has_two_layouts, plausible_variants
 from tunefleet.models.weights import WeightsFile
 
-SITE = "site"
-
-_GUESSED_FLOPS = 5e10
-_GUESSED_BYTES_PER_S = 1e10
-
-
-@dataclass
-class Kernel:
-    name: str
-    function: tirx.PrimFunc
-    constants: tuple[int, ...] = ()
-    calls: int = 0
-    """If it is chosen wherever it can be."""
-    rivals: str = ""
-    """Equal for the implementations of one operator."""
+_STEPS_A_PROMPT = 16
+_MOST_COUNTED_TURNS = 1000
 
 
 @dataclass(frozen=True)
 class Lowered:
-    module: tvm.IRModule
+    program: Program
+    """It lacks its ports."""
     plan: Plan
-    kernels: list[Kernel]
+    tasks: list[Task]
 
 
-def lower(module: tvm.IRModule, weights: WeightsFile) -> Lowered:
-    """`weights` takes those that a kernel wants in another order."""
-    module = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(module))
-    graph = read_graph(module["main"])
-    groups = group_nodes(graph)
-    planner = _Planner(groups)
-    sites = tuple(planner.site(*pair) for pair in plausible_variants(groups).items())
-    changes = planner.layout_changes(sites)
-
-    module = _call_sites(module, graph, groups, weights)
-    # A reshape that stays one costs nothing when the model runs.
-    module = relax.transform.LegalizeOps(fallbacks.legalizations(), skip_ops=["relax.reshape"])(
-        module
+def lower(graph: Graph, weights: WeightsFile, smallest: Point, is_decoder: bool) -> Lowered:
+    """The graph must be linked."""
+    planner = _Planner(Numbering(weights), smallest, _STEPS_A_PROMPT if is_decoder else 1)
+    main = planner.block(graph, 1)
+    changes, catalogue, numbers = planner.layout_changes(), planner.catalogue, planner.numbers
+    if not catalogue.tasks:
+        # A job needs a task, even if its model only reshapes or sorts, or its tensors are empty.
+        stand_in = kernels.write_layout_change(Tensor((1, 2, 2), "float32"), "channels_last")
+        catalogue.add(stand_in, (), [({}, 1)])
+    plan = Plan(
+        sites=tuple(planner.sites),
+        layout_changes={n: {k: name for k, (name, _) in c.items()} for n, c in changes.items()},
+        other_calls=planner.other_twins,
+        guessed_s=catalogue.guessed_s,
     )
-    # It fails on some shapes that vary, and then those constants are computed at each run.
-    with suppress(Exception):
-        module = relax.transform.FoldConstant()(module)
-    module = relax.transform.DeadCodeElimination()(module)
-    others = Counter(bindings.kernel_calls(module))
-    every = [Kernel(name, module[name], (), calls, name) for name, calls in others.items()]
-    for kernel in planner.kernels:
-        bindings.add_kernel(module, kernel.name, kernel.function)
-    every += planner.kernels
-    guessed_s = {kernel.name: _guess_s(kernel.function) for kernel in every}
-    plan = Plan(sites=sites, layout_changes=changes, other_calls=others, guessed_s=guessed_s)
-    return Lowered(module, plan, every)
+    program = Program(
+        sizes=tuple(numbers.sizes),
+        tensors=tuple(numbers.tensors),
+        functions=catalogue.functions,
+        main=main,
+        layout_changes={n: {k: use for k, (_, use) in c.items()} for n, c in changes.items()},
+    )
+    return Lowered(program, plan, catalogue.tasks)
 
 
 class _Planner:
-    def __init__(self, groups: list[Group]) -> None:
-        self.kernels: list[Kernel] = []
-        self._numbers: dict[Tensor, int] = {}
-        self._by_hash: dict[int, list[Kernel]] = {}
-        self._grouped = {node for group in groups for node in group.nodes}
+    def __init__(self, numbers: Numbering, smallest: Point, smallest_calls: int) -> None:
+        self.numbers, self._smallest, self._smallest_calls = numbers, smallest, smallest_calls
+        self.catalogue = Catalogue()
+        self.sites: list[Site] = []
+        self.other_twins: Counter[str] = Counter()
 
-    def site(self, group: Group, variants: list[kernels.Variant]) -> Site:
-        constants = tuple(n for n, x in enumerate(group.inputs) if x.constant is not None)
-        written = [
-            self._kernel(kernels.kernel_name(group, v), kernels.write_kernel(group, v), constants)
-            for v in variants
-        ]
-        for kernel in written:
-            kernel.rivals = kernel.rivals or written[0].rivals or written[0].name
-        output = group.output
-        return Site(
-            inputs=tuple(map(self._number, group.inputs)),
-            output=self._number(output),
-            implementations=tuple(
-                Implementation(
-                    kernel=kernel.name,
-                    reads=v.reads,
-                    writes=v.writes,
-                    winograd_tile=v.winograd_tile,
-                )
-                for kernel, v in zip(written, variants, strict=True)
-            ),
-            needed_plain=output.escapes or not self._grouped.issuperset(output.users),
-        )
+    def block(self, graph: Graph, calls: int) -> Block:
+        parameters, groups = self.numbers.each(graph.parameters), group_nodes(graph)
+        owners = {node: group for group in groups for node in group.nodes}
+        plausible, steps = plausible_variants(groups), list[Step]()
+        for node in graph.nodes:
+            if not isinstance(node, Computed) or node not in owners:
+                steps.append(self._step(node, calls))
+            elif node is (group := owners[node]).nodes[-1]:
+                is_read_plain = node.output.escapes or not owners.keys() >= {*node.output.users}
+                steps.append(self._choice(group, plausible[group], is_read_plain, calls))
+        results = self.numbers.each(graph.results)
+        return Block(parameters=parameters, steps=tuple(steps), results=results)
 
-    def layout_changes(self, sites: tuple[Site, ...]) -> dict[int, dict[Layout, str]]:
-        """Each that some choice of implementations could need."""
-        written = {s.output: {one.writes for one in s.implementations} for s in sites}
-        wanted = {(s.output, "plain") for s in sites if s.needed_plain}
-        for site in sites:
+    def layout_changes(self) -> dict[int, dict[Layout, tuple[str, Use]]]:
+        """Each that some choice of implementations could need, with its task's name."""
+        written = {s.output: {one.writes for one in s.implementations} for s in self.sites}
+        wanted = {(s.output, "plain") for s in self.sites if s.needed_plain}
+        for site in self.sites:
             for one in site.implementations:
                 wanted.update(zip(site.inputs, one.reads, strict=True))
-        changes: dict[int, dict[Layout, str]] = {}
-        for (tensor, number), layout in itertools.product(self._numbers.items(), get_args(Layout)):
+        changes: dict[int, dict[Layout, tuple[str, Use]]] = {}
+        numbered = self.numbers.by_tensor.items()
+        for (tensor, number), layout in itertools.product(numbered, get_args(Layout)):
             may_lack = written.get(number, {"plain"}) != {layout}
             if has_two_layouts(tensor) and (number, layout) in wanted and may_lack:
-                name = f"to_{layout}_{'x'.join(map(str, tensor.shape))}"
-                kernel = self._kernel(name, kernels.write_layout_change(tensor, layout), ())
-                kernel.rivals = kernel.name
-                changes.setdefault(number, {})[layout] = kernel.name
+                kernel = kernels.write_layout_change(tensor, layout)
+                (task,) = (entry := self.catalogue.add(kernel, (), [({}, 1)])).twins
+                task.rivals = task.name
+                changes.setdefault(number, {})[layout] = task.name, self._use(entry, kernel)
         return changes
 
-    def _number(self, tensor: Tensor) -> int:
-        return self._numbers.setdefault(tensor, len(self._numbers))
+    def _choice(
+        self, group: Group, variants: list[kernels.Variant], is_read_plain: bool, calls: int
+    ) -> stored.Choice:
+        points: list[tuple[Point, int]] = [({}, calls)]
+        if group.core and group.core.kind == "matmul" and self._may_have_few_rows(group.core):
+            points.append((self._smallest, calls * self._smallest_calls))
+        uses, implementations, rivals = [], [], ""
+        for variant in variants:
+            read = enumerate(zip(group.inputs, variant.reads, strict=True))
+            constants = tuple(n for n, (x, k) in read if x.constant is not None and k == "plain")
+            kernel = kernels.write_kernel(group, variant)
+            usual, *others = (entry := self.catalogue.add(kernel, constants, points)).twins
+            usual.rivals = usual.rivals or rivals or usual.name
+            rivals = rivals or usual.rivals
+            for task in others:
+                task.rivals = task.rivals or task.name
+                self.other_twins[task.name] += 1
+            uses.append(self._use(entry, kernel))
+            implementations.append(
+                Implementation(
+                    kernel=usual.name,
+                    reads=variant.reads,
+                    writes=variant.writes,
+                    winograd_tile=variant.winograd_tile,
+                )
+            )
+        self.sites.append(
+            Site(
+                inputs=self.numbers.each(group.inputs),
+                output=self.numbers.tensor(group.output),
+                implementations=tuple(implementations),
+                needed_plain=is_read_plain,
+            )
+        )
+        return stored.Choice(site=len(self.sites) - 1, uses=tuple(uses))
 
-    def _kernel(self, name: str, function: tirx.PrimFunc, constants: tuple[int, ...]) -> Kernel:
-        function = function.without_attr("global_symbol")
-        alike = self._by_hash.setdefault(tvm_ffi.structural_hash(function), [])
-        for kernel in alike:
-            if kernel.constants == constants and tvm_ffi.structural_equal(
-                kernel.function, function
-            ):
-                break
-        else:
-            taken = {kernel.name for kernel in self.kernels}
-            names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
-            kernel = Kernel(next(n for n in names if n not in taken), function, constants)
-            alike.append(kernel)
-            self.kernels.append(kernel)
-        kernel.calls += 1
-        return kernel
+    def _may_have_few_rows(self, matmul: Computed) -> bool:
+        rows = matmul.output.shape[-2]
+        return sizes.value_at(rows, dict(self._smallest)) < FEW_ROWS <= sizes.usual(rows)
 
+    def _use(self, entry: Entry, kernel: kernels.Kernel) -> Use:
+        return Use(
+            function=entry.name,
+            shapes=tuple(map(self.numbers.extents, kernel.shapes)),
+            sizes=self.numbers.extents(atom.size for atom in kernel.atoms),
+        )
 
-def _call_sites(
-    module: tvm.IRModule, graph: Graph, groups: list[Group], weights: WeightsFile
-) -> tvm.IRModule:
-    grouped = {node for group in groups for node in group.nodes}
-    values: dict[Any, Any] = {
-        x.var: weights.constant(x.constant)
-        for x in graph.folded
-        if x.constant is not None and (x.escapes or not grouped.issuperset(x.users))
-    }
-    for node in graph.nodes:
-        if node.operator == "reshape":
-            values[node.output.var] = relax.op.reshape(node.inputs[0].var, node.output.shape)
-    for number, group in enumerate(groups):
-        stored = [x.constant for x in group.inputs]
-        if group.core and group.core.operator == "nn.conv2d":
-            stored[kernels.WEIGHTS] = kernels.stored_weights(group.inputs[kernels.WEIGHTS])
-        arguments = [
-            x.var if array is None else weights.constant(array)
-            for x, array in zip(group.inputs, stored, strict=True)
-        ]
-        output = group.output.var
-        values[output] = relax.call_dps_packed(f"{SITE}{number}", arguments, output.ty)
-    return bindings.rewrite_bindings(module, lambda _, binding: values.get(binding.var))
-
-
-def _guess_s(function: tirx.PrimFunc) -> float:
-    try:
-        flops = s_tir.analysis.estimate_tir_flops(function.body)
-        sizes = [
-            np.prod([*map(int, p.shape), dtypes.item_size(str(p.dtype))]) for p in function.params
-        ]
-    except Exception:
-        return 0.0
-    return float(max(flops, 0) / _GUESSED_FLOPS + sum(sizes) / _GUESSED_BYTES_PER_S)
+    def _step(self, node: Node, calls: int) -> Step:
+        numbers = self.numbers
+        inputs, outputs = numbers.each(node.inputs), numbers.each(node.outputs)
+        match node:
+            case Read():
+                size = numbers.atom(node.atom)
+                return stored.Read(inputs=(inputs[0],), position=node.position, size=size)
+            case Routine():
+                shapes = tuple(numbers.extents(x.shape) for x in (*node.inputs, *node.outputs))
+                name = self.catalogue.add_routine(node.name, node.function).name
+                use = Use(function=name, shapes=shapes)
+                return stored.Call(use=use, inputs=inputs, outputs=outputs)
+            case Control(turn=None):
+                first, second = (self.block(graph, calls) for graph in node.graphs)
+                return stored.Branch(inputs=(inputs[0],), outputs=outputs, blocks=(first, second))
+            case Control() if node.turn is not None:
+                turns = max(1, min(sizes.usual(node.most_turns), _MOST_COUNTED_TURNS))
+                return stored.Loop(
+                    inputs=inputs,
+                    outputs=outputs,
+                    blocks=(self.block(node.graphs[0], calls * turns),),
+                    turn=numbers.atom(node.turn),
+                    most_turns=numbers.polynomial(node.most_turns),
+                    has_condition=node.has_condition,
+                )
+            case Action():
+                given, text = numbers.extents(node.sizes), node.text
+                return stored.Action(
+                    name=node.name, inputs=inputs, outputs=outputs, sizes=given, text=text
+                )
+        return stored.Action(name=stored.RESHAPE, inputs=inputs, outputs=outputs)

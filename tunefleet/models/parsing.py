@@ -1,74 +1,130 @@
 """Turns an uploaded ONNX model into the functions to tune, and what its library is built from."""
 
 import io
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import tvm
 
 from tunefleet.compiler.workloads import parse_function
 from tunefleet.core import tensors
-from tunefleet.core.model_interface import Port
-from tunefleet.core.signatures import Argument
+from tunefleet.core.model_program import Cache, Port, Program
 from tunefleet.core.tensors import Array
 from tunefleet.errors import BadInput
 from tunefleet.formats import onnx_files
-from tunefleet.models import evidence, importer, preparation
-from tunefleet.models.inputs import candidate_inputs
-from tunefleet.models.lowering import Kernel, Lowered, lower
-from tunefleet.models.operators.registry import OPERATORS
-from tunefleet.models.weights import WeightsFile, detach
+from tunefleet.models import evidence, preparation, rewrites, sampling, sizes
+from tunefleet.models.catalogue import Task
+from tunefleet.models.formulas import VARIABLES
+from tunefleet.models.graph import Tensor
+from tunefleet.models.importing.importer import Imported, Importer, NeedsValues
+from tunefleet.models.lowering import Lowered, lower
+from tunefleet.models.sample_sizes import Points
+from tunefleet.models.weights import WeightsFile
+from tunefleet.models.witnesses import Witnesses
 from tunefleet.protocol.steps import ModelRequest, Parsed, ParsedFunction, ParsedModel
 
 _CACHED_MODEL_BYTES = 24 << 20
 """Past this, a kernel's weights have left the last cache by the time that it runs again."""
 _NEGLIGIBLE_WEIGHT_BYTES = 256 << 10
+_LARGEST_PINNED = 64
 
 
 def parse_model(request: ModelRequest) -> Parsed:
     workload, label, files = request.workload, request.label, request.files
+    VARIABLES.clear()
     given = [tensors.read_samples(content, label) for content in request.samples]
-    model = onnx_files.read_model(files.model, files.external, label)
-    metadata = _metadata_of(model)
+    model = preparation.prepared(onnx_files.read_model(files.model, files.external, label))
     dims = preparation.named_sizes(model, workload.dims, label)
-    arguments = preparation.bind_inputs(model, workload.shapes, workload.dims, label)
-    model, samples, outputs = _fold_and_try(model, arguments, given, request)
-    warnings = evidence.warnings_for(samples, label)
+    inputs = preparation.bind_inputs(model, workload.shapes, dims, label)
+    preparation.declare_shapes(model, {name: x.shape for name, x in inputs.tensors.items()})
+    with WeightsFile(files.model.with_name("computed.weights")) as computed:
+        importer = Importer(model, files.model.parent, computed.keep, label)
+        imported, warnings = _imported(importer, inputs.tensors, given, label)
+    graph, caches = imported.graph, rewrites.rewrite(imported.graph)
+    points, witnesses = Points(inputs, graph, label), Witnesses(imported.values, graph)
+    for atom, value in points.usual.items():
+        atom.usual = value
+    samples = sampling.tried_samples(model, inputs, points, given, witnesses, request, bool(caches))
+    witnesses.learn(samples[0].extras)
+    warnings += evidence.warnings_for(samples, label)
+    lengths = {graph.parameters[cache.input].shape[cache.axis] for cache in caches}
     with WeightsFile(request.weights) as weights:
-        lowered, values = _lower(model, files.model.parent, weights, label)
-        module, placed = detach(lowered.module, weights)
+        lowered = lower(graph, weights, points.smallest(lengths), bool(caches))
 
     functions = []
-    for kernel in lowered.kernels:
+    for task in lowered.tasks:
         try:
-            functions.append(_function_for(kernel, weights.size > _CACHED_MODEL_BYTES))
-        except Exception as error:
-            cause = error if isinstance(error, BadInput) else f"{kernel.name}: its shapes vary"
-            warnings.append(f"{str(cause).partition(';')[0]}, so it keeps its default schedule")
+            functions.append(_function_for(task, weights.size > _CACHED_MODEL_BYTES))
+        except BadInput as error:
+            warnings.append(f"{str(error).partition(';')[0]}, so it keeps its default schedule")
     if not functions:
         raise BadInput(f"{label} computes nothing that could be tuned; check that it is the model")
-    inputs = io.BytesIO()
-    np.savez(inputs, *(array for sample in samples for array in sample.inputs.values()))
-    facts = {
-        "weights": tuple(placed),
-        "values": tuple(values),
-        "outputs": outputs,
-        "metadata": metadata,
-    }
+    arrays = io.BytesIO()
+    np.savez(arrays, *(array for sample in samples for array in sample.inputs.values()))
+    program = _described(lowered, model, imported, caches)
     parsed = ParsedModel(
-        module_json=str(tvm.ir.save_json(module)).encode(),
-        plan=lowered.plan.model_copy(update=facts),
-        arguments=arguments,
-        inputs=inputs.getvalue(),
+        module_json=program.model_dump_json().encode(),
+        obstacle=program.obstacle,
+        plan=lowered.plan,
+        arguments=sampling.arguments_at(inputs, points.usual),
+        inputs=arrays.getvalue(),
         dims=dims,
         warnings=warnings,
         weight_extents=weights.extents,
     )
     return Parsed(functions, [name for sample in given for name in sample], parsed)
+
+
+def _imported(
+    importer: Importer, inputs: dict[str, Tensor], given: Sequence[Mapping[str, Array]], label: str
+) -> tuple[Imported, list[str]]:
+    """An input that decides an axis is held to its values, if all the samples agree on those."""
+    pinned: dict[str, Array] = {}
+    while True:
+        try:
+            imported = importer.run(inputs, pinned)
+            break
+        except NeedsValues as error:
+            names = error.inputs - pinned.keys()
+            if not names or not all(_is_settled(inputs[name], name, given) for name in names):
+                raise
+            pinned |= {name: given[0][name].astype(inputs[name].dtype) for name in names}
+    return imported, [
+        f"{label}: input '{name}' decides how the model is built, so the result takes only the "
+        f"samples' values for it, {values.tolist()}"
+        for name, values in sorted(pinned.items())
+    ]
+
+
+def _is_settled(x: Tensor, name: str, given: Sequence[Mapping[str, Array]]) -> bool:
+    values = [sample.get(name) for sample in given]
+    if not values or (first := values[0]) is None or first.size > _LARGEST_PINNED:
+        return False
+    return first.shape == x.shape and all(np.array_equal(first, other) for other in values)  # type: ignore[arg-type]
+
+
+def _described(
+    lowered: Lowered, model: onnx.ModelProto, imported: Imported, caches: list[Cache]
+) -> Program:
+    graph, outputs = model.graph, imported.outputs
+    ports = [n for n, x in enumerate(outputs) for _ in (x if isinstance(x, list) else [x])]
+    facts = {
+        "inputs": tuple(map(_port, graph.input, imported.graph.parameters)),
+        "outputs": tuple(map(_port, graph.output, outputs)),
+        "result_ports": tuple(ports),
+        "caches": tuple(c.model_copy(update={"output": ports[c.output]}) for c in caches),
+        "metadata": _metadata_of(model),
+    }
+    return lowered.program.model_copy(update=facts)
+
+
+def _port(declared: onnx.ValueInfoProto, value: Tensor | list[Tensor]) -> Port:
+    if isinstance(value, list):
+        return Port(name=declared.name, shape=None, dtype=value[0].dtype if value else "float32")
+    shape = tuple(n if sizes.low(size) == (n := sizes.high(size)) else None for size in value.shape)
+    return Port(name=declared.name, shape=shape, dtype=value.dtype)
 
 
 def _metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
@@ -83,62 +139,14 @@ def _metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
     }
 
 
-def _fold_and_try(
-    model: onnx.ModelProto,
-    arguments: list[Argument],
-    given: list[dict[str, Array]],
-    request: ModelRequest,
-) -> tuple[onnx.ModelProto, list[evidence.Sample], tuple[Port, ...]]:
-    """The folded model, the samples to check it on, and its outputs."""
-    label, ranges = request.label, request.workload.input_ranges
-    given = given or [{}]
-    is_partly_drawn = any(argument.name not in given[0] for argument in arguments)
-    wanted = given * 2 if len(given) == 1 and is_partly_drawn else given
-    candidates = [
-        candidate_inputs(model.graph, arguments, sample, ranges, label, number)
-        for number, sample in enumerate(wanted)
-    ]
-    model, session = preparation.fold(model, request.files.model.parent, OPERATORS, label)
-    samples = []
-    for number, inputs in enumerate(candidates):
-        # One that the user did not ask for is no reason to refuse the model.
-        with suppress(*[BadInput] * (number >= len(given))):
-            samples.append(evidence.most_telling(inputs, model.graph, session, label))
-    return model, samples, tuple(map(_port, session.get_outputs(), samples[0].results))
-
-
-def _port(declared: Any, result: Any) -> Port:
-    if isinstance(result, list):
-        return Port(name=declared.name, shape=None, dtype=str(np.asarray(result[:1]).dtype))
-    sizes = declared.shape if len(declared.shape) == result.ndim else [None] * result.ndim
-    shape = tuple(a if a == b else None for a, b in zip(sizes, result.shape, strict=True))
-    return Port(name=declared.name, shape=shape, dtype=str(result.dtype))
-
-
-def _lower(
-    model: onnx.ModelProto, folder: Path, weights: WeightsFile, label: str
-) -> tuple[Lowered, list[str]]:
-    stored = onnx_files.Weights(folder)
-    try:
-        with WeightsFile(folder / "aligned.weights") as aligned:
-            imported = importer.import_model(
-                model, lambda tensor: aligned.constant(stored[tensor]).value, label
-            )
-        return lower(imported.module, weights), imported.values
-    except tvm.error.InternalError as error:
-        raise BadInput(
-            f"{label}: TVM cannot compile one of its operators ({str(error).strip()[:600]}); "
-            "export it with float types, or with another opset"
-        ) from None
-
-
-def _function_for(kernel: Kernel, outgrows_caches: bool) -> ParsedFunction:
-    function = parse_function(kernel.name, kernel.function, kernel.name)
-    weight_bytes = sum(function.signature.arguments[n].nbytes for n in kernel.constants)
+def _function_for(task: Task, outgrows_caches: bool) -> ParsedFunction:
+    function = parse_function(task.name, task.function, task.name)
+    weight_bytes = sum(function.signature.arguments[n].nbytes for n in task.constants)
     return replace(
         function,
-        constants=kernel.constants,
+        constants=task.constants,
         cold_constants=outgrows_caches and weight_bytes > _NEGLIGIBLE_WEIGHT_BYTES,
-        calls=kernel.calls,
-        rivals=kernel.rivals,
+        calls=task.calls,
+        kernel=task.name,
+        rivals=task.rivals,
     )

@@ -1,7 +1,7 @@
 """The two files that hold a model with its weights inside, for stock TVM."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
 from pathlib import Path
@@ -16,23 +16,51 @@ from tunefleet.compiler.host_tensors import as_array
 from tunefleet.compiler.patches.cubins import pack_imports
 from tunefleet.compiler.patches.tensor_json import LargeConstants
 from tunefleet.core import model_files
+from tunefleet.core.model_plan import CompiledKernel
 from tunefleet.core.tensors import Array
-from tunefleet.models import guards, sites
-from tunefleet.models.weights import is_weight
+from tunefleet.models import first_release, relax_modules
+from tunefleet.models.packed_weights import Packer
+from tunefleet.models.resolution import Resolved, resolve
 from tunefleet.protocol.steps import Extents, ModelBuild, ModelChoice
 
+_SMALLEST_WEIGHT_BYTES = 1024
 _TELLING_BYTES = 256
 
 
-def write_lowered(choice: ModelChoice) -> Path:
-    """The module that the exported records match."""
+def module_for(choice: ModelChoice, resolved: Resolved | None) -> tvm.IRModule:
+    return relax_modules.module_for(resolved) if resolved else first_release.module_for(choice)
+
+
+def write_lowered(choice: ModelChoice) -> Path | None:
+    """The module that the exported records match, if Relax can say it."""
+    if (resolved := resolve(choice)) and resolved.program.obstacle:
+        return None
     large, path = LargeConstants(), choice.weights.with_name(model_files.LOWERED)
     module = bindings.replace_constants(
-        guards.unguarded(sites.resolve(choice)), lambda c: large.stand_in(c) if is_weight(c) else c
+        module_for(choice, resolved), lambda c: large.stand_in(c) if _is_weight(c) else c
     )
     with path.open("wb") as file:
         large.save_json(module, file)
     return path
+
+
+def calling_compiled(
+    module: tvm.IRModule, compiled: Mapping[str, CompiledKernel], packer: Packer
+) -> tvm.IRModule:
+    """But for kernels that take sizes, which Relax passes in another place."""
+
+    def call_by_symbol(_: relax.BlockBuilder, binding: Any) -> Any:
+        call = binding.value
+        if (kernel := compiled.get(bindings.kernel_called(call) or "")) is None:
+            return None
+        given = list(call.args[1].fields)
+        if not all(isinstance(each.ty, relax.TensorType) for each in given):
+            return None
+        packed = packer.packed(kernel, [as_array(given[n].value) for n in kernel.constants])
+        arguments = [*(given[n] for n in kernel.kept), *map(relax_modules.constant_of, packed)]
+        return relax.call_dps_packed(kernel.symbol, arguments, call.ty)
+
+    return bindings.rewrite_bindings(module, call_by_symbol)
 
 
 def link_library(
@@ -40,7 +68,6 @@ def link_library(
 ) -> Future[Extents]:
     """The linker runs `beside` the caller. The result says where the weights lie in the library,
     so that they need not be stored again."""
-    module = guards.unguarded(module)
     path = request.choice.weights.with_name(model_files.STOCK_LIBRARY)
     weights = _weights_of(module)
 
@@ -60,11 +87,18 @@ def link_library(
     return linked
 
 
+def _is_weight(constant: Any) -> bool:
+    value = constant.value
+    return (
+        isinstance(value, tvm.runtime.Tensor) and as_array(value).nbytes >= _SMALLEST_WEIGHT_BYTES
+    )
+
+
 def _weights_of(module: tvm.IRModule) -> list[Array]:
     weights: list[Array] = []
 
     def note(value: Any) -> None:
-        if isinstance(value, tvm.ir.GenericConst) and is_weight(value):
+        if isinstance(value, tvm.ir.GenericConst) and _is_weight(value):
             weights.append(as_array(value.value).reshape(-1).view("uint8"))
 
     relax.analysis.post_order_visit(module["main"], note)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from tunefleet.core.model_plan import Layout
-from tunefleet.models import windows, winograd
+from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
+from tunefleet.models import sizes
 from tunefleet.models.fusion import Group
-from tunefleet.models.graph import Node, Tensor
-from tunefleet.models.kernels import WEIGHTS, Algorithm, Variant
+from tunefleet.models.graph import Computed, Tensor
+from tunefleet.models.kernels import Algorithm, Variant
+from tunefleet.models.primitives import winograd
+from tunefleet.models.primitives.windows import Convolution
 
 _NARROWEST_VECTOR = 8
 _SMALL_IMAGE = 16
@@ -15,8 +17,7 @@ _SMALL_IMAGE = 16
 
 def has_two_layouts(tensor: Tensor) -> bool:
     """With one channel or one pixel, they are the same bytes."""
-    shape = tensor.shape
-    return len(shape) == 4 and shape[1] > 1 and shape[2] * shape[3] > 1
+    return tensor.rank > 2 and 1 not in (tensor.shape[1], sizes.count(tensor.shape[2:]))
 
 
 def plausible_variants(groups: Sequence[Group]) -> dict[Group, list[Variant]]:
@@ -32,18 +33,15 @@ def plausible_variants(groups: Sequence[Group]) -> dict[Group, list[Variant]]:
         if _reads_only_plain(group):
             variants[group] = [Variant(plain, "plain")]
             continue
-        if len(group.output.shape) != 4 or any(n.operator == "permute_dims" for n in group.nodes):
+        if core is None and not _keeps_an_image(group, images):
             variants[group] = [Variant(reads, "plain")]
-            continue
-        if core is None and reads == plain:
-            variants[group] = [Variant(plain, "plain")]
             continue
         images.add(group.output)
         readers = [owners.get(user) for user in group.output.users]
         ends_plain = has_two_layouts(group.output) and (
             group.output.escapes or any(g is None or _reads_only_plain(g) for g in readers)
         )
-        if core is not None and windows.is_convolution(core):
+        if core is not None and isinstance(core.detail, Convolution):
             variants[group] = _convolutions(core, reads, ends_plain)
         else:
             variants[group] = [Variant(reads, "channels_last")]
@@ -52,22 +50,28 @@ def plausible_variants(groups: Sequence[Group]) -> dict[Group, list[Variant]]:
 
 
 def _reads_only_plain(group: Group) -> bool:
-    return group.core is not None and group.core.operator == "matmul"
+    return group.core is not None and group.core.kind == "matmul"
 
 
-def _convolutions(node: Node, reads: tuple[Layout, ...], ends_plain: bool) -> list[Variant]:
-    window, groups = windows.Window.of(node), int(node.attributes.groups)
-    channels, group_in = node.inputs[WEIGHTS].shape[:2]
-    is_pointwise, is_shallow = window.size == (1, 1), group_in < _NARROWEST_VECTOR
+def _keeps_an_image(group: Group, images: set[Tensor]) -> bool:
+    reads_one = any(x in images and x.rank == group.output.rank for x in group.inputs)
+    return reads_one and all(node.name != "transpose" for node in group.nodes)
+
+
+def _convolutions(node: Computed, reads: tuple[Layout, ...], ends_plain: bool) -> list[Variant]:
+    layer: Convolution = node.detail
+    window, groups, channels = layer.window, layer.groups, sizes.low(layer.shape[1])
+    is_pointwise, is_shallow = max(window.size) == 1, layer.depth < _NARROWEST_VECTOR
+    is_small = sizes.usual(window.counts[-1]) <= _SMALL_IMAGE
     algorithms: list[Algorithm] = ["im2col" if is_pointwise and groups == 1 else "direct"]
-    if groups == 1 and not (is_pointwise or is_shallow) and window.counts[1] <= _SMALL_IMAGE:
+    if groups == 1 and not (is_pointwise or is_shallow) and is_small:
         algorithms.append("im2col")
     last = tuple[Layout, ...](("channels_last", *reads[1:]))
     variants = [Variant(last, "channels_last", algorithm) for algorithm in algorithms]
-    if tile := winograd.tile_for(node):
+    if node.inputs[WINOGRAD_WEIGHTS].constant is not None and (tile := winograd.tile_for(layer)):
         variants.append(Variant(last, "channels_last", "winograd", tile))
     starts_plain = reads[0] == "plain" and has_two_layouts(node.inputs[0])
-    is_depthwise = groups == channels and group_in == 1
+    is_depthwise = groups == channels and layer.depth == 1
     if starts_plain and not is_depthwise:
         variants.append(Variant(reads, "channels_last", "direct"))
     is_narrow = (channels if is_depthwise else channels // groups) < _NARROWEST_VECTOR

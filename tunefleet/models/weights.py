@@ -1,27 +1,19 @@
-"""Keeps a model's weights in files. A stored module only names them, as parameters of `main`.
-
-While a module is being worked on they are constants, whose memory is that of a mapped file.
-"""
+"""Keeps a model's weights in files, where they are worked on without being read into memory."""
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import tvm
-from tvm import relax
 
-from tunefleet.compiler import bindings
-from tunefleet.compiler.host_tensors import ALIGNMENT, as_array, as_tensor, can_share
+from tunefleet.compiler.host_tensors import ALIGNMENT, can_share
 from tunefleet.core import tensors
-from tunefleet.core.model_interface import PlacedWeight
+from tunefleet.core.model_program import Program
 from tunefleet.core.tensors import Array
 from tunefleet.formats import mapped_files
 
-_SMALLEST_WEIGHT_BYTES = 1024
-"""Smaller constants are mostly shapes and the like, which TVM must be able to read."""
 _CHUNK_BYTES = 8 << 20
 _ROOM_BYTES = 1 << 37
 """Of addresses, not of memory or disk, so that one mapping serves however the file grows."""
@@ -55,21 +47,14 @@ class WeightsFile:
         """Where each tensor starts and ends."""
         return list(self._extents.values())
 
-    def constant(self, array: Array) -> Any:
-        """With the array's own memory if TVM can use that, or else with a copy in this file."""
-        if array.nbytes < _SMALLEST_WEIGHT_BYTES:
-            return relax.const(np.array(array, order="C"), str(array.dtype))
-        return relax.const(as_tensor(array)) if can_share(array) else self.store(array)
+    def keep(self, array: Array) -> Array:
+        """An equal array, whose memory is in this file."""
+        return np.ndarray(array.shape, array.dtype, self._content.data, self.place(array))
 
-    def store(self, array: Array) -> Any:
-        """A constant whose memory is in this file."""
-        return _constant_in(self._content, self.place(array))
-
-    def place(self, array: Array) -> PlacedWeight:
+    def place(self, array: Array) -> int:
+        """Its offset."""
         offset = array.ctypes.data - self._content.ctypes.data
-        if not (0 <= offset < self.size and can_share(array)):
-            offset = self._append(array)
-        return PlacedWeight(offset=offset, shape=array.shape, dtype=str(array.dtype))
+        return offset if 0 <= offset < self.size and can_share(array) else self._append(array)
 
     def _append(self, array: Array) -> int:
         start, digest = -(-self.size // ALIGNMENT) * ALIGNMENT, hashlib.sha256()
@@ -84,40 +69,16 @@ class WeightsFile:
         return extent[0]
 
 
-def is_weight(constant: Any) -> bool:
-    value = constant.value
-    return (
-        isinstance(value, tvm.runtime.Tensor) and as_array(value).nbytes >= _SMALLEST_WEIGHT_BYTES
-    )
-
-
-def detach(module: tvm.IRModule, file: WeightsFile) -> tuple[tvm.IRModule, list[PlacedWeight]]:
-    """The weights go into the file, and become the last parameters of `main`."""
-    parameters: dict[PlacedWeight, Any] = {}
-
-    def named(constant: Any) -> Any:
-        if not is_weight(constant):
-            return constant
-        placed = file.place(as_array(constant.value))
-        return parameters.setdefault(placed, relax.Var(f"weight{len(parameters)}", constant.ty))
-
-    module = bindings.replace_constants(module, named, parameters.values)
-    return module, list(parameters)
-
-
-def attach(module: tvm.IRModule, placed: Sequence[PlacedWeight], path: Path) -> tvm.IRModule:
-    """Undoes `detach`."""
-    if placed:
-        main, content = module["main"], mapped_files.map_file(path)
-        constants = (_constant_in(content, weight) for weight in placed)
-        parameters = list(main.params)[-len(placed) :]
-        module["main"] = main.bind_params(dict(zip(parameters, constants, strict=True)))
-    return module
-
-
-def _constant_in(content: Array, weight: PlacedWeight) -> Any:
-    element = tensors.numpy_type(weight.dtype)
-    return relax.const(as_tensor(np.ndarray(weight.shape, element, content.data, weight.offset)))
+def constants_of(program: Program, path: Path) -> dict[int, Array]:
+    """By tensor."""
+    content = mapped_files.map_file(path)
+    return {
+        number: np.ndarray(
+            [*map(program.usual, x.shape)], tensors.numpy_type(x.dtype), content.data, x.offset
+        )
+        for number, x in enumerate(program.tensors)
+        if x.offset is not None
+    }
 
 
 def _chunks_of(array: Array) -> Iterator[Array]:

@@ -19,6 +19,7 @@ from tunefleet.core.limits import (
     MAX_TASKS,
     MAX_TRIALS,
 )
+from tunefleet.core.ranges import SizeRange
 from tunefleet.core.traces import TraceJson, is_trace
 from tunefleet.errors import BadInput
 from tunefleet.protocol.fields import (
@@ -30,6 +31,7 @@ from tunefleet.protocol.fields import (
     Seconds,
     Shape,
     Source,
+    read_range,
 )
 from tunefleet.protocol.validation import Strict, parse
 
@@ -61,7 +63,7 @@ class WorkloadSpec(Strict):
     filename: Label | None = Field(None, description="Names the script or model in errors.")
     name: Label | None = None
     weight: Number[float] = Field(1, gt=0, le=1e12)
-    dims: dict[Label, DimValues] = {}
+    dims: dict[Label, DimValues] = Field({}, description="By name, a list of sizes or a range.")
     inputs: Label | list[Label] | None = Field(
         None, description="The id of an uploaded .npz file. A model may have a list of them."
     )
@@ -78,6 +80,17 @@ class WorkloadSpec(Strict):
     def is_code(self) -> bool:
         """Scripts are run as Python, and TIR and traces can call any C function."""
         return (self.op is None and self.onnx is None) or bool(self.traces)
+
+    @property
+    def ranges(self) -> dict[str, SizeRange]:
+        return {name: span for name, span in self.dims.items() if isinstance(span, SizeRange)}
+
+    @property
+    def open_sizes(self) -> dict[str, list[int]]:
+        """For an operator of the catalog: the parameters that `dims` gives, with their ends."""
+        names = catalog.may_vary(self.op or "") & self.dims.keys() - self.params.keys()
+        spans = {name: span for name, span in self.dims.items() if name in names}
+        return {n: s if isinstance(s, list) else [s.least, s.max] for n, s in spans.items()}
 
     @property
     def input_ids(self) -> list[str]:
@@ -137,7 +150,12 @@ class WorkloadSpec(Strict):
         if self.op is None and (self.params or self.dtype):
             raise ValueError("'params' and 'dtype' go only with 'op'; a script states its own")
         if self.op is not None and self.op.lower() in catalog.OPERATORS:
-            call = catalog.resolve(self.op, self.params, self.dtype)
+            for name, value in self.params.items():
+                if isinstance(value, str) and ".." in value and name in catalog.may_vary(self.op):
+                    self.dims = self.dims | {name: read_range(value)}
+                    self.params = {key: x for key, x in self.params.items() if key != name}
+            least = {name: min(sizes) for name, sizes in self.open_sizes.items()}
+            call = catalog.resolve(self.op, self.params | least, self.dtype)
             self.op, self.dtype = call.name, call.dtype
             self.params = {name: call.params[name] for name in self.params}
         return self

@@ -8,6 +8,7 @@ from tunefleet.core.conditions import Conditions
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
 from tunefleet.core.model_plan import CompiledKernel, Plan
+from tunefleet.core.ranges import SizeRange
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.children import Step
@@ -40,6 +41,8 @@ class ParsedFunction:
     """How often its model or Relax module calls it."""
     rivals: str | None = None
     """Equal for the implementations of one operator. Outside a model, the first is trusted."""
+    kernel: str | None = None
+    """Its name in the plan of its job's library, if it is in one."""
     generator: str | None = None
     reference: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
@@ -88,9 +91,11 @@ class ParsedModel:
     arguments: list[Argument]
     inputs: bytes
     """An `.npz` file with an array for each argument, in order, one sample after another."""
-    dims: dict[str, int]
+    dims: dict[str, int | SizeRange]
     warnings: list[str]
     weight_extents: Extents = field(default_factory=list)
+    obstacle: str | None = None
+    """As `Program.obstacle`."""
 
 
 @dataclass(frozen=True)
@@ -147,6 +152,35 @@ class BuildRequest:
 
 
 @dataclass(frozen=True)
+class TunedSize:
+    sizes: tuple[int, ...]
+    """A value for each of a function's sizes. With these, it is a task."""
+    decisions: dict[str, int] | None = None
+    """Those of the task's best trial in the CPU's space. None asks for the first guess."""
+
+
+@dataclass(frozen=True)
+class RangedBuild:
+    """A function whose last parameters are integers, its sizes, which its shapes are made of."""
+
+    module_json: str
+    hardware: Hardware
+    ranges: tuple[SizeRange, ...]
+    """For each size."""
+    tuned: tuple[TunedSize, ...]
+    """The usual sizes first. Without any, the function is compiled as it is."""
+    constants: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class RangedLibraryBuild:
+    kernel: RangedBuild
+    references: tuple[BuildRequest, ...]
+    """One for each size that it is checked at."""
+    linker: str | None = None
+
+
+@dataclass(frozen=True)
 class IntegersRequest:
     modules_json: list[str]
     """Each function that will run on the inputs."""
@@ -168,7 +202,6 @@ class ModelBuild:
     """Kernels go by name. One that is in neither table is built as it was lowered."""
 
     choice: ModelChoice
-    arguments: tuple[Argument, ...]
     target: dict[str, Any]
     compiled: dict[str, CompiledKernel] = field(default_factory=dict)
     """For a CPU."""
@@ -244,5 +277,10 @@ WRITE_DATABASE = Step[list[Records], dict[str, bytes]](
 )
 PARSE_MODEL = Step[ModelRequest, Parsed]("tunefleet.models.parsing", "parse_model")
 COMPILE_KERNEL = Step[BuildRequest, CompiledKernel]("tunefleet.compiler.objects", "compile_kernel")
+COMPILE_RANGED = Step[RangedBuild, CompiledKernel]("tunefleet.ranged.objects", "compile_ranged")
+PARSE_RANGED = Step[ParseRequest, Parsed]("tunefleet.ranged.parsing", "parse_ranged")
+BUILD_RANGED = Step[RangedLibraryBuild, dict[str, bytes]](
+    "tunefleet.ranged.objects", "build_library"
+)
 BUILD_MODEL = Step[ModelBuild, dict[str, Extents]]("tunefleet.models.assembly", "build_model")
-WRITE_LOWERED = Step[ModelChoice, Path]("tunefleet.models.stock_forms", "write_lowered")
+WRITE_LOWERED = Step[ModelChoice, Path | None]("tunefleet.models.stock_forms", "write_lowered")

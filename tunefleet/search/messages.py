@@ -6,6 +6,8 @@ from tunefleet.core.hardware import Hardware
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.children import Step
 
+OWN_CPU_SPACE = "device/1"
+
 
 @dataclass(frozen=True)
 class Point:

@@ -3,16 +3,15 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import tvm
-
 import tunefleet_runtime
 from tunefleet.compiler import c_sources
-from tunefleet.core.model_interface import Interface
+from tunefleet.core.model_plan import Landmark
+from tunefleet.core.model_program import Program
 from tunefleet.session_library.instructions import needed_features
 from tunefleet.session_library.translation import translate
 
@@ -21,30 +20,29 @@ _AS_C = (
     *("-x", "c", "-std=gnu11", "-D_GNU_SOURCE", "-fPIC", "-fvisibility=hidden", "-pthread"),
     *("-I", str(_SOURCES), "-I", tunefleet_runtime.get_include()),
 )
-# Nothing but the entry is seen from outside, so the library mixes with no other, nor with TVM.
-_EXPORTS = "{ global: tunefleet_model_v1; local: *; };"
+# Nothing but the entries are seen from outside, so the library mixes with no other, nor with TVM.
+_EXPORTS = "{ global: tunefleet_model_v1; tunefleet_states_v1; local: *; };"
 _LINKING = ("-shared", "-static-libgcc", "-Wl,--as-needed,-z,defs,-z,noexecstack,--strip-debug")
 
 
 def link_session(
-    lowered: tvm.IRModule,
-    interface: Interface,
+    program: Program,
+    symbols: Mapping[str, str],
+    weights: tuple[int, bytes],
     objects: Sequence[Path],
     target: dict[str, Any],
     linker: str | None,
     path: Path,
-) -> list[str]:
-    """Returns the kernel of each call, in order."""
-    program, folder = translate(lowered["main"], interface), path.parent
-    features = needed_features(objects, target)
-    (folder / "program.c").write_text(
-        program.source(interface, features, target.get("num-cores", 1))
-    )
+) -> list[Landmark]:
+    """`symbols` has that of each function, and `weights` the size and the stamp of their file."""
+    (tables, landmarks), folder = translate(program, symbols), path.parent
+    features, cores = needed_features(objects, target), target.get("num-cores", 1)
+    (folder / "program.c").write_text(tables.source(program, weights, features, cores))
     (folder / "exports.map").write_text(_EXPORTS)
     others: list[str | Path] = [_executor(linker), *objects, *c_sources.objects(linker)]
     options = [*_LINKING, "-Wl,--version-script=exports.map"]
     _run(linker, [*options, *_AS_C, "program.c", "-x", "none", *others, "-lm", "-o", path], folder)
-    return program.calls
+    return landmarks
 
 
 @cache

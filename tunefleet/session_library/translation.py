@@ -1,169 +1,264 @@
-"""Turns `main`, as TVM has lowered it for its own virtual machine, into a session's program."""
+"""Turns a program whose kernels are all chosen into the steps of a session."""
 
-import re
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-import tvm
-from tvm import relax, tirx
-
-from tunefleet.compiler.host_tensors import as_array
-from tunefleet.core.model_interface import Interface
-from tunefleet.session_library.program import WEIGHTS, Program
-
-Held = int | list["Held"]
-"""A value's number. Tuples exist only here, as lists."""
-
-_ACTIONS = {
-    "relax.run.nonzero": "nonzero",
-    "relax.run.shape_to_tensor": "to_tensor",
-    "session.check_indices": "check_indices",
-    "vm.builtin.alloc_shape_heap": "new_heap",
-    "vm.builtin.make_prim_value": "make_integer",
-    "vm.builtin.make_shape": "make_shape",
-    "vm.builtin.match_prim_value": "match_integer",
-    "vm.builtin.match_shape": "match_shape",
-    "vm.builtin.reshape": "reshape",
-    "vm.builtin.tensor_to_shape": "shape_in",
-}
-_NEEDLESS = re.compile(
-    r"vm\.builtin\.(check_\w+_info|null_value)|relax\.(vm\.kill_object|null_value)"
+from tunefleet.core.model_plan import Landmark, Layout
+from tunefleet.core.model_program import (
+    RESHAPE,
+    Action,
+    Block,
+    Branch,
+    Call,
+    Extents,
+    Loop,
+    Polynomial,
+    Program,
+    Read,
+    symbol_in,
 )
-"""Each kernel checks its own arguments, and memory is kept from one run to the next."""
-_SYMBOL = re.compile(r"\w+", re.ASCII)
+from tunefleet.session_library.memory import plan_memory
+from tunefleet.session_library.tables import WEIGHTS, Step, Tables
 
 
-def translate(main: Any, interface: Interface) -> Program:
-    """`main` takes the inputs, and then the weights."""
-    translator = _Translator(program := Program())
-    values = [program.variable() for _ in interface.inputs]
-    values += [translator.view(WEIGHTS, w.offset, w.shape, w.dtype) for w in interface.weights]
-    translator.held.update(zip(main.params, values, strict=True))
-    translator.checked.update(main.params)
-    result = translator.tensors_in(translator.value(main.body), main.body.ty)
-    by_output = result if isinstance(result, list) and len(interface.outputs) > 1 else [result]
-    program.results = [(n, value) for n, held in enumerate(by_output) for value in _flat(held)]
-    return program
+def translate(program: Program, symbols: Mapping[str, str]) -> tuple[Tables, list[Landmark]]:
+    translator = _Translator(program, symbols)
+    translator.take_inputs()
+    results = translator.block(program.main, is_main=True)
+    translator.tables.results = [*zip(program.result_ports, results, strict=True)]
+    return translator.tables, translator.landmarks
 
 
 class _Translator:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self.held: dict[Any, Held] = {}
-        self.checked: set[Any] = set()
-        """The variables whose shapes the session knows to be right."""
+    def __init__(self, program: Program, symbols: Mapping[str, str]) -> None:
+        self._program, self._symbols, self._owners = program, symbols, plan_memory(program)
+        self.tables, self.landmarks = Tables(), list[Landmark]()
+        self._values = {x: self.tables.variable() for x in program.main.parameters}
+        """By tensor."""
+        self._known: ChainMap[object, int] = ChainMap()
+        """The values that are sure to have been worked out by now."""
+        self._unchecked: list[str] = []
+        self._read_only: set[int] = set()
+        self._caches = {program.main.parameters[c.input]: n for n, c in enumerate(program.caches)}
 
-    def value(self, expression: Any) -> Held:
-        program = self._program
-        match expression:
-            case relax.Var():
-                return self.held[expression]
-            case relax.SeqExpr():
-                for block in expression.blocks:
-                    for binding in block.bindings:
-                        self.held[binding.var] = self.value(binding.value)
-                return self.value(expression.body)
-            case relax.Call():
-                return self._call(expression)
-            case relax.If():
-                return self._branch(expression)
-            case relax.Tuple():
-                return [self.value(each) for each in expression.fields]
-            case relax.TupleGetItem():
-                whole = self.value(expression.tuple_value)
-                assert isinstance(whole, list)
-                return whole[int(expression.index)]
-            case relax.ShapeExpr():
-                return program.shape([int(size) for size in expression.values])
-            case tirx.IntImm():
-                return program.integer(int(expression.value))
-            case tirx.FloatImm():
-                return program.number(float(expression.value))
-            case tvm.ir.StringImm():
-                return program.text(str(expression.value))
-            case tvm.ir.GenericConst() if isinstance(expression.value, tvm.runtime.Tensor):
-                array = as_array(expression.value)
-                return self.view(program.memory(array.tobytes()), 0, array.shape, str(array.dtype))
-        raise ValueError(f"a session cannot compute a {type(expression).__name__}")
+    def take_inputs(self) -> None:
+        """The caches come last, since a state gives them the sizes that the others have."""
+        program, tables, origins = self._program, self.tables, dict[int, str]()
+        for port, x in sorted(
+            enumerate(program.main.parameters), key=lambda p: p[1] in self._caches
+        ):
+            stored = program.tensors[x]
+            if (cache := self._caches.get(x)) is not None:
+                shape = [
+                    0 if n == program.caches[cache].axis else m for n, m in enumerate(stored.shape)
+                ]
+                operands = tables.integer(cache), tables.type(stored.dtype), *self._sizes(shape)
+                tables.add("kept_input", *operands, into=self._values[x])
+            for axis, size in enumerate(stored.shape):
+                if (number := symbol_in(size)) is None:
+                    continue
+                symbol = program.sizes[number]
+                if number in origins:
+                    ends, cause = [self._size(size)] * 2, origins[number]
+                else:
+                    ends = [tables.integer(symbol.low), tables.integer(symbol.high)]
+                    cause = "the model was tuned for" + f" {symbol.name} =" * bool(symbol.name)
+                    origins[number] = f"axis {axis} of '{stored.name}' has the size"
+                place = tables.integer(port), tables.integer(axis)
+                value = tables.add("input_size", *place, *ends, tables.text(cause))
+                self._known.setdefault(("size", number), value)
 
-    def view(self, memory: int, offset: int, shape: tuple[int, ...], dtype: str) -> int:
-        program = self._program
-        return program.add(
-            "view", memory, program.integer(offset), program.shape(shape), program.type(dtype)
+    def block(self, block: Block, is_main: bool = False) -> list[int]:
+        """Returns the values of its results."""
+        for step in block.steps:
+            match step:
+                case Call():
+                    self._call(step)
+                case Read():
+                    operands = self._tensor(step.inputs[0]), self.tables.integer(step.position)
+                    self._known["size", step.size] = self.tables.add("size_in", *operands)
+                    continue
+                case Action():
+                    self._act(step)
+                case Branch():
+                    self._branch(step)
+                case Loop():
+                    self._loop(step)
+                case _:
+                    raise ValueError("a kernel has yet to be chosen")
+            self._learn_sizes(step.outputs)
+            if is_main:
+                self._observe(step.outputs, step.layout if isinstance(step, Call) else "plain")
+        return [*map(self._tensor, block.results)]
+
+    def _call(self, call: Call) -> None:
+        tables, shapes = self.tables, call.use.shapes
+        for x in call.outputs:
+            self._allocate(x, self._owners[x])
+        tensors = map(self._viewed, (*call.inputs, *call.outputs), shapes)
+        only_output = tables.integer(len(call.inputs) if len(call.outputs) == 1 else -1)
+        kernel = tables.kernel(self._symbols[call.use.function])
+        tables.add("call", kernel, only_output, *tensors, *self._sizes(call.use.sizes))
+        self._unchecked += self._program.functions[call.use.function].tasks or [call.use.function]
+
+    def _act(self, action: Action) -> None:
+        tables, name = self.tables, action.name
+        if name == RESHAPE:
+            (source,), (x,) = action.inputs, action.outputs
+            self._values[x] = self._viewed(source, self._program.tensors[x].shape)
+            if source in self._read_only:
+                self._read_only.add(x)
+            return
+        operands = [*map(self._tensor, action.inputs), *self._sizes(action.sizes)]
+        operands.append(tables.text(action.text))
+        match name:
+            case "keep":
+                pass
+            case "top_k":
+                tables.add(name, *(self._allocate(x, x) for x in action.outputs), *operands)
+            case "draw":
+                filled = self._allocate(action.outputs[0], action.outputs[0])
+                tables.add(name, filled, tables.integer(tables.generators), *operands)
+                tables.generators += 1
+            case _:
+                if name == "extend":
+                    operands.insert(0, tables.integer(self._caches.get(action.inputs[0], -1)))
+                results = self._variables(action.outputs)
+                tables.add(name, *operands, into=results[0] if results else None)
+
+    def _branch(self, branch: Branch) -> None:
+        tables, outputs = self.tables, self._variables(branch.outputs)
+        jump = self._jump_unless(self._tensor(branch.inputs[0]))
+        for block in branch.blocks:
+            with self._inside():
+                for result, output in zip(self.block(block), outputs, strict=True):
+                    tables.add("duplicate", result, into=output)
+            skip = self._jump_unless(tables.integer(0))
+            self._land(jump)
+            jump = skip
+        self._land(jump)
+
+    def _loop(self, loop: Loop) -> None:
+        tables, (body,), count = self.tables, loop.blocks, len(loop.inputs)
+        carried = [tables.add("duplicate", self._tensor(x)) for x in loop.inputs]
+        upcoming = [tables.variable() for _ in carried]
+        self._values |= zip(body.parameters, carried, strict=True)
+        self._values |= zip(loop.outputs, carried, strict=False)
+        stacks = []
+        for x in loop.outputs[count:]:
+            shape = [n if self._can_work_out(n) else 0 for n in self._program.tensors[x].shape[1:]]
+            stacks.append(self._allocate(x, x, (0, *shape)))
+        zero, limit = tables.integer(0), self._size(loop.most_turns)
+        turn, start = tables.add("size_sum", zero, zero), tables.integer(len(tables.steps))
+        exits = [self._jump_unless(tables.add("size_less", turn, limit))]
+        exits += [self._jump_unless(carried[0])] if loop.has_condition else []
+        with self._inside():
+            self._known["size", loop.turn] = turn
+            self._learn_sizes(body.parameters)
+            results = self.block(body)
+        for result, stack in zip(results[count:], stacks, strict=True):
+            tables.add("append", result, into=stack)
+        # A result may be another parameter, so none changes until all are copied.
+        changed = [n for n in range(count) if results[n] != carried[n]]
+        for n in changed:
+            tables.add("duplicate", results[n], into=upcoming[n])
+        for n in changed:
+            tables.add("exchange", tables.integer(upcoming[n]), into=carried[n])
+        tables.add("size_sum", turn, tables.integer(1), into=turn)
+        tables.add("jump_unless", zero, start)
+        for jump in exits:
+            self._land(jump)
+
+    def _observe(self, tensors: Iterable[int], layout: Layout) -> None:
+        for x in tensors:
+            if (name := self._program.tensors[x].name) and x not in self._read_only:
+                self.tables.add(
+                    "observe", self.tables.integer(len(self.landmarks)), self._tensor(x)
+                )
+                self.landmarks.append(
+                    Landmark(value=name, layout=layout, kernels=tuple(self._unchecked))
+                )
+                self._unchecked = []
+
+    def _tensor(self, x: int) -> int:
+        return self._viewed(x, self._program.tensors[x].shape)
+
+    def _viewed(self, x: int, shape: Extents) -> int:
+        stored, tables = self._program.tensors[x], self.tables
+        if stored.offset is not None:
+            self._read_only.add(x)
+            place = WEIGHTS, tables.integer(stored.offset), tables.type(stored.dtype)
+            return self._once("weight", *place, *self._sizes(shape))
+        if shape == stored.shape:
+            return self._values[x]
+        return self._once("reshape", self._values[x], *self._sizes(shape))
+
+    def _allocate(self, x: int, owner: int, shape: Extents | None = None) -> int:
+        stored, tables = self._program.tensors[x], self.tables
+        (value,), sizes = self._variables([x]), self._sizes(shape or stored.shape)
+        memory = tables.integer(self._values[owner])
+        return tables.add("allocate", memory, tables.type(stored.dtype), *sizes, into=value)
+
+    def _variables(self, tensors: Sequence[int]) -> list[int]:
+        """One after another."""
+        self._values |= {x: self.tables.variable() for x in tensors}
+        return [self._values[x] for x in tensors]
+
+    def _learn_sizes(self, tensors: Iterable[int]) -> None:
+        for x in tensors:
+            for axis, size in enumerate(self._program.tensors[x].shape):
+                if (number := symbol_in(size)) is not None and not self._can_work_out(size):
+                    operands = self._values[x], self.tables.integer(axis)
+                    self._known["size", number] = self.tables.add("size_of", *operands)
+
+    def _can_work_out(self, size: Polynomial) -> bool:
+        return isinstance(size, int) or all(
+            ("size", n) in self._known
+            or (
+                self._program.sizes[n].operation
+                and all(map(self._can_work_out, self._program.sizes[n].operands))
+            )
+            for _, *numbers in size
+            for n in numbers
         )
 
-    def tensors_in(self, held: Held, kind: Any) -> Held:
-        """To ONNX, a shape or a size is a tensor too."""
-        if isinstance(held, list):
-            return [self.tensors_in(*each) for each in zip(held, kind.fields, strict=True)]
-        return held if isinstance(kind, relax.TensorType) else self._program.add("to_tensor", held)
+    def _sizes(self, sizes: Iterable[Polynomial]) -> list[int]:
+        return [*map(self._size, sizes)]
 
-    def _call(self, call: Any) -> Held:
-        program, name, arguments = self._program, _name_of(call.op), list(call.args)
-        if name == "relax.call_builtin_with_ctx":
-            name, arguments = _name_of(arguments[0]), list(arguments[1].fields)
-        if _NEEDLESS.fullmatch(name):
-            return program.none()
-        if name.startswith("vm.builtin.match_"):
-            # TVM's account of the place means nothing to whoever runs the model.
-            arguments.pop()
-            if arguments[0] in self.checked:
-                return program.none()
-        match name:
-            case "relax.vm.alloc_storage":
-                return program.add("allocate", *self._each(arguments[:1]))
-            case "relax.vm.alloc_tensor":
-                element = program.type(str(arguments[3].value))
-                return program.add("view", *self._each(arguments[:3]), element)
-            case "vm.builtin.shape_of":
-                return self.value(arguments[0])
-            case "relax.run.unique":
-                return self._unique(arguments)
-            case _ if name in _ACTIONS:
-                return program.add(_ACTIONS[name], *self._each(arguments))
-            case _ if _SYMBOL.fullmatch(name):
-                return program.call(name, self._each(arguments))
-        raise ValueError(f"a session cannot call {name}")
+    def _size(self, size: Polynomial) -> int:
+        if isinstance(size, int):
+            return self.tables.integer(size)
+        terms = []
+        for factor, *numbers in size:
+            parts = [*map(self._atom, numbers)]
+            parts += [self.tables.integer(factor)] * (factor != 1 or not parts)
+            terms.append(functools.reduce(functools.partial(self._once, "size_product"), parts))
+        return functools.reduce(functools.partial(self._once, "size_sum"), terms)
 
-    def _each(self, expressions: list[Any]) -> list[int]:
-        return [value for each in expressions for value in _flat(self.value(each))]
+    def _atom(self, number: int) -> int:
+        if ("size", number) not in self._known and (size := self._program.sizes[number]).operation:
+            self._known["size", number] = self._once(
+                f"size_{size.operation}", *self._sizes(size.operands)
+            )
+        return self._known["size", number]
 
-    def _unique(self, arguments: list[Any]) -> Held:
-        slices = self._program.add("unique", *self._each(arguments))
-        others = [self._program.variable() for _ in range(3)]
-        wanted: list[Held] = [
-            n for n, flag in zip(others, arguments[2:], strict=False) if flag.value
-        ]
-        return [slices, *wanted] if wanted else slices
+    def _once(self, action: str, *operands: int) -> int:
+        if (key := (action, operands)) not in self._known:
+            self._known[key] = self.tables.add(action, *operands)
+        return self._known[key]
 
-    def _branch(self, branch: Any) -> Held:
-        program = self._program
-        program.add("jump_unless", *self._each([branch.cond]))
-        to_else = program.steps[-1]
-        result = self._copy(self.value(branch.true_branch))
-        program.add("jump_unless", program.integer(0))
-        to_end = program.steps[-1]
-        to_else.operands.append(program.integer(len(program.steps)))
-        for value, into in zip(self._each([branch.false_branch]), _flat(result), strict=True):
-            program.add("copy", value, into=into)
-        to_end.operands.append(program.integer(len(program.steps)))
-        return result
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        """A block that may not run, or may run again."""
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
 
-    def _copy(self, held: Held) -> Held:
-        if isinstance(held, list):
-            return [self._copy(each) for each in held]
-        return self._program.add("copy", held)
+    def _jump_unless(self, condition: int) -> Step:
+        self.tables.add("jump_unless", condition)
+        return self.tables.steps[-1]
 
-
-def _name_of(function: Any) -> str:
-    if isinstance(function, relax.ExternFunc):
-        return str(function.global_symbol)
-    return str(function.name if isinstance(function, tvm.ir.Op) else function.name_hint)
-
-
-def _flat(held: Held) -> Iterator[int]:
-    if isinstance(held, list):
-        for each in held:
-            yield from _flat(each)
-    else:
-        yield held
+    def _land(self, jump: Step) -> None:
+        jump.operands.append(self.tables.integer(len(self.tables.steps)))

@@ -31,11 +31,13 @@ class Checked:
     notes: tuple[str, ...] = ()
 
 
-def new_model(session: Session, upload: str, parsed: steps.ParsedModel) -> Model:
+def new_model(session: Session, upload: str | None, parsed: steps.ParsedModel) -> Model:
+    """A function with ranges of sizes has no upload."""
+    module = blobs.put(session, parsed.module_json)
     return Model(
-        onnx_blob=upload,
+        onnx_blob=upload or module,
         inputs_blob=blobs.put(session, parsed.inputs),
-        module_blob=blobs.put(session, parsed.module_json),
+        module_blob=module,
         signature=Signature(arguments=tuple(parsed.arguments), flop_count=0),
         plan=parsed.plan,
         recipe=None,
@@ -117,8 +119,8 @@ def record_check(session: Session, batch: Held, checked: Checked) -> None:
     model.disturbed = checked.disturbed
     model.state, model.relative_error = "checked", checked.relative_error
     model.latency_s, model.onnxruntime_latency_s = checked.latency_s, checked.onnxruntime_latency_s
-    files = files_of(model, DRAFT)
-    files.pop(model_files.CALLS, None)
+    drafted = files_of(model, DRAFT).items()
+    files = {name: key for name, key in drafted if not name.startswith(model_files.FOR_THE_CHECK)}
     set_files(session, model, SERVED, files)
     drop_draft(session, model)
     leases.finish(session, batch)

@@ -203,6 +203,11 @@ class Model(Row):
     )
 
     @property
+    def is_ranged_function(self) -> bool:
+        """If so, its module is a `RangedFunction`, which stands in for the ONNX file too."""
+        return self.onnx_blob == self.module_blob
+
+    @property
     def links(self) -> dict[str, Link]:
         """By kernel."""
         return {link.kernel: link for link in self.job.links if link.kernel}

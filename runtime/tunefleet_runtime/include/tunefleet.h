@@ -61,13 +61,23 @@ typedef struct {
   const char *metadata_json;
 } tunefleet_model;
 
+/* And as `tunefleet_states_v1`. */
+typedef struct {
+  void *(*open)(void *session, tunefleet_error *);
+  const tunefleet_tensors *(*run)(void *, const tunefleet_tensors *inputs, tunefleet_error *);
+  int64_t (*length)(void *);
+  void (*rewind)(void *, int64_t length);
+  void (*close)(void *);
+  int (*is_cache)(int is_output, int32_t port);
+} tunefleet_states;
+
 typedef struct {
   const tunefleet_model *model;
   void *state, *library;
   int descriptor;
 } tunefleet_session;
 
-/* Their data is NULL. A size that depends on the inputs' values is -1, as is a sequence's rank. */
+/* Their data is NULL. A size that varies is -1, as is a sequence's rank. */
 static inline const tunefleet_tensors *tunefleet_inputs(const tunefleet_session *session) {
   return session->model->inputs;
 }
@@ -97,6 +107,42 @@ static inline void tunefleet_close(tunefleet_session *session) {
   if (session->descriptor >= 0) close(session->descriptor);
   free(session);
 }
+
+/* It keeps a decoder's caches in place between runs. Close it before its session. */
+typedef struct {
+  const tunefleet_states *calls;
+  void *own;
+} tunefleet_state;
+
+/* Returns 0 unless it fails. The caches start empty. */
+static inline int tunefleet_open_state(tunefleet_session *session, tunefleet_state *state,
+                                       tunefleet_error *error) {
+  if (!(state->calls = (const tunefleet_states *)dlsym(session->library, "tunefleet_states_v1"))) {
+    error->code = TUNEFLEET_INVALID_ARGUMENT;
+    strcpy(error->message, "the model was tuned before there were states; tune it again");
+    return -1;
+  }
+  return (state->own = state->calls->open(session->state, error)) ? 0 : -1;
+}
+
+/* As `tunefleet_run`, without the caches among the inputs or the outputs. */
+static inline const tunefleet_tensors *tunefleet_run_state(tunefleet_state *state,
+                                                           const tunefleet_tensor *inputs, int32_t count,
+                                                           tunefleet_error *error) {
+  tunefleet_tensors given = {count, inputs};
+  return state->calls->run(state->own, &given, error);
+}
+
+static inline int64_t tunefleet_state_length(tunefleet_state *state) {
+  return state->calls->length(state->own);
+}
+
+/* Forgets all but the first `length` rows. */
+static inline void tunefleet_rewind_state(tunefleet_state *state, int64_t length) {
+  state->calls->rewind(state->own, length);
+}
+
+static inline void tunefleet_close_state(tunefleet_state *state) { state->calls->close(state->own); }
 
 #ifndef MFD_CLOEXEC
 int memfd_create(const char *name, unsigned int flags);

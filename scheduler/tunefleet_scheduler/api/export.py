@@ -41,28 +41,31 @@ def build_archive(
     with context.database.read() as session:
         job = jobs.find(session, job_id)
         plugins = job_plugins.of_job(session, job.id)
+        own, view = kind_of(job).exports(session), job_view(session, job)
+        file_names = {task.name: task.file for task in view.tasks}
         for link, ranked in standings.of_links(session, job.links).items():
             if not ranked or not (library := trials.library_of(session, ranked[0].trial)):
                 continue
-            files[f"{link.name}.so"] = library.content
-            kernels.append(_describe_kernel(link, library))
+            if link not in own.replaces:
+                files[f"{link.name}.so"] = library.content
+            if file := file_names[link.name]:
+                kernels.append(_describe_kernel(link, library, file))
             records[link.task_id] = steps.Records(
                 link.task.workload.module_json,
                 link.task.device_class.hardware.target,
                 [(standing.trial.trace, standing.latency_s) for standing in ranked],
             )
-        own = kind_of(job).exports(session)
         if not (files or own.files or own.blobs):
             remedy = "wait for its first results" if job.finished_at is None else "see its status"
             raise Conflict(f"job {job.id} is {job.state} and has no verified kernel; {remedy}")
-        result = (view := job_view(session, job)).model_dump(mode="json")
+        result = view.model_dump(mode="json")
         result |= {
             "tvm_version": job.carrier.task.workload.tvm_version,
             "plugins": [{"id": plugin.id, "name": plugin.name} for plugin in plugins],
             "kernels": kernels,
         }
         for name, facts in own.facts.items():
-            result[name] |= facts
+            result[name] = result.get(name, {}) | facts
         plots = [insights.progress_of(session, link) for link in job.links]
         hardware = job.device_class.hardware
         summary = insights.summary_of(session, job)
@@ -106,11 +109,11 @@ def _chunks_of(path: Path) -> Iterator[bytes]:
         yield from iter(lambda: file.read(PIECE_BYTES), b"")
 
 
-def _describe_kernel(link: Link, library: Library) -> dict[str, object]:
+def _describe_kernel(link: Link, library: Library, file: str) -> dict[str, object]:
     arguments = zip(link.argument_names, link.task.workload.signature.arguments, strict=True)
     return {
         "name": link.name,
-        "file": f"{link.name}.so",
+        "file": file,
         "entry": "main",
         "arguments": [
             {"name": name, "shape": argument.shape, "dtype": argument.dtype, "role": argument.role}

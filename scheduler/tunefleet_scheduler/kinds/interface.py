@@ -31,6 +31,8 @@ class Exports:
     """Makes the files that need TVM, in a temporary folder, once the session has ended."""
     blobs: dict[str, str] = field(default_factory=dict)
     """Large files, by their blobs' keys. They are streamed."""
+    replaces: frozenset[Link] = frozenset()
+    """The links whose own libraries one of these stands in for."""
 
 
 class JobKind(Protocol):

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core import model_files
 from tunefleet.core.limits import MAX_STOCK_MODEL_BYTES, MODEL_COPIES
+from tunefleet.core.model_program import Program
 from tunefleet.protocol import steps
 from tunefleet.protocol.views import JobError, ModelView, TaskView
 from tunefleet.service.children.handle import Child
@@ -26,6 +27,8 @@ _BEYOND_THE_BEST_RATE = 1.1
 
 
 class ModelJob(JobKind):
+    _subject, _first = "model", "a first library of its model"
+
     def __init__(self, job: Job, model: Model) -> None:
         self._job, self._model = job, model
         self._kernels = {link: name for name, link in model.links.items()}
@@ -44,7 +47,7 @@ class ModelJob(JobKind):
         job, model = self._job, self._model
         model_phases.settle_failure(session, model)
         if model.state == "failed":
-            message = f"the model was not exported: {model.error}"
+            message = f"the {self._subject} was not exported: {model.error}"
             jobs.end(session, job, "failed", JobError(code="model_failed", message=message))
         elif job.stop_reason is None:
             model_phases.start(session, model)
@@ -94,7 +97,7 @@ class ModelJob(JobKind):
     def waiting_for(self) -> str | None:
         if self._model.draft is None:
             return None
-        which = "its model" if self._model.draft.recipe.is_final else "a first library of its model"
+        which = f"its {self._subject}" if self._model.draft.recipe.is_final else self._first
         return f"{which} to be built and checked"
 
     def annotate(self, tasks: Mapping[Link, TaskView]) -> None:
@@ -118,18 +121,22 @@ class ModelJob(JobKind):
         inputs = [
             a.model_dump(include={"name", "shape", "dtype"}) for a in model.signature.arguments
         ]
+        lowered, files = Lowered.of(session, model), Files(database_of(session))
+        if (program := Program.read(lowered.module_json)) is not None:
+            for port, tensor in zip(inputs, program.main.parameters, strict=True):
+                port["shape"] = program.ranges_of(tensor)
         libraries = {"file": model_files.STOCK_LIBRARY, "session": model_files.SESSION_LIBRARY}
         facts = {key: name if name in served else None for key, name in libraries.items()}
         exports = Exports(facts={"model": {**facts, "inputs": inputs}}, blobs=served)
         if (size := job_models.onnx_bytes(session, model)) > MAX_STOCK_MODEL_BYTES:
             return exports
         choices = (model.recipe or model_choices.recipe_for(session, model)).choices
-        lowered, files = Lowered.of(session, model), Files(database_of(session))
 
         def write_lowered(child: Child, folder: Path) -> dict[str, Path]:
             choice = lowered.fetch(files, choices, folder)
             with child.with_room(MODEL_COPIES * size):
-                return {model_files.LOWERED: child.run(steps.WRITE_LOWERED, choice, _WRITE_LIMIT_S)}
+                path = child.run(steps.WRITE_LOWERED, choice, _WRITE_LIMIT_S)
+            return {model_files.LOWERED: path} if path else {}
 
         return replace(exports, write=write_lowered)
 
@@ -144,14 +151,14 @@ class ModelJob(JobKind):
         guessed = [self._model.links[name] for name in recipe.guessed] if recipe else []
         if untried := [link for link in guessed if not link.trials_reserved]:
             notes.append(
-                f"the budget did not reach {len(untried)} of the model's kernels, which have "
-                f"the search's first guesses: {verdict.names_of(untried)}"
+                f"the budget did not reach {len(untried)} of the {self._subject}'s kernels, "
+                f"which have the search's first guesses: {verdict.names_of(untried)}"
             )
         if recipe and recipe.failures:
             shunned = [link for link, name in self._kernels.items() if name in recipe.shunned]
             notes.append(
-                f"the model does without the schedules of {verdict.names_of(shunned)}, and may be "
-                f"slow, because with them {recipe.failures[0]}"
+                f"the {self._subject} does without the schedules of {verdict.names_of(shunned)}, "
+                f"and may be slow, because with them {recipe.failures[0]}"
             )
         notes += self._model.notes
         notes += verdict.disturbances(self._kernels)

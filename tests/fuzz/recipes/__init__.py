@@ -3,16 +3,19 @@
 A recipe may write a node that onnxruntime rejects. The graph is then drawn again.
 """
 
-from tests.fuzz.recipes import axes, elementwise, images, layers, movement, quantisation, structure
+from tests.fuzz.recipes import (  # noqa: F401
+    attention,
+    axes,
+    elementwise,
+    images,
+    layers,
+    microsoft,
+    movement,
+    quantisation,
+    rarities,
+    series,
+    structure,
+)
 from tests.fuzz.recipes.book import RECIPES
 
-__all__ = [
-    "RECIPES",
-    "axes",
-    "elementwise",
-    "images",
-    "layers",
-    "movement",
-    "quantisation",
-    "structure",
-]
+__all__ = ["RECIPES"]

@@ -145,7 +145,10 @@ def channel_norm(g, name):
 
 @recipe("MeanVarianceNormalization")
 def mean_variance_norm(g, name):
-    g.add(name, _spread_out(g, (4,)), **g.some(axes=([2, 3], [1, 2, 3], [0, 1])))
+    x = _spread_out(g, (4,))
+    # Its epsilon is 0 in float16, so onnxruntime divides a uniform input's 0 by 0.
+    g.is_finite_only |= x.dtype == "float16"
+    g.add(name, x, **g.some(axes=([2, 3], [1, 2, 3], [0, 1])))
 
 
 @recipe("LRN")

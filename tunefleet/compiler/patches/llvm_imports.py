@@ -8,7 +8,8 @@ The text stays on one line, so that the trace prints as valid Python.
 
 from collections.abc import Iterable, Mapping
 
-from tvm import s_tir
+import tvm
+from tvm import s_tir, tirx
 
 _PRAGMA = "pragma_import_llvm"
 
@@ -28,6 +29,12 @@ def in_place_of(intrinsic: str, result: str, parameters: Mapping[str, str], body
     name, types = intrinsic.removeprefix("llvm."), ", ".join(parameters.values())
     alias = f"@{intrinsic} = available_externally dso_local alias {result} ({types}), ptr @{name}"
     return f"{alias} {function(name, result, parameters, body)}"
+
+
+def around(statement: tirx.Stmt, definitions: Iterable[str]) -> tirx.Stmt:
+    """For a function that has no blocks."""
+    text = " ".join(sorted(definitions))
+    return tirx.AttrStmt(0, _PRAGMA, tvm.ir.StringImm(text), statement) if text else statement
 
 
 def carry(schedule: s_tir.Schedule, definitions: Iterable[str]) -> None:

@@ -37,11 +37,21 @@ def import_definitions(schedule: s_tir.Schedule) -> None:
     for scope, lanes in scopes:
         for call in find_all(scope, tvm.ir.Call):
             name, dtype = getattr(call.op, "name", ""), str(getattr(call.ty, "dtype", ""))
-            if name in _USE_EXP and dtype in _LLVM_TYPES:
-                definitions.add(_define_exp(dtype, lanes))
-            elif name == "tirx.erf" and dtype == "float32":
-                definitions.add(_define_erf())
+            definitions.update(exp_for(name, dtype, lanes))
+            if name == "tirx.erf" and dtype == "float32":
+                definitions.add(_define_erf("erff", 1))
     llvm_imports.carry(schedule, definitions)
+
+
+def exp_for(operation: str, dtype: str, lanes: int) -> list[str]:
+    """The definition that an operation such as `tirx.tanh` needs, if any."""
+    return [_define_exp(dtype, lanes)] if operation in _USE_EXP and dtype in _LLVM_TYPES else []
+
+
+def vector_erf(lanes: int) -> tuple[str, str]:
+    """A name to call on float32, and its definition."""
+    name = f"tunefleet_erf_{lanes}"
+    return name, _define_erf(name, lanes)
 
 
 def _widths(loop: tirx.For) -> set[int]:
@@ -68,19 +78,22 @@ def _define_exp(dtype: str, lanes: int) -> str:
 
 
 @cache
-def _define_erf() -> str:
+def _define_erf(name: str, lanes: int) -> str:
     """TVM never vectorises `erf`. Once this is inlined, LLVM does."""
-    code = _Code(1)
-    size = code.clamp(code.add("call float @llvm.fabs.f32(float %x)"), 0, _ERF_SATURATION)
+    code = _Code(lanes)
+    floats, suffix = code.floats, f"v{lanes}f32" if lanes > 1 else "f32"
+    size = code.clamp(
+        code.add(f"call {floats} @llvm.fabs.{suffix}({floats} %x)"), 0, _ERF_SATURATION
+    )
     over_x = _fit(lambda square: math.erf(square**0.5) / square**0.5, 0, _ERF_KNEE**2, degree=6)
     near = code.times(size, code.polynomial(over_x, code.times(size, size)))
     tail = _fit(lambda x: math.log(math.erfc(x + _ERF_KNEE)), 0, _ERF_SATURATION - _ERF_KNEE, 7)
     past_knee = code.plus(size, code.number(-_ERF_KNEE))
     rest = _exp(code, code.polynomial(tail, past_knee))
-    far = code.add(f"fsub float 1.0, {rest}")
-    value = code.choose(f"olt float {size}, {code.number(_ERF_KNEE)}", near, far)
-    signed = code.add(f"call float @llvm.copysign.f32(float {value}, float %x)")
-    return llvm_imports.function("erff", "float", {"x": "float"}, code.returning("float", signed))
+    far = code.add(f"fsub {floats} {code.constant('float', '1.0')}, {rest}")
+    value = code.choose(f"olt {floats} {size}, {code.number(_ERF_KNEE)}", near, far)
+    signed = code.add(f"call {floats} @llvm.copysign.{suffix}({floats} {value}, {floats} %x)")
+    return llvm_imports.function(name, floats, {"x": floats}, code.returning(floats, signed))
 
 
 def _exp(code: "_Code", x: str) -> str:

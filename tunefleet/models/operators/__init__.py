@@ -1,1 +1,1 @@
-"""Which ONNX operators are accepted, in which forms, and how each becomes Relax."""
+"""Which ONNX operators are accepted, in which forms, and the primitives that each becomes."""

@@ -1,58 +1,55 @@
-"""NonMaxSuppression.
-
-TVM swaps limits that are not constant for defaults, and its defaults are not ONNX's. Its kernel
-keeps nothing if the overlap's limit is 0, and never suppresses a box whose score is not positive.
-"""
+"""NonMaxSuppression."""
 
 import math
 from typing import Any
 
-from tvm import relax, tirx
-from tvm.relax import op
+from tvm import tirx
 from tvm.script import tirx as T
 
+from tunefleet.models import sizes
+from tunefleet.models.graph import Tensor, constant
+from tunefleet.models.operators.registry import converts
 from tunefleet.models.operators.source import Source
+from tunefleet.models.primitives import actions, routines
+from tunefleet.models.primitives import elementwise as op
+from tunefleet.models.primitives import movement as move
 
 
-def non_max_suppression(source: Source) -> Any:
-    builder, (boxes, scores) = source.builder, map(source.sized, source.inputs[:2])
-    batches, classes, count = scores.ty.shape.values
-    room, stored = count, source.stored(2)
-    if stored is not None and isinstance(count, tirx.IntImm):
-        room = max(min(int(stored.item()), count.value), 1)
+@converts("NonMaxSuppression", "center_point_box")
+def _non_max_suppression(source: Source) -> Tensor:
+    boxes, scores = source.x, source[1]
+    batches, classes, count = scores.shape
+    for pair in zip(boxes.shape, (batches, count, 4), strict=True):
+        actions.require_equal(*pair)
     limits = [
-        relax.const([default], dtype) if (x := source.operand(n)) is None else op.reshape(x, [1])
+        move.reshape(source.operand(n) or constant(default, dtype), [1])
         for n, default, dtype in ((2, 0, "int64"), (3, 0, "float32"), (4, -math.inf, "float32"))
     ]
-    most_rows = batches * classes * room
-    # A size that only the run knows is a variable of the kernel's own.
-    sizes = [
-        n.value if isinstance(n, tirx.IntImm) else tirx.Var("size", "int64")
-        for n in (batches, classes, count, most_rows)
-    ]
-    kernel = _greedy_selection(sizes, takes_all=source.operand(4) is None)
-    kinds = [relax.TensorType(shape, "int64") for shape in ((most_rows, 3), (2,))]
-    function = builder.add_func(kernel, "non_max_suppression")
-    found = builder.emit(
-        relax.call_tir(function, [_corners(source, boxes), scores, *limits], kinds)
+    most = sizes.LARGEST if limits[0].constant is None else int(limits[0].constant.item())
+    room = batches * classes * sizes.minimum(count, min(max(most, 0), sizes.LARGEST))
+    if room == 0:
+        return move.filled((0, 3), 0, "int64")
+    rows, filled = actions.routine(
+        "non_max_suppression",
+        _greedy_selection(takes_all=source.operand(4) is None),
+        [_corners(source, op.cast(boxes, "float32")), op.cast(scores, "float32"), *limits],
+        [Tensor((room, 3), "int64"), Tensor((1,), "int64")],
     )
-    starts, steps = (relax.const([n, n], "int64") for n in (0, 1))
-    selected = op.dynamic_strided_slice(found[0], starts, found[1], steps)
-    return builder.match_cast(selected, relax.TensorType((tirx.Var("kept", "int64"), 3), "int64"))
+    return move.cut(rows, 0, 0, sizes.clamped(actions.elements_of(filled)[0], 0, room))
 
 
-def _corners(source: Source, boxes: Any) -> Any:
+def _corners(source: Source, boxes: Tensor) -> Tensor:
     """Each box's two least coordinates, and then its two greatest."""
-    first, second = (op.strided_slice(boxes, [2], [n], [n + 2]) for n in (0, 2))
-    if source.attributes.get("center_point_box"):
-        half = op.multiply(second, source.number(0.5))
-        return op.concat([op.subtract(first, half), op.add(first, half)], 2)
-    return op.concat([op.minimum(first, second), op.maximum(first, second)], 2)
+    first, second = move.split(boxes, 2, [2, 2])
+    if source.get("center_point_box"):
+        half = op.multiply(second, 0.5)
+        return move.concat([op.subtract(first, half), op.add(first, half)], 2)
+    return move.concat([op.minimum(first, second), op.maximum(first, second)], 2)
 
 
-def _greedy_selection(sizes: list[Any], takes_all: bool) -> Any:
-    """Gives rows of batch, class and box, and the shape of the part of them that it has filled."""
-    batches, classes, count, most_rows = sizes
+def _greedy_selection(takes_all: bool) -> Any:
+    """Gives rows of batch, class and box, and how many of them it has filled."""
+    batches, classes, count, most_rows = routines.free_sizes(4)
 
     @T.prim_func(private=True, s_tir=True)  # type: ignore[untyped-decorator]
     def select(  # type: ignore[no-untyped-def]
@@ -62,16 +59,13 @@ def _greedy_selection(sizes: list[Any], takes_all: bool) -> Any:
         most_overlap: T.Buffer((1,), "float32"),  # type: ignore[valid-type]
         floor: T.Buffer((1,), "float32"),  # type: ignore[valid-type]
         rows: T.Buffer((most_rows, 3), "int64"),  # type: ignore[valid-type]
-        filled: T.Buffer((2,), "int64"),  # type: ignore[valid-type]
+        filled: T.Buffer((1,), "int64"),  # type: ignore[valid-type]
     ):
         waiting = T.alloc_buffer((count,), "int32")
         left = T.alloc_buffer((1,), "int32")
         spared = T.alloc_buffer((1,), "int32")
         best = T.alloc_buffer((1,), "int32")
-        for row, column in T.grid(most_rows, 3):
-            rows[row, column] = T.int64(0)
         filled[0] = T.int64(0)
-        filled[1] = T.int64(3)
         for b, c in T.grid(batches, classes):
             left[0] = 0
             for box in range(count):

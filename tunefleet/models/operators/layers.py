@@ -1,120 +1,234 @@
-"""Conversions of products, windows and normalisations, where TVM's are wrong or hinder fusion."""
+"""Products, convolutions and normalisations."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
 
-import numpy as np
-from tvm import relax
-from tvm.relax import op
+import onnx
 
-from tunefleet.core import dtypes
-from tunefleet.models.operators.source import Source, Unsupported, fixed_shape
+from tunefleet.models import sizes
+from tunefleet.models.formulas import Index, term, working_type
+from tunefleet.models.graph import Tensor, Unsupported
+from tunefleet.models.operators.registry import converts
+from tunefleet.models.operators.source import Source
+from tunefleet.models.primitives import elementwise as op
+from tunefleet.models.primitives import movement as move
+from tunefleet.models.primitives import windows
+from tunefleet.models.primitives.reductions import matmul, normalize, reduce
+from tunefleet.models.primitives.windows import Window
+from tunefleet.models.sizes import Dim
+
+WINDOW = "auto_pad dilations kernel_shape pads strides"
+_STASH_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
-def gemm(source: Source) -> Any:
+@converts("MatMul")
+def _matmul(source: Source) -> Tensor:
+    return matmul(source.x, source[1])
+
+
+@converts("Gemm", "alpha beta transA transB")
+def _gemm(source: Source) -> Tensor:
     """With a beta of 0 the third operand is not read, so its NaNs do not count."""
-    return source.by_tvm(*source.inputs[: 3 if source.attributes.get("beta", 1) else 2])
+    a, b = (
+        move.swap(source[n]) if source.get(f"trans{k}") else source[n] for n, k in enumerate("AB")
+    )
+    result, offset = scaled(matmul(a, b), source.get("alpha", 1)), source.operand(2)
+    beta = source.get("beta", 1)
+    return op.add(result, scaled(offset, beta)) if offset and beta else result
 
 
-def dropout(source: Source) -> Any:
-    ratio, training = source.stored(1), source.stored(2)
-    if training is not None and training.any() and (ratio is None or ratio.any()):
-        raise Unsupported("it is in training mode, and so random; export the model for inference")
-    return relax.Tuple([source.x, op.ones_like(source.x, "bool")])
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else op.multiply(x, factor)
 
 
-def pool(source: Source) -> Any:
-    result = source.builder.normalize(_padded_pool(source))
-    if min((fixed_shape(result) or (1, 1, 1))[2:]) < 1:
-        raise Unsupported("its window is larger than its input; give the model a larger --shape")
-    return result
+def window_of(source: Source, size: Sequence[Dim]) -> Window:
+    """From the node's attributes, over its first operand."""
+    image, taps = source.x.shape[2:], [*map(sizes.low, size)]
+    strides, dilation = (source.get(name, [1] * len(taps)) for name in ("strides", "dilations"))
+    mode, padding = source.get("auto_pad", "NOTSET"), source.get("pads", [0, 0] * len(taps))
+    if mode != "NOTSET":
+        totals = [
+            sizes.maximum((sizes.ceil_div(n, stride) - 1) * stride + (k - 1) * gap + 1 - n, 0)
+            for n, k, stride, gap in zip(image, taps, strides, dilation, strict=True)
+        ]
+        padding = _shared_out([total * (mode != "VALID") for total in totals], mode)
+    return Window.over(image, taps, strides, dilation, padding, bool(source.get("ceil_mode")))
 
 
-def _padded_pool(source: Source) -> Any:
-    """TVM's automatic padding is wrong for SAME_LOWER, and for windows with gaps."""
-    mode = source.attributes.get("auto_pad", "NOTSET")
-    if mode == "NOTSET":
-        return source.by_tvm()
-    sizes, strides = np.array(source.shape[2:]), np.array(source.attributes.get("strides", 1))
-    span = _span(source, source.attributes["kernel_shape"])
-    total = np.maximum((-(-sizes // strides) - 1) * strides + span - sizes, 0) * (mode != "VALID")
-    return source.by_tvm(auto_pad="NOTSET", pads=_shared_out(total, mode))
-
-
-def lp_pool(source: Source) -> Any:
-    """TVM scales an average, which counts too few pixels where a window passes the padding."""
-    if source.attributes.get("ceil_mode"):
-        raise Unsupported("its ceil_mode is 1; pad its input instead")
-    return pool(source)
-
-
-def conv_transpose(source: Source) -> Any:
-    """TVM ignores `output_shape`, which decides the padding."""
-    if (wanted := source.attributes.get("output_shape")) is None:
-        return source.by_tvm()
-    sizes, kernel = np.array(source.shape[2:]), (fixed_shape(source.inputs[1]) or ())[2:]
-    extra = np.zeros_like(sizes) + source.attributes.get("output_padding", 0)
-    full = (sizes - 1) * source.attributes.get("strides", 1) + _span(source, kernel) + extra
-    total = full - wanted[-len(sizes) :]
-    pads = _shared_out(np.maximum(total, 0), source.attributes.get("auto_pad", "NOTSET"))
-    extra = (extra + np.maximum(-total, 0)).tolist()
-    return source.by_tvm(auto_pad="NOTSET", pads=pads, output_padding=extra)
-
-
-def _span(source: Source, kernel: Any) -> Any:
-    return (np.array(kernel) - 1) * source.attributes.get("dilations", 1) + 1
-
-
-def _shared_out(total: Any, mode: str) -> list[int]:
+def _shared_out(totals: Sequence[Dim], mode: str) -> list[Dim]:
     """The padding before each axis, and then after each."""
-    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-    return [*before.tolist(), *(total - before).tolist()]
+    before = [total // 2 if mode == "SAME_UPPER" else total - total // 2 for total in totals]
+    return [*before, *(total - first for total, first in zip(totals, before, strict=True))]
 
 
-def batch_norm(source: Source) -> Any:
-    if source.outputs > 1 and not source.attributes.get("training_mode"):
-        raise Unsupported("it gives training statistics; export the model for inference")
-    stored = [x.astype("float64") for n in range(1, 5) if (x := source.stored(n)) is not None]
-    if source.attributes.get("training_mode") or len(stored) < 4:
-        # TVM's momentum is the share of the new statistics, and ONNX's that of the old.
-        return source.by_tvm(momentum=1 - source.attributes.get("momentum", 0.9))
-    gamma, beta, mean, variance = stored
-    scale = gamma / np.sqrt(variance + source.attributes.get("epsilon", 1e-5))
-    shape = (-1, *[1] * (source.x.ty.ndim - 2))
-    factor, offset = (source.number(x.reshape(shape)) for x in (scale, beta - mean * scale))
-    return op.add(op.multiply(source.x, factor), offset)
+def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return op.add(x, move.along(bias, 1, x.rank)) if bias else x
 
 
-def layer_norm(source: Source) -> Any:
-    """TVM takes the axes from the scale's shape, and gives zeros for the statistics."""
-    axis, shape = source.axis(-1), fixed_shape(source.x)
-    affine = [x for x in source.inputs[1:] if x is not None]
-    if source.outputs == len(source.node.output) == 1 and (
-        shape is not None and all(fixed_shape(x) == shape[axis:] for x in affine)
+@converts("Conv", f"{WINDOW} group")
+def _convolution(source: Source) -> Tensor:
+    window = window_of(source, source[1].shape[2:])
+    result = windows.convolve(source.x, source[1], window, source.get("group", 1))
+    return with_bias(result, source.operand(2))
+
+
+@converts("ConvTranspose", f"{WINDOW} group output_padding output_shape")
+def _transposed_convolution(source: Source) -> Tensor:
+    """An ordinary convolution with a channel for each phase of the strides, and then a shuffle."""
+    x, groups, rank = source.x, source.get("group", 1), source.x.rank - 2
+    strides = source.get("strides", [1] * rank)
+    weights = _spread(source[1], source.get("dilations", [1] * rank))
+    starts, shape = _kept_part(source, weights.shape[2:], strides)
+    weights, channels = _by_phase(weights, strides, groups), sizes.low(weights.shape[1])
+    taps = [*map(sizes.low, weights.shape[2:])]
+    after = [
+        sizes.maximum(sizes.ceil_div(start + size, stride) - own, 0)
+        for start, size, stride, own in zip(starts, shape, strides, x.shape[2:], strict=True)
+    ]
+    window = Window.over(
+        x.shape[2:], taps, [1] * rank, [1] * rank, [*(k - 1 for k in taps), *after]
+    )
+    phases = windows.convolve(x, weights, window, groups)
+
+    def place(index: Index) -> Index:
+        batch, channel, *pixel = index
+        phase, within = (channel // channels, channel % channels) if groups > 1 else (0, channel)
+        pixel = [i + term(start) for i, start in zip(pixel, starts, strict=True)]
+        for i, stride in zip(pixel, strides, strict=True):
+            phase = phase * stride + i % stride
+        return (
+            batch,
+            phase * channels + within,
+            *(i // n for i, n in zip(pixel, strides, strict=True)),
+        )
+
+    result = move.viewed("phases", phases, [x.shape[0], channels * groups, *shape], place)
+    return with_bias(result, source.operand(2))
+
+
+def _spread(weights: Tensor, dilation: Sequence[int]) -> Tensor:
+    """With zeros in the gaps between its taps."""
+    for axis, gap in enumerate(dilation, 2):
+        if gap > 1:
+            size, shape = weights.shape[axis], weights.shape
+            widths = move.replaced([(0, 0)] * (weights.rank + 1), axis + 1, (0, gap - 1))
+            padded = move.pad(move.unsqueeze(weights, [axis + 1]), widths)
+            joined = move.reshape(padded, move.replaced(shape, axis, size * gap))
+            weights = move.cut(joined, axis, 0, (size - 1) * gap + 1)
+    return weights
+
+
+def _kept_part(
+    source: Source, spans: Sequence[Dim], strides: Sequence[int]
+) -> tuple[list[Dim], list[Dim]]:
+    """Where the output starts in the whole result, and its sizes."""
+    image, rank, mode = source.x.shape[2:], len(spans), source.get("auto_pad", "NOTSET")
+    extras = source.get("output_padding", [0] * rank)
+    whole = [(image[n] - 1) * strides[n] + spans[n] + extras[n] for n in range(rank)]
+    wanted = source.get("output_shape", [])[-rank:]
+    if not wanted and mode.startswith("SAME"):
+        wanted = [sizes.minimum(image[n] * strides[n], whole[n]) for n in range(rank)]
+    if wanted:
+        totals = [sizes.maximum(whole[n] - wanted[n], 0) for n in range(rank)]
+        return _shared_out(totals, mode)[:rank], wanted
+    pads = source.get("pads", [0, 0] * rank) if mode == "NOTSET" else [0, 0] * rank
+    return pads[:rank], [sizes.maximum(whole[n] - pads[n] - pads[rank + n], 0) for n in range(rank)]
+
+
+def _by_phase(weights: Tensor, strides: Sequence[int], groups: int) -> Tensor:
+    """For the ordinary convolution, whose channels count groups, then phases, then outputs."""
+    inputs, channels, *spans = weights.shape
+    taps = [sizes.ceil_div(span, stride) for span, stride in zip(spans, strides, strict=True)]
+    widths = [(0, k * stride - span) for k, stride, span in zip(taps, strides, spans, strict=True)]
+    pairs = [size for pair in zip(taps, strides, strict=True) for size in pair]
+    cut = move.reshape(
+        move.pad(weights, [(0, 0), (0, 0), *widths]), [groups, inputs // groups, channels, *pairs]
+    )
+    for axis in range(3, cut.rank, 2):
+        cut = move.flip(cut, axis)
+    ordered = move.transpose(cut, [0, *range(4, cut.rank, 2), 2, 1, *range(3, cut.rank, 2)])
+    return move.reshape(ordered, [groups * math.prod(strides) * channels, inputs // groups, *taps])
+
+
+@converts("BatchNormalization", "epsilon momentum training_mode spatial")
+def _batch_normalization(source: Source) -> tuple[Tensor, ...]:
+    x, dtype, statistics = source.x, working_type(source.x.dtype), []
+    gamma, beta, mean, variance = (
+        move.reshape(op.cast(given, dtype), [*given.shape, *[1] * (x.rank - 1 - given.rank)])
+        for given in source.inputs[1:]
+    )
+    if source.get("training_mode"):
+        wide, axes = op.cast(x, dtype), [0, *range(2, x.rank)]
+        centred = op.subtract(wide, own_mean := reduce("mean", wide, axes))
+        own = own_mean, reduce("mean", op.multiply(centred, centred), axes)
+        kept = source.get("momentum", 0.9)
+        for old, new, given in zip((mean, variance), own, source.inputs[3:], strict=True):
+            running = op.add(op.multiply(old, kept), op.multiply(new, 1 - kept))
+            statistics.append(op.cast(move.reshape(running, given.shape), given.dtype))
+        mean, variance = own
+    scale = op.divide(gamma, op.function("sqrt", op.add(variance, source.get("epsilon", 1e-5))))
+    offset = op.subtract(beta, op.multiply(mean, scale))
+    return op.add(op.multiply(x, op.cast(scale, x.dtype)), op.cast(offset, x.dtype)), *statistics
+
+
+@converts("LayerNormalization", "axis epsilon", stash_type=_STASH_TYPES)
+def _layer_normalization(source: Source) -> tuple[Tensor, Tensor, Tensor]:
+    x, epsilon = source.x, source.get("epsilon", 1e-5)
+    axes = range(source.axis(-1), x.rank)
+    result = normalize(x, axes, epsilon, source[1], source.operand(2))
+    return result, *statistics_of(x, axes, epsilon)
+
+
+def statistics_of(
+    x: Tensor, axes: Sequence[int], epsilon: float, is_centred: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The mean and one over the deviation, in float32. They are computed only if they are read."""
+    x = op.cast(x, working_type(x.dtype))
+    mean = reduce("mean", x, axes)
+    centred = op.subtract(x, mean) if is_centred else x
+    variance = reduce("mean", op.multiply(centred, centred), axes)
+    inverse = op.divide(1, op.function("sqrt", op.add(variance, epsilon)))
+    return op.cast(mean, "float32"), op.cast(inverse, "float32")
+
+
+@converts("RMSNormalization SimplifiedLayerNormalization", "axis epsilon", stash_type=_STASH_TYPES)
+def _rms_normalization(source: Source) -> tuple[Tensor, Tensor]:
+    x, epsilon = source.x, source.get("epsilon", 1e-5)
+    axes = range(source.axis(-1), x.rank)
+    result = normalize(x, axes, epsilon, source[1], is_centred=False)
+    return op.cast(result, source[1].dtype), statistics_of(x, axes, epsilon, False)[1]
+
+
+@converts("InstanceNormalization", "epsilon")
+def _instance_normalization(source: Source) -> Tensor:
+    x = source.x
+    gamma, beta = (move.along(given, 1, x.rank) for given in source.inputs[1:])
+    return normalize(x, range(2, x.rank), source.get("epsilon", 1e-5), gamma, beta)
+
+
+@converts("GroupNormalization", "epsilon num_groups", stash_type=_STASH_TYPES)
+def _group_normalization(source: Source) -> Tensor:
+    """Before opset 21, its scale and its bias have a value for each group."""
+    x, groups = source.x, source.get("num_groups")
+    if (
+        x.dtype == "float64"
+        and source.get("stash_type") != onnx.TensorProto.DOUBLE
+        and source.opset >= 21
     ):
-        return source.by_tvm()
-    axes, emit = list(range(axis, source.x.ty.ndim)), source.builder.normalize
-    dtype = dtypes.wide(source.dtype)
-    x = emit(op.astype(source.x, dtype))
-    mean = emit(op.mean(x, axes, True))
-    centred = emit(op.subtract(x, mean))
-    variance = op.mean(op.multiply(centred, centred), axes, True)
-    epsilon = relax.const(source.attributes.get("epsilon", 1e-5), dtype)
-    inverse = emit(op.divide(relax.const(1, dtype), op.sqrt(op.add(variance, epsilon))))
-    result = op.astype(op.multiply(centred, inverse), source.dtype)
-    for apply, operand in zip((op.multiply, op.add), affine, strict=False):
-        result = apply(result, operand)
-    return relax.Tuple([result, op.astype(mean, "float32"), op.astype(inverse, "float32")])
+        raise Unsupported("it rounds float64 to float32; export it with a stash_type of double")
+    grouped = move.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    gamma, beta = (
+        move.reshape(given, [groups, given.shape[0] // groups, *[1] * (x.rank - 2)])
+        for given in source.inputs[1:]
+    )
+    result = normalize(grouped, range(2, grouped.rank), source.get("epsilon", 1e-5), gamma, beta)
+    return move.reshape(result, x.shape)
 
 
-def rms_norm(source: Source) -> Any:
-    """TVM cannot compile one that leaves no axis."""
-    if source.axis(-1):
-        return source.by_tvm()
-    return op.squeeze(source.by_tvm(op.expand_dims(source.x, 0), source.inputs[1], axis=1), [0])
-
-
-def roi_align(source: Source) -> Any:
-    """TVM takes the half pixel off before it scales the regions, and not after."""
-    image, regions, batches = source.inputs
-    scaled = op.multiply(regions, source.setting("spatial_scale", 1))
-    return source.by_tvm(image, scaled, batches, spatial_scale=1.0)
+@converts("MeanVarianceNormalization", "axes")
+def _mean_variance_normalization(source: Source) -> Tensor:
+    x, axes = source.x, source.get("axes", [0, 2, 3])
+    wide = op.cast(x, working_type(x.dtype))
+    centred = op.subtract(wide, reduce("mean", wide, axes))
+    deviation = op.function("sqrt", reduce("mean", op.multiply(centred, centred), axes))
+    return op.cast(op.divide(centred, op.add(deviation, 1e-9)), x.dtype)

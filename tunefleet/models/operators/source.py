@@ -1,111 +1,111 @@
 """One ONNX node as a conversion sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx
-import tvm
-from tvm import relax, tirx
 
-from tunefleet.compiler.patches.onnx_importer import TvmConversion
-from tunefleet.core import dtypes
 from tunefleet.core.tensors import Array
+from tunefleet.models.graph import Tensor, Unsupported
+from tunefleet.models.primitives.actions import elements_of
+from tunefleet.models.sizes import Dim
+
+Value = Tensor | list[Tensor] | None
+"""A list is a sequence. None is an operand that is left out, or an optional value that is empty."""
 
 
-class Unsupported(Exception):
-    """A form of an operator that is not known to come out right. It says why, and what to do."""
+class NotStored(Unsupported):
+    """An operand that must be known before any run is not."""
+
+    def __init__(self, message: str, operand: Tensor) -> None:
+        super().__init__(message)
+        self.operand = operand
 
 
 @dataclass(frozen=True)
 class Source:
     node: onnx.NodeProto
     opset: int
-    inputs: list[Any]
-    """Relax values, and None for an operand that is left out."""
+    """Of the node's domain."""
+    values: list[Value]
     attributes: dict[str, Any]
-    builder: relax.BlockBuilder
-    _by_tvm: TvmConversion
+    """Text is decoded, and a tensor is an array."""
+    run: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]
+    """Converts one of the node's own graphs, on these inputs."""
+    origin_of: Callable[[str], str]
+    """The name of the tensor that first held a tensor's values, which is often an input."""
+
+    def __getitem__(self, position: int) -> Tensor:
+        if (operand := self.operand(position)) is None:
+            raise Unsupported(f"it lacks its operand number {position + 1}")
+        return operand
 
     @property
-    def x(self) -> Any:
-        return self.inputs[0]
+    def x(self) -> Tensor:
+        return self[0]
 
     @property
-    def dtype(self) -> str:
-        return dtype_of(self.x)
+    def inputs(self) -> list[Tensor]:
+        return [self[position] for position in range(len(self.values))]
 
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in dtypes.FLOATS
+    def operand(self, position: int) -> Tensor | None:
+        value = self.values[position] if position < len(self.values) else None
+        if isinstance(value, list):
+            raise Unsupported(f"its input '{self.node.input[position]}' is a sequence")
+        return value
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The first operand's, for a conversion that cannot do without it."""
-        if (shape := fixed_shape(self.x)) is None:
-            raise Unsupported(
-                "the shape of its input depends on the data; cut the model before this node with "
-                "onnx.utils.extract_model"
-            )
-        return shape
+    def wants(self, position: int) -> bool:
+        """Whether the node names this output."""
+        return position < len(self.node.output) and bool(self.node.output[position])
 
-    @property
-    def outputs(self) -> int:
-        """How many, up to the last that has a name."""
-        return max(number for number, name in enumerate(self.node.output, 1) if name)
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
 
-    def operand(self, position: int) -> Any:
-        return self.inputs[position] if position < len(self.inputs) else None
+    def axis(self, default: int, rank: int | None = None) -> int:
+        return int(self.get("axis", default) % ((self.x.rank if rank is None else rank) or 1))
 
     def stored(self, position: int) -> Array | None:
-        """An operand's values. None if it is left out, or is not constant."""
-        value = self.operand(position)
-        return value.value.numpy() if is_constant(value) else None
+        """The values of an operand that must be constant, or None if it is left out."""
+        if (operand := self.operand(position)) is None or operand.constant is not None:
+            return operand.constant if operand else None
+        name = self.node.input[position]
+        raise NotStored(
+            f"its operand {self._formal_name(position)} comes from '{name}', which is not a "
+            "constant; store that value in the model, as an initializer",
+            operand,
+        )
 
-    def axis(self, default: int) -> int:
-        return int(self.attributes.get("axis", default) % self.x.ty.ndim)
+    def required(self, position: int) -> Array:
+        """Likewise, for one that cannot be left out."""
+        values = self.stored(position) if self[position] else None
+        assert values is not None
+        return values
 
-    def number(self, value: float | Array) -> Any:
-        """Of the first operand's type."""
-        return relax.const(value, self.dtype)
+    def lacks(self, *positions: int) -> None:
+        """Refuses the node if it has one of these operands."""
+        for position in filter(self.operand, positions):
+            raise Unsupported(
+                f"it has the operand '{self.node.input[position]}'; export it without that"
+            )
 
-    def setting(self, name: str, default: float) -> Any:
-        return self.number(self.attributes.get(name, default))
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        """A constant operand that older opsets have as an attribute."""
+        stored = self.stored(position)
+        given = self.get(attribute) if stored is None else stored.reshape(-1)
+        return None if given is None else [int(value) for value in given]
 
-    def sized(self, value: Any) -> Any:
-        """The same tensor, with a name for each size if its type gives only their number."""
-        if isinstance(value.ty.shape, relax.ShapeExpr):
-            return value
-        kind = relax.TensorType(named_sizes(value.ty.ndim), dtype_of(value))
-        return self.builder.match_cast(value, kind)
+    def sizes(self, position: int, attribute: str = "") -> list[Dim] | None:
+        """Likewise, for an operand that the model may compute."""
+        operand = self.operand(position)
+        return elements_of(operand) if operand else self.get(attribute)
 
-    def by_tvm(self, *inputs: Any, **changes: Any) -> Any:
-        """TVM's conversion, perhaps of other operands, or with some attributes changed."""
-        operands = [x if x is None else self.builder.normalize(x) for x in inputs] or self.inputs
-        return self._by_tvm(operands, self.attributes | changes)
-
-
-Conversion = Callable[[Source], Any]
-
-
-def is_constant(value: Any) -> bool:
-    return isinstance(value, tvm.ir.GenericConst)
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(getattr(value, "ty", None), relax.TensorType)
-
-
-def dtype_of(value: Any) -> str:
-    return str(value.ty.dtype.dtype)
+    def _formal_name(self, position: int) -> str:
+        if self.node.domain or not onnx.defs.has(self.node.op_type, self.opset, self.node.domain):
+            return f"number {position + 1}"
+        return repr(onnx.defs.get_schema(self.node.op_type, self.opset).inputs[position].name)
 
 
-def named_sizes(count: int) -> list[Any]:
-    return [tirx.Var(f"size{axis}", "int64") for axis in range(count)]
-
-
-def fixed_shape(value: Any) -> tuple[int, ...] | None:
-    shape = value.ty.shape
-    if isinstance(shape, relax.ShapeExpr) and all(isinstance(n, tirx.IntImm) for n in shape.values):
-        return tuple(map(int, shape.values))
-    return None
+def dtype_named(code: int) -> str:
+    """NumPy's name for one of ONNX's types."""
+    return str(onnx.helper.tensor_dtype_to_np_dtype(code))

@@ -16,6 +16,7 @@ from tunefleet.search.choices import Candidate, Chooser, Stage, decide_stages
 from tunefleet.search.cpu.rows import RowStage
 from tunefleet.search.cpu.tile_schedule import TileStage
 from tunefleet.search.cpu.tiles import Contraction
+from tunefleet.search.messages import OWN_CPU_SPACE
 
 _FEW_ROWS = 16
 
@@ -23,7 +24,7 @@ _FEW_ROWS = 16
 class DeviceSpace:
     """Raises `Unrecognised` for a function that it has no stages for."""
 
-    name = "device/1"
+    name = OWN_CPU_SPACE
 
     def __init__(
         self, module: tvm.IRModule, hardware: Hardware, constants: Sequence[int] = ()

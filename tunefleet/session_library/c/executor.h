@@ -35,6 +35,18 @@ typedef struct {
   Buffer shape, data;
 } Slot;
 
+typedef struct {
+  Buffer rows;
+  int64_t row_bytes, length, next_length;
+} KeptCache;
+
+/* A decoder's caches between its runs. */
+typedef struct {
+  struct Session *session;
+  atomic_bool is_running;
+  KeptCache caches[];
+} State;
+
 /* One caller has it from the start of a run until it releases the outputs. */
 struct Run {
   tunefleet_tensors outputs;
@@ -45,12 +57,15 @@ struct Run {
   tunefleet_tensor *described;
   int32_t next_step;
   tunefleet_observer *observer;
+  State *state;
+  atomic_uint *generators;
   Thread thread;
 };
 
 /* tensors.c. Whatever returns NULL has filled in this thread's error. */
 int fail(int32_t code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void *reserve(Buffer *, int64_t bytes);
+void *grow(Buffer *, int64_t bytes);
 int64_t element_count(const Tensor *);
 int64_t byte_count(const Tensor *);
 int64_t integer_at(const Tensor *, int64_t position);
@@ -64,8 +79,11 @@ const char *shape_text(char text[static 200], int32_t rank, const int64_t *sizes
 /* inputs.c */
 int take_inputs(Run *, const tunefleet_tensors *given);
 
-/* ordering.c */
-Kernel top_k;
+/* memory.c */
+int check_length(const Tensor *);
+
+/* caches.c */
+int is_cache(int is_output, int32_t port);
 
 /* kernel_host.c */
 void *take_workspace(int, int, uint64_t bytes, int, int);

@@ -47,24 +47,8 @@ static int barrier(int task, Group *group) {
   return group->task_count == 1 ? 0 : fail(TUNEFLEET_RUN_FAILED, "a kernel's threads need a barrier");
 }
 
-static int find_function(void *library, const char *name, Kernel **found) {
-  if (strcmp(name, "tvm.contrib.sort.topk"))
-    return fail(TUNEFLEET_RUN_FAILED, "a kernel calls %s, which only TVM has", name);
-  *found = top_k;
-  return 0;
-}
-
-static int find_once(Kernel **found, int (*find)(Kernel **)) { return *found ? 0 : find(found); }
-
-static int call_function(Kernel *function, const Value *arguments, int32_t count, Value *result) {
-  return function(NULL, arguments, count, result);
-}
-
 void *__TVMBackendAllocWorkspace = take_workspace;
 void *__TVMBackendFreeWorkspace = return_workspace;
 void *__TVMBackendParallelLaunch = pool_launch;
 void *__TVMBackendParallelBarrier = barrier;
 void *__TVMFFIErrorSetRaisedFromCStr = set_error;
-void *__TVMFFIEnvModLookupFromImports = find_function;
-void *__TVMFFIHandleInitOnce = find_once;
-void *__TVMFFIFunctionCall = call_function;

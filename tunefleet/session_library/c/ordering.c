@@ -1,4 +1,4 @@
-/* TopK, NonZero and Unique, which stock TVM leaves to its own runtime or to NumPy. */
+/* TopK, NonZero and Unique. */
 #include "executor.h"
 
 #define SIGN (UINT64_C(1) << 63)
@@ -53,17 +53,13 @@ static void replace_worst(Entry *heap, int64_t count, Entry entry) {
   heap[at] = entry;
 }
 
-/* The tensor, its values and int64 indices to fill, k, the axis, "both", and whether the least win. */
-int top_k(void *handle, const Value *arguments, int32_t count, Value *result) {
-  const Tensor *tensor = arguments[0].tensor;
-  Tensor *values = arguments[1].tensor;
-  int64_t *indices = arguments[2].tensor->data;
-  int64_t axis = (arguments[4].integer + tensor->rank) % tensor->rank, k = values->shape[axis];
-  uint64_t flip = arguments[6].integer ? UINT64_MAX : 0;
-  Lines lines = along(tensor, axis);
-  if (k > lines.length)
-    return fail(TUNEFLEET_INVALID_ARGUMENT, "these inputs leave TopK %lld values to choose %lld from",
-                (long long)lines.length, (long long)k);
+/* The values and the indices to fill, a tensor, the axis, k, and whether the largest win. */
+ACTION(top_k) {
+  const Tensor *tensor = operands[2].tensor;
+  Tensor *values = operands[0].tensor;
+  int64_t *indices = operands[1].tensor->data, k = operands[4].integer;
+  uint64_t flip = operands[5].integer ? 0 : UINT64_MAX;
+  Lines lines = along(tensor, operands[3].integer);
   Entry *heap = take_workspace(0, 0, k * sizeof *heap, 0, 0);
   if (!heap) return -1;
   for (int64_t line = 0; k && line < lines.outer * lines.inner; line++) {
@@ -84,10 +80,10 @@ int top_k(void *handle, const Value *arguments, int32_t count, Value *result) {
 }
 
 /* A tensor. */
-int nonzero(Run *run, int32_t result, const Value *operands, int32_t count) {
+ACTION(nonzero) {
   const Tensor *tensor = operands[0].tensor;
   uint64_t zero = tensor->type.code == UNSIGNED || tensor->type.code == BOOLEAN ? 0 : SIGN;
-  int64_t total = element_count(tensor), shape[] = {tensor->rank ? tensor->rank : 1, 0};
+  int64_t total = element_count(tensor), shape[] = {tensor->rank, 0};
   for (int64_t n = 0; n < total; n++) shape[1] += key_at(tensor, n) != zero;
   Tensor *found = new_tensor(run, result, INT64, 2, shape);
   if (!found) return -1;
@@ -118,13 +114,11 @@ static int compare_stably(const void *left, const void *right, void *lines) {
   return order ? order : (a > b) - (a < b);
 }
 
-/* A tensor, whether to sort, three flags that are ignored, and perhaps an axis. It gives the distinct
- * slices, where each is first, which of them each slice is, and how often each occurs. */
-int unique(Run *run, int32_t result, const Value *operands, int32_t count) {
+/* A tensor, an axis, and whether to sort. It gives the distinct slices, where each is first, which of
+ * them each slice is, and how often each occurs. */
+ACTION(unique) {
   Tensor tensor = *operands[0].tensor;
-  int64_t total = element_count(&tensor), axis = 0, distinct = 0;
-  if (count > 5) axis = (operands[5].integer + tensor.rank) % tensor.rank;
-  else tensor.rank = 1, tensor.shape = &total;
+  int64_t axis = operands[1].integer, distinct = 0;
   Lines lines = along(&tensor, axis);
   int64_t *order = take_workspace(0, 0, 2 * lines.length * sizeof *order, 0, 0);
   if (!order) return -1;
@@ -146,7 +140,7 @@ int unique(Run *run, int32_t result, const Value *operands, int32_t count) {
   int64_t *firsts = run->slots[result + 1].tensor.data, *inverse = run->slots[result + 2].tensor.data;
   int64_t *counts = run->slots[result + 3].tensor.data;
   for (int64_t n = 0, next = 0; n < lines.length; n++) {
-    int64_t slice = operands[1].integer ? order[n] : n;
+    int64_t slice = operands[2].integer ? order[n] : n;
     if (first_equal[slice] == slice) {
       for (int64_t outer = 0; outer < lines.outer; outer++)
         move_elements(slices, (outer * distinct + next) * lines.inner, &tensor,

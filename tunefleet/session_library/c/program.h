@@ -13,7 +13,6 @@ typedef struct {
   uint16_t lanes;
 } Type;
 
-/* A shape is a tensor with no data. */
 typedef struct {
   void *data;
   int32_t device_type, device_id, rank;
@@ -35,16 +34,16 @@ typedef struct {
 } Value;
 
 enum { SIGNED = 0, UNSIGNED = 1, FLOATING = 2, BFLOAT = 4, BOOLEAN = 6 };
-enum { NONE = 0, INTEGER = 1, NUMBER = 3, POINTER = 4, TYPE = 5, TENSOR = 7, TEXT = 8 };
+enum { INTEGER = 1, POINTER = 4, TYPE = 5, TENSOR = 7, TEXT = 8 };
 
 typedef int Kernel(void *, const Value *arguments, int32_t count, Value *result);
 
 typedef struct Run Run;
 
-/* It sets the value numbered `result`, and perhaps the next few. It returns 0 unless it fails. */
+/* It sets the value numbered `result`, and perhaps the next few. It returns 0 unless it fails.
+ * The comment above each one lists its operands. */
 typedef int Action(Run *, int32_t result, const Value *operands, int32_t count);
-Action allocate, call, check_indices, copy, jump_unless, make_integer, make_shape, match_integer,
-    match_shape, new_heap, nonzero, reshape, shape_in, to_tensor, unique, view;
+#define ACTION(name) int name(Run *run, int32_t result, const Value *operands, int32_t count)
 
 typedef struct {
   Action *act;
@@ -62,13 +61,18 @@ typedef struct {
   int32_t port, value;
 } Result;
 
+typedef struct {
+  int32_t input, output, axis;
+} Cache;
+
 /* Value 0 is the address of the weights, and the inputs follow it. */
 typedef struct {
   const Value *values;
   const Step *steps;
   const int32_t *operands;
   const Result *results;
-  int32_t value_count, step_count, result_count, most_operands;
+  const Cache *caches;
+  int32_t value_count, step_count, result_count, cache_count, generator_count, most_operands;
   tunefleet_tensors inputs, outputs;
   const Feature *features; /* Up to one with no name. */
   int32_t tuned_cores;

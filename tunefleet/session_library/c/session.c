@@ -6,11 +6,12 @@
 
 #define MOST_THREADS 1024
 
-typedef struct {
+typedef struct Session {
   void *weights;
   int32_t threads;
   Pool *_Atomic pool;
   Run *_Atomic runs;
+  atomic_uint generators[];
 } Session;
 
 static void *map_weights(const char *path) {
@@ -33,7 +34,7 @@ static void *map_weights(const char *path) {
 
 static void *open_session(const char *weights_path, int32_t threads, tunefleet_error *error) {
   this_thread = &(Thread){.error = error};
-  Session *session = calloc(1, sizeof *session);
+  Session *session = calloc(1, sizeof *session + program.generator_count * sizeof(atomic_uint));
   if (!session) {
     fail(TUNEFLEET_CANNOT_LOAD, "there is no memory left");
   } else if (threads < 0 || threads > MOST_THREADS) {
@@ -63,12 +64,13 @@ static Run *take_run(Session *session) {
   if (!(run->values = calloc(program.value_count, sizeof(Value))) ||
       !(run->slots = calloc(program.value_count, sizeof(Slot))) ||
       !(run->operands = calloc(program.most_operands + 1, sizeof(Value))) ||
-      !(run->described = calloc(program.most_operands + program.result_count + 1, sizeof(tunefleet_tensor)))) {
+      !(run->described = calloc(program.result_count + 1, sizeof(tunefleet_tensor)))) {
     free_run(run);
     return NULL;
   }
   memcpy(run->values, program.values, program.value_count * sizeof(Value));
   run->values[0] = (Value){POINTER, .pointer = session->weights};
+  run->generators = session->generators;
   run->is_used = true;
   run->next = session->runs;
   while (!atomic_compare_exchange_weak(&session->runs, &run->next, run)) continue;
@@ -83,32 +85,36 @@ static int execute(Run *run) {
     if (step->act(run, step->result, run->operands, step->operand_count))
       return run->thread.error->code ? -1 : fail(TUNEFLEET_RUN_FAILED, "a kernel failed");
   }
-  for (int32_t n = 0; n < program.result_count; n++) {
-    Result result = program.results[n];
-    run->described[n] = described(run->values[result.value].tensor, program.outputs.items[result.port].name);
-  }
-  run->outputs = (tunefleet_tensors){program.result_count, run->described};
+  run->outputs = (tunefleet_tensors){0, run->described};
+  for (const Result *each = program.results; each < program.results + program.result_count; each++)
+    if (!(run->state && is_cache(true, each->port)))
+      run->described[run->outputs.count++] =
+          described(run->values[each->value].tensor, program.outputs.items[each->port].name);
   return 0;
 }
 
 static void release(const tunefleet_tensors *outputs) { ((Run *)outputs)->is_used = false; }
 
-static const tunefleet_tensors *run_session(void *state, const tunefleet_tensors *inputs,
-                                            tunefleet_observer *observer, tunefleet_error *error) {
-  Session *session = state;
+static const tunefleet_tensors *run_with(Session *session, State *state, const tunefleet_tensors *inputs,
+                                         tunefleet_observer *observer, tunefleet_error *error) {
   Run *run = take_run(session);
   if (!run) {
     *error = (tunefleet_error){TUNEFLEET_RUN_FAILED, "there is no memory left"};
     return NULL;
   }
   error->code = 0;
-  run->observer = observer, run->thread.error = error;
+  run->state = state, run->observer = observer, run->thread.error = error;
   run->thread.pool = pool_join(&session->pool, session->threads);
   reclaim_workspaces(this_thread = &run->thread);
   bool has_failed = take_inputs(run, inputs) || execute(run);
   pool_leave(run->thread.pool);
   if (has_failed) release(&run->outputs);
   return has_failed ? NULL : &run->outputs;
+}
+
+static const tunefleet_tensors *run_session(void *session, const tunefleet_tensors *inputs,
+                                            tunefleet_observer *observer, tunefleet_error *error) {
+  return run_with(session, NULL, inputs, observer, error);
 }
 
 static void close_session(void *state) {
@@ -124,4 +130,45 @@ static int32_t threads_of(void *state) { return ((Session *)state)->threads; }
 __attribute__((visibility("default"))) const tunefleet_model tunefleet_model_v1 = {
     open_session, run_session,     release,          close_session,
     threads_of,   &program.inputs, &program.outputs, metadata_json,
+};
+
+static void *open_state(void *session, tunefleet_error *error) {
+  this_thread = &(Thread){.error = error};
+  State *state = program.cache_count ? calloc(1, sizeof *state + program.cache_count * sizeof(KeptCache)) : NULL;
+  if (state) state->session = session;
+  else if (program.cache_count) fail(TUNEFLEET_RUN_FAILED, "there is no memory left");
+  else fail(TUNEFLEET_INVALID_ARGUMENT, "the model has no cache to keep: no input with a range of lengths "
+                                        "only gains rows and becomes an output");
+  return state;
+}
+
+/* The caches count their new rows only if the run succeeds. */
+static const tunefleet_tensors *run_state(void *own, const tunefleet_tensors *inputs, tunefleet_error *error) {
+  State *state = own;
+  if (atomic_exchange(&state->is_running, true)) {
+    *error = (tunefleet_error){TUNEFLEET_INVALID_ARGUMENT, "another thread is running this state; give each its own"};
+    return NULL;
+  }
+  const tunefleet_tensors *outputs = run_with(state->session, state, inputs, NULL, error);
+  for (int32_t n = 0; outputs && n < program.cache_count; n++) state->caches[n].length = state->caches[n].next_length;
+  state->is_running = false;
+  return outputs;
+}
+
+static int64_t length_of(void *state) { return ((State *)state)->caches[0].length; }
+
+static void rewind_state(void *own, int64_t length) {
+  State *state = own;
+  for (KeptCache *each = state->caches; each < state->caches + program.cache_count; each++)
+    if (length < each->length) each->length = length < 0 ? 0 : length;
+}
+
+static void close_state(void *own) {
+  State *state = own;
+  for (int32_t n = 0; n < program.cache_count; n++) free(state->caches[n].rows.data);
+  free(state);
+}
+
+__attribute__((visibility("default"))) const tunefleet_states tunefleet_states_v1 = {
+    open_state, run_state, length_of, rewind_state, close_state, is_cache,
 };

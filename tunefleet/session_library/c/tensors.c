@@ -38,6 +38,16 @@ void *reserve(Buffer *buffer, int64_t bytes) {
   return buffer->data;
 }
 
+/* As `reserve`, but it keeps the contents, and leaves room to grow again. */
+void *grow(Buffer *buffer, int64_t bytes) {
+  if (buffer->data && (uint64_t)bytes <= buffer->capacity) return buffer->data;
+  Buffer larger = {0};
+  if (!reserve(&larger, buffer->data ? 2 * bytes : bytes)) return NULL;
+  if (buffer->data) memcpy(larger.data, buffer->data, buffer->capacity);
+  free(buffer->data);
+  return (*buffer = larger).data;
+}
+
 /* -1 if there is no such number. */
 static int64_t product(const Tensor *tensor, int64_t factor) {
   for (int32_t axis = 0; axis < tensor->rank; axis++)
@@ -97,7 +107,7 @@ tunefleet_tensor described(const Tensor *tensor, const char *name) {
 const char *shape_text(char text[static 200], int32_t rank, const int64_t *sizes) {
   int length = sprintf(text, "[");
   for (int32_t axis = 0; axis < rank && length < 170; axis++)
-    length += sprintf(text + length, "%s%" PRId64, axis ? ", " : "", sizes[axis]);
+    length += sprintf(text + length, sizes[axis] == -1 ? "%s?" : "%s%" PRId64, axis ? ", " : "", sizes[axis]);
   strcpy(text + length, "]");
   return text;
 }

@@ -13,7 +13,7 @@ from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import ReferenceRequest, Setup, TrialRequest, WideRequest
 
-_REFERENCE_TIME_FACTOR = 10
+REFERENCE_TIME_FACTOR = 10
 """The reference runs once a task, in float64 and barely scheduled, so it gets longer."""
 _ROUNDING_AT_MOST = Tolerance(rtol=0.15)
 
@@ -37,7 +37,7 @@ def establish(
     """Prefer the float64 reference. Where it differs by more than rounding, as after `floor`
     or a cast to integers, the function as submitted defines the result."""
     measured = Measured(trial_id, "build_error", "its reference does not build for a CPU")
-    has_disagreed, limit_of_reference_s = False, _REFERENCE_TIME_FACTOR * limit_s
+    has_disagreed, limit_of_reference_s = False, REFERENCE_TIME_FACTOR * limit_s
     is_whole = widened is not None and has_entry(widened, SUBMITTED_ENTRY)
     as_submitted = TrialRequest(default, limit_s, _ROUNDING_AT_MOST)
     for request in _attempts(device, setup, default, widened, is_whole, limit_of_reference_s):

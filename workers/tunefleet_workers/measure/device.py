@@ -14,6 +14,7 @@ from tunefleet.service.children.handle import Child
 from tunefleet_workers import faults
 from tunefleet_workers.measure import messages
 
+_COPIES_IN_A_CHECK = 6
 _OVERHEAD_LIMIT_S = 120.0
 """For making and comparing tensors, which does not count against a kernel's own time limit."""
 _SCRATCH_ALLOCATOR = "__TVMBackendAllocWorkspace"
@@ -104,6 +105,14 @@ class Device:
         size = len(request.inputs) + sum(file.stat().st_size for file in files)
         with self._child.with_room(MODEL_COPIES * size):
             return self._child.run(messages.CHECK_MODEL, request, _total_limit(request.limit_s))
+
+    def check_ranged(self, request: messages.RangedCheck) -> messages.ModelReply:
+        self._loaded = None
+        self._child.forget_setup()
+        size = max(probe.signature.nbytes for probe in request.probes)
+        limit_s = _total_limit(request.limit_s * len(request.probes))
+        with self._child.with_room(_COPIES_IN_A_CHECK * size):
+            return self._child.run(messages.CHECK_RANGED, request, limit_s)
 
 
 def _total_limit(run_limit_s: float) -> float:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tunefleet.core.conditions import Conditions, Tolerance
 from tunefleet.core.libraries import Library
+from tunefleet.core.ranged_functions import Probe
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.protocol.children import Step
 from tunefleet.protocol.steps import OnnxFiles
@@ -105,6 +106,17 @@ class ModelCheck:
 
 
 @dataclass(frozen=True)
+class RangedCheck:
+    library: bytes
+    probes: tuple[Probe, ...]
+    references: list[bytes]
+    """A library for each probe."""
+    rtol: float | None
+    atol: float
+    limit_s: float
+
+
+@dataclass(frozen=True)
 class ModelReply:
     mismatch: str | None
     relative_error: float = 0.0
@@ -125,6 +137,9 @@ RACE = Step[RaceRequest, RaceReply](_RUNNER, "race")
 RACE_RIVALS = Step[list[tuple[Setup, Library]], list[float]](_RUNNER, "race_rivals")
 CHECK_MODEL = Step[ModelCheck, ModelReply](
     "tunefleet_workers.measure.model_check.check", "check_model"
+)
+CHECK_RANGED = Step[RangedCheck, ModelReply](
+    "tunefleet_workers.measure.runner.ranged_check", "check_ranged"
 )
 CHECK_GPU_HEALTH = Step[None, None]("tunefleet_workers.measure.runner.gpu.probe", "check_health")
 CHECK_HEALTH = Step[None, None]("tunefleet_workers.measure.runner.probe", "check_health")

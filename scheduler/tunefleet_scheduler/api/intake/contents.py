@@ -67,6 +67,11 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
             contents.entries.append(Entry(workload, function, conditions, names, group))
         sample_names.update(parsed.sample_names)
         if model is not None:
+            if contents.model is not None:
+                raise BadInput(
+                    f"{label}: a job takes one model or one function with ranges; "
+                    "send each in a job of its own"
+                )
             contents.model = model
             contents.warnings += model.parsed.warnings
             dims.update(model.parsed.dims)
@@ -104,7 +109,10 @@ def _parse_workload(
     try:
         if workload.onnx is None:
             request = steps.ParseRequest(workload, label, next(iter(samples), None))
-            return child.run(steps.PARSE, request, PARSE_LIMIT_S), None
+            parsed = child.run(
+                steps.PARSE_RANGED if workload.ranges else steps.PARSE, request, PARSE_LIMIT_S
+            )
+            return parsed, ReadModel(workload, parsed.model) if parsed.model else None
         upload_size(context, workload.onnx, f"{label}: 'onnx'", ".onnx")
         for key in workload.external_data.values():
             upload_size(context, key, f"{label}: 'external_data'", "weights")

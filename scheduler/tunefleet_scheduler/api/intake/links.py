@@ -25,7 +25,7 @@ def links_for(
             name=names[position],
             weight=entry.workload.weight * entry.function.calls,
             alternatives=entry.group,
-            kernel=entry.function.name if entry.workload.onnx else None,
+            kernel=entry.function.kernel,
             argument_names=entry.argument_names,
             own_traces=matches[position].traces,
             trial_budget=entry.workload.trials,

@@ -23,12 +23,12 @@ _SLOWEST_BYTES_PER_S = 10 << 20
 class ReadModel:
     workload: WorkloadSpec
     parsed: steps.ParsedModel
-    weights: Stored
-    seconds: float
+    weights: Stored | None = None
+    seconds: float = 0
 
     def row(self, session: Session) -> Model:
-        model = job_models.new_model(session, self.workload.onnx or "", self.parsed)
-        weights = {job_models.WEIGHTS: self.weights.attach(session)}
+        model = job_models.new_model(session, self.workload.onnx, self.parsed)
+        weights = {job_models.WEIGHTS: self.weights.attach(session)} if self.weights else {}
         job_models.set_files(session, model, job_models.SOURCE, weights)
         job_models.set_files(session, model, job_models.EXTERNAL, self.workload.external_data)
         job_models.add_time(model, {"reading": self.seconds})

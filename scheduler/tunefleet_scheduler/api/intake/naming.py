@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from tunefleet.core.ranged_functions import USUAL_TWIN
 from tunefleet.protocol.spec import JobSpec, WorkloadSpec
 from tunefleet.protocol.steps import ParsedFunction
 
@@ -24,7 +25,8 @@ def task_names(functions: Sequence[tuple[WorkloadSpec, ParsedFunction]]) -> list
     short = [_safe(_short_name(workload, function, functions)) for workload, function in functions]
     repeats, taken, names = Counter(short), set(_RESERVED), []
     for name, (workload, function) in zip(short, functions, strict=True):
-        stem = _safe(name + _details(workload, function)) if repeats[name] > 1 else name
+        is_unclear = repeats[name] > 1 and function.kernel != USUAL_TWIN
+        stem = _safe(name + _details(workload, function)) if is_unclear else name
         unique, number = stem, 1
         # Case is ignored, as it is on the file systems of some clients.
         while unique.lower() in taken:
@@ -50,7 +52,7 @@ def _short_name(
 
 def _details(workload: WorkloadSpec, function: ParsedFunction) -> str:
     values = {} if workload.name else workload.params
-    details = [f"_{name}{value}" for name, value in (values or function.dims).items()]
+    details = [f"_{name}{value}" for name, value in (function.dims | values).items()]
     if values and workload.dtype != "float32":
         details.append(f"_{workload.dtype}")
     return "".join(details)

@@ -14,7 +14,7 @@ from tunefleet_db.queries import blobs, jobs
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.intake.contents import Contents, read_contents, read_plugins
-from tunefleet_scheduler.api.intake.devices import class_name_for
+from tunefleet_scheduler.api.intake.devices import class_name_for, resolve_class
 from tunefleet_scheduler.api.intake.matching import match_all
 from tunefleet_scheduler.api.intake.new_jobs import insert_failed, insert_job
 from tunefleet_scheduler.api.intake.request import JobRequest
@@ -37,6 +37,7 @@ def submit(context: Services, request: JobRequest) -> str:
     try:
         with context.child(plugins) as child:
             contents = read_contents(context, child, spec, plugins)
+            _require_a_cpu_if_needed(context, spec, contents)
             return store(context, request, child, class_name, contents)
     except PluginFailed as error:
         insert = partial(insert_failed, request, plugins, error)
@@ -51,6 +52,15 @@ def admit(context: Services, session: Session, spec: JobSpec) -> str:
             "has ended, or raise the server's TUNEFLEET_MAX_JOBS"
         )
     return class_name_for(session, spec)
+
+
+def _require_a_cpu_if_needed(context: Services, spec: JobSpec, contents: Contents) -> None:
+    if contents.model is not None and (obstacle := contents.model.parsed.obstacle):
+        with context.database.read() as session:
+            if resolve_class(session, spec.device).kind != "cpu":
+                raise BadInput(
+                    f"the workload has {obstacle}, which only a CPU can take; tune it for one"
+                )
 
 
 def store(

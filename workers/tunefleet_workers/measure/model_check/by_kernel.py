@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from tunefleet.core.model_plan import KernelCall
+from tunefleet.core.model_plan import Landmark
 from tunefleet.core.tensors import Array
 from tunefleet.formats import mapped_files
 from tunefleet.formats.onnx_files import describe
+from tunefleet.models.single_nodes import CannotStep, Values
 from tunefleet_runtime import Session
 from tunefleet_runtime.observing import run_observed
 from tunefleet_workers.measure.model_check.differences import unexplained
-from tunefleet_workers.measure.model_check.reference import CannotStep, Reference, Values
+from tunefleet_workers.measure.model_check.reference import Reference
 from tunefleet_workers.measure.model_check.rounding import Rounding
 
 _DRAWS = (0, 2, 4, 6, 1, 3, 5, 7, *range(8, 24))
@@ -35,20 +36,22 @@ class Mismatch:
 
 class KernelCheck:
     def __init__(
-        self, reference: Reference, calls: Sequence[KernelCall], rtol: float | None, atol: float
+        self, reference: Reference, landmarks: Sequence[Landmark], rtol: float | None, atol: float
     ) -> None:
-        self._reference, self._calls, self._rtol, self._atol = reference, calls, rtol, atol
+        self._reference, self._landmarks, self._rtol, self._atol = reference, landmarks, rtol, atol
         self._known: Values = {}
         self._unchecked: list[str] = []
         self._last_needed: dict[str, int] = {}
+        self.draws: Values = {}
+        """The random values of the last run."""
         self.mismatches: list[Mismatch] = []
 
     def run(self, session: Session, feed: dict[str, Array]) -> list[Any]:
         """Returns the reference's outputs. Raises `CannotStep`."""
         self._reference.start_sample()
-        self._known, self._unchecked = dict(feed), []
+        self._known, self._unchecked, self.draws = dict(feed), [], {}
         self._plan_forgetting(feed)
-        results = run_observed(session, feed, self._after_call)
+        results = run_observed(session, feed, self._at_landmark)
         expected = self._reference.evaluate(self._reference.outputs, self._known)
         for name, ours, exact in zip(self._reference.outputs, results, expected, strict=True):
             if isinstance(exact, np.ndarray):
@@ -58,26 +61,29 @@ class KernelCheck:
     def _plan_forgetting(self, feed: Values) -> None:
         """Keeping every value could take more memory than the weights do."""
         known, outputs = set(feed), self._reference.outputs
-        by_call = [[call.value] if call.value else [] for call in self._calls]
-        for number, wanted in enumerate([*by_call, outputs]):
+        for number, wanted in enumerate([*([each.value] for each in self._landmarks), outputs]):
             steps = self._reference.steps_to(wanted, known)
             self._last_needed |= dict.fromkeys([*self._reference.read_by(steps), *wanted], number)
             known.update(wanted)
-        self._last_needed |= dict.fromkeys(feed, len(self._calls))
+        self._last_needed |= dict.fromkeys([*feed, *self._reference.drawn], len(self._landmarks))
 
-    def _after_call(self, number: int, arguments: list[Array]) -> None:
-        call, result = self._calls[number], arguments[-1]
-        self._unchecked.append(call.kernel)
-        if call.value is None or not self._reference.computes(call.value):
+    def _at_landmark(self, number: int, result: Array) -> None:
+        landmark = self._landmarks[number]
+        self._unchecked += landmark.kernels
+        if not self._reference.computes(name := landmark.value):
             return
-        (exact,) = self._reference.evaluate([call.value], self._known)
+        ours = _as_in_onnx(result, landmark)
+        if name in self._reference.drawn:
+            self._known[name] = self.draws[name] = ours.copy()
+            return
+        (exact,) = self._reference.evaluate([name], self._known)
         if isinstance(exact, np.ndarray) and exact.dtype == result.dtype:
-            ours = _as_in_onnx(result, exact.shape, call)
-            self._compare(call.value, ours, exact)
-            if ours.shape == exact.shape:
-                ours[...] = exact
+            is_whole = ours.size == exact.size
+            self._compare(name, ours.reshape(exact.shape) if is_whole else ours, exact)
+            if is_whole:
+                ours[...] = exact.reshape(ours.shape)
             self._unchecked = []
-        self._known[call.value] = exact
+        self._known[name] = exact
         self._known = {n: x for n, x in self._known.items() if self._last_needed[n] > number}
         mapped_files.drop_pages()
 
@@ -95,10 +101,9 @@ class KernelCheck:
                 yield self._reference.evaluate([name], self._known, Rounding(draw, self._rtol))[0]
 
 
-def _as_in_onnx(result: Array, shape: tuple[int, ...], call: KernelCall) -> Array:
-    """A view of it. A kernel may see its result with axes joined, or with the channels last."""
-    if result.size != np.prod(shape):
+def _as_in_onnx(result: Array, landmark: Landmark) -> Array:
+    """A view of it. It has the model's shape, whatever the order of its elements."""
+    if landmark.layout == "plain" or result.ndim < 3:
         return result
-    if call.layout == "channels_last" and len(shape) == 4:
-        return result.reshape(shape[0], *shape[2:], shape[1]).transpose(0, 3, 1, 2)
-    return result.reshape(shape)
+    batch, channels, *pixels = result.shape
+    return np.moveaxis(result.reshape(batch, *pixels, channels), -1, 1)

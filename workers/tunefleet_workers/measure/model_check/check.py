@@ -13,17 +13,18 @@ from tvm.runtime.vm import VirtualMachine
 
 from tunefleet.compiler.patches.thread_pool import start_thread_pool
 from tunefleet.core import model_files, tensors
-from tunefleet.core.model_plan import KernelCall
+from tunefleet.core.model_plan import Landmark
 from tunefleet.core.tensors import Array
 from tunefleet.formats import onnx_files
-from tunefleet.models.preparation import bind_inputs, inlined
+from tunefleet.models.preparation import declare_shapes, prepared
+from tunefleet.models.single_nodes import CannotStep
 from tunefleet.service.children.serve import time_limit
 from tunefleet_runtime import Session
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply
 from tunefleet_workers.measure.model_check import timing
 from tunefleet_workers.measure.model_check.by_kernel import KernelCheck
 from tunefleet_workers.measure.model_check.peer import Peer
-from tunefleet_workers.measure.model_check.reference import CannotStep, Reference
+from tunefleet_workers.measure.model_check.reference import Reference
 from tunefleet_workers.measure.model_check.whole import WholeCheck
 from tunefleet_workers.measure.runner.gpu.cuda_runtime import runtime
 
@@ -37,14 +38,12 @@ class _Wrong(Exception):
 
 def check_model(request: ModelCheck) -> ModelReply:
     files, label = request.files, "the model"
-    model = onnx_files.read_model(files.model, files.external, label)
-    bind_inputs(model, {a.name: list(a.shape) for a in request.arguments}, {}, label)
+    model = prepared(onnx_files.read_model(files.model, files.external, label))
     samples = samples_of(request.inputs, [argument.name for argument in request.arguments])
+    declare_shapes(model, {name: _common_shape([s[name] for s in samples]) for name in samples[0]})
     with Peer(model, files.model.parent, samples) as peer:
         try:
-            return _Check(
-                request, Reference(inlined(model), files.model.parent), samples, peer
-            ).run()
+            return _Check(request, Reference(model, files.model.parent), samples, peer).run()
         except _Wrong as wrong:
             return wrong.reply
 
@@ -53,6 +52,11 @@ def samples_of(inputs: bytes, names: list[str]) -> list[_Feed]:
     arrays = list(tensors.read_samples(inputs, "inputs").values())
     starts = range(0, len(arrays), len(names)) if names else [0]
     return [dict(zip(names, arrays[start:], strict=False)) for start in starts]
+
+
+def _common_shape(arrays: list[Array]) -> list[int | None]:
+    axes = zip(*(array.shape for array in arrays), strict=True)
+    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
 
 
 class _Check:
@@ -64,6 +68,7 @@ class _Check:
         self._whole = WholeCheck(reference, request.rtol, request.atol)
         self._optimised = cache(peer.outputs)
         self._expected: dict[int, Any] = {}
+        self._draws: dict[int, _Feed] = {}
         self._notes: list[str] = []
 
     def run(self) -> ModelReply:
@@ -78,27 +83,31 @@ class _Check:
         if loading is not None:
             timings = self._check_stock_library(loading.result(), device, timings)
         assert timings is not None
-        notes = (*self._notes, *self._whole.notes.values())
+        notes = (*self._notes, *(self._whole.note or ())[1:])
         return ModelReply(None, self._whole.relative_error, *timings, notes=notes)
 
     def _checked_session(self) -> Session:
-        session = Session(self._folder, threads=len(os.sched_getaffinity(0)))
+        open_session = partial(Session, self._folder, threads=len(os.sched_getaffinity(0)))
+        session, is_random = open_session(), bool(self._reference.drawn)
         try:
             self._check_kernels(session)
         except CannotStep as error:
-            self._notes.append(
-                "the model was checked only as a whole, since onnxruntime cannot run one of its "
-                f"nodes alone ({error})"
-            )
-        self._check_whole(partial(session.run, None))
+            cause = f"onnxruntime cannot run one of its nodes alone ({error})"
+            if is_random:
+                raise _Wrong(f"it draws random numbers, and {cause}") from None
+            self._notes.append(f"the model was checked only as a whole, since {cause}")
+        # A new session draws the same numbers for the same runs.
+        session = open_session() if is_random else session
+        self._check_whole(partial(session.run, None), len(self._samples) if is_random else None)
         return session
 
     def _check_kernels(self, session: Session) -> None:
-        listed = (self._folder / model_files.CALLS).read_bytes()
-        calls = TypeAdapter(list[KernelCall]).validate_json(listed)
-        check = KernelCheck(self._reference, calls, self._request.rtol, self._request.atol)
+        listed = (self._folder / model_files.LANDMARKS).read_bytes()
+        landmarks = TypeAdapter(list[Landmark]).validate_json(listed)
+        check = KernelCheck(self._reference, landmarks, self._request.rtol, self._request.atol)
         for number, feed in enumerate(self._samples):
             self._expected[number] = check.run(session, feed)
+            self._draws[number] = check.draws
             if wrong := check.mismatches:
                 kernels = (kernel for mismatch in wrong for kernel in mismatch.kernels)
                 raise _Wrong(wrong[0].message, tuple(dict.fromkeys(kernels)))
@@ -110,8 +119,9 @@ class _Check:
             feed, optimised = self._samples[number], partial(self._optimised, number)
             with time_limit(self._request.limit_s):
                 results = run(feed)
+            known = feed | self._draws.get(number, {})
             if mismatch := self._whole.mismatch(
-                results, self._expected_of(number), feed, optimised
+                results, self._expected_of(number), known, optimised
             ):
                 raise _Wrong(mismatch)
 

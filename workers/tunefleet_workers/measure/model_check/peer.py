@@ -16,7 +16,7 @@ import onnxruntime
 
 from tunefleet.core.tensors import Array
 from tunefleet.host.processes import die_with
-from tunefleet.models.preparation import options_for
+from tunefleet.models.onnx_sessions import options_for
 from tunefleet_workers.measure.model_check import timing
 
 
@@ -88,6 +88,11 @@ def _session(model: onnx.ModelProto, folder: Path) -> onnxruntime.InferenceSessi
         pinning = ";".join(str(core + 1) for core in cores[1:])
         options.add_session_config_entry("session.intra_op_thread_affinities", pinning)
     providers = ["CPUExecutionProvider"]
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+    except Exception:
+        # Its optimiser fails on some valid models, which it then runs only without that.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
     os.sched_setaffinity(0, cores[:1])
     return session

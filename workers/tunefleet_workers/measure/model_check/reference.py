@@ -7,38 +7,31 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
-from onnx import helper
 
 from tunefleet.formats import onnx_files
-from tunefleet.models.preparation import options_for
+from tunefleet.formats.onnx_graphs import is_random, operands_of
+from tunefleet.models.single_nodes import CannotStep, NodeRunner, Values
 
-Values = dict[str, Any]
-"""Arrays, and lists of them for sequences."""
 Run = Callable[[Values], Values]
 Disturb = Callable[[onnx.NodeProto, Values, Collection[str], Run], Values]
 """Runs a node on its operands in some other way. It is told which depend on the model's inputs."""
 
 _READ_ONLY_SHAPES = ("Shape", "Size")
 _LARGEST_REMEMBERED_BYTES = 1 << 16
-_SIGN_BIT = 0x80
-
-
-class CannotStep(Exception):
-    """A node that onnxruntime runs within its model does not run alone."""
 
 
 class Reference:
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
-        self._model, self._folder = model, folder
+        self._model, self._runner = model, NodeRunner(model, folder)
         self._weights = onnx_files.Weights(folder)
         self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self._nodes = list(model.graph.node)
-        self._operands = [_operands_of(node) for node in self._nodes]
+        self._operands = [operands_of(node) for node in self._nodes]
         self._producers = {name: n for n, node in enumerate(self._nodes) for name in node.output}
-        self._sessions: dict[bytes, onnxruntime.InferenceSession] = {}
         self._fixed: Values = {}
-        self._live = self._depending_on(value.name for value in model.graph.input)
+        self.drawn = {name for node in self._nodes if is_random(node) for name in node.output}
+        """The random values, which the caller must give."""
+        self._live = self._depending_on([*(value.name for value in model.graph.input), *self.drawn])
 
     @property
     def outputs(self) -> list[str]:
@@ -120,86 +113,4 @@ class Reference:
     def _run(self, node: onnx.NodeProto, operands: Values) -> Values:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             return {node.output[0]: onnx.numpy_helper.to_array(node.attribute[0].t)}
-        try:
-            alone, feed = _standing_alone(node, operands)
-            inputs = [_declared(name, value) for name, value in feed.items()]
-            outputs = [helper.make_empty_tensor_value_info(name) for name in alone.output if name]
-            graph = helper.make_graph([alone], "step", inputs, outputs)
-            results = self._session_for(graph).run(None, feed)
-        except Exception as error:
-            raise CannotStep(f"{node.op_type}: {str(error)[:200]}") from None
-        return dict(zip(filter(None, node.output), results, strict=True))
-
-    def _session_for(self, graph: onnx.GraphProto) -> onnxruntime.InferenceSession:
-        imports, version = self._model.opset_import, self._model.ir_version
-        key = helper.make_model(
-            graph, opset_imports=imports, ir_version=version
-        ).SerializeToString()
-        if key not in self._sessions:
-            options = options_for(self._folder, 1)
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-            providers = ["CPUExecutionProvider"]
-            self._sessions[key] = onnxruntime.InferenceSession(key, options, providers)
-        return self._sessions[key]
-
-
-def _subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _operands_of(node: onnx.NodeProto) -> list[str]:
-    """With the values that its subgraphs take from around them."""
-    names = list(node.input)
-    for graph in _subgraphs_of(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        read = [
-            *(n for inner in graph.node for n in _operands_of(inner)),
-            *(v.name for v in graph.output),
-        ]
-        names += [name for name in read if name not in own]
-    return [name for name in dict.fromkeys(names) if name]
-
-
-def _standing_alone(node: onnx.NodeProto, operands: Values) -> tuple[onnx.NodeProto, Values]:
-    """Without its names where it can be, so that equal layers share a session."""
-    if _subgraphs_of(node):
-        return node, operands
-    values = [operands.get(name) for name in node.input]
-    if node.op_type == "MatMulInteger":
-        values = _unsigned(values)
-    inputs = [f"x{n}" * (value is not None) for n, value in enumerate(values)]
-    outputs = [f"y{n}" * bool(name) for n, name in enumerate(node.output)]
-    alone = onnx.NodeProto(
-        op_type=node.op_type,
-        domain=node.domain,
-        attribute=node.attribute,
-        input=inputs,
-        output=outputs,
-    )
-    return alone, {name: value for name, value in zip(inputs, values, strict=True) if name}
-
-
-def _unsigned(operands: list[Any]) -> list[Any]:
-    """The same product. Without VNNI, onnxruntime's sums saturate if only one side is signed."""
-    a, b, a_zero, b_zero = [*operands, None, None][:4]
-
-    def shifted(values: Any, zero: Any) -> tuple[Any, Any]:
-        if values.dtype != np.int8:
-            return values, zero
-        zero = np.zeros((), np.int8) if zero is None else zero
-        return values.view(np.uint8) ^ _SIGN_BIT, np.asarray(zero.view(np.uint8) ^ _SIGN_BIT)
-
-    (a, a_zero), (b, b_zero) = shifted(a, a_zero), shifted(b, b_zero)
-    return [a, b, a_zero, b_zero]
-
-
-def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
-    if isinstance(value, list):
-        element = (
-            helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
-        )
-        return helper.make_tensor_sequence_value_info(name, element, None)
-    element = helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, element, [None] * value.ndim)
+        return self._runner.run(node, operands, self._stored)

@@ -1,5 +1,6 @@
 """Disturbs the reference as another order of arithmetic would, to see what that can explain."""
 
+import re
 from collections.abc import Collection
 from functools import cache
 from typing import Any
@@ -9,7 +10,8 @@ import onnx
 
 from tunefleet.core import dtypes
 from tunefleet.core.tensors import Array
-from tunefleet_workers.measure.model_check.reference import Run, Values
+from tunefleet.models.single_nodes import Values
+from tunefleet_workers.measure.model_check.reference import Run
 
 _EXACT = frozenset(
     [
@@ -106,6 +108,8 @@ _MIX_NEIGHBOURS = frozenset(
     ["Conv", "ConvTranspose", "GridSample", "Resize", "RoiAlign", "Upsample"]
 )
 """Winograd's transforms and rounded coordinates bring in errors from all around an element."""
+_MANY_STEPS = re.compile("DFT|STFT|RNN|GRU|LSTM|Loop|Scan|.*Attention")
+"""Each rounds many times on its way, at the size of its typical results."""
 _LAST_PLACES = 8
 _NEIGHBOURS_SHARE = 0.2
 _UNDERFLOW = 1024
@@ -134,7 +138,9 @@ class Rounding:
     ) -> Values:
         if node.op_type in _EXACT:
             return run(operands)
-        results = run({n: self._moved(x) if n in live else x for n, x in operands.items()})
+        # A node from bytes to bytes has no floats to move but its scales.
+        moving = operands if node.op_type.startswith(("QLinear", "QGemm")) else live
+        results = run({n: self._moved(x) if n in moving else x for n, x in operands.items()})
         return {name: self._moved(value, node.op_type) for name, value in results.items()}
 
     def _moved(self, value: Any, made_by: str | None = None) -> Any:
@@ -159,10 +165,13 @@ def _least_error(value: Array, made_by: str, step: float) -> Any:
     form = np.finfo(value.dtype)
     if made_by in _APPROXIMATED:
         return min(step, _LAST_PLACES * float(form.eps))
-    if made_by in _MIX_NEIGHBOURS and value.ndim > 2:
+    has_steps = _MANY_STEPS.fullmatch(made_by)
+    if has_steps or (made_by in _MIX_NEIGHBOURS and value.ndim > 2):
         squares = np.square(np.where(np.isfinite(value), value, 0), dtype=np.float64)
-        by_channel = np.sqrt(squares.mean(tuple(range(2, value.ndim)), keepdims=True))
-        return (_NEIGHBOURS_SHARE * step * by_channel).astype(value.dtype)
+        axes = None if has_steps else tuple(range(2, value.ndim))
+        return (_NEIGHBOURS_SHARE * step * np.sqrt(squares.mean(axes, keepdims=True))).astype(
+            value.dtype
+        )
     return float(form.smallest_subnormal if value.itemsize == 2 else _UNDERFLOW * form.tiny)
 
 

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tvm
 
 from tunefleet.core.tensors import Array
+from tunefleet.models.single_nodes import CannotStep
 from tunefleet_workers.measure.model_check import differences
-from tunefleet_workers.measure.model_check.reference import CannotStep, Reference
+from tunefleet_workers.measure.model_check.reference import Reference
 from tunefleet_workers.measure.model_check.rounding import Rounding
 
 _DRAWS = 12
@@ -26,8 +27,8 @@ class WholeCheck:
     atol: float
     relative_error: float = 0.0
     """The largest so far."""
-    notes: dict[str, str] = field(default_factory=dict)
-    """By output."""
+    note: tuple[float, str] | None = None
+    """On the largest difference that the tolerance alone does not allow."""
 
     def mismatch(
         self, results: Any, expected: Any, feed: dict[str, Array], optimised: Callable[[], Any]
@@ -57,10 +58,11 @@ class WholeCheck:
                     f"its output '{names[n]}' differs from onnxruntime's by {against} "
                     "when it rounds differently"
                 )
-            self.notes[names[n]] = (
+            note = (
                 f"the model magnifies rounding: output '{names[n]}' differs from onnxruntime's by "
                 f"{against} when it rounds differently"
             )
+            self.note = max(self.note or (0, ""), (far[n].largest, note))
         finite = (each.largest for each in distances if math.isfinite(each.largest))
         self.relative_error = max([self.relative_error, *finite])
         return None
@@ -68,7 +70,8 @@ class WholeCheck:
     def _other_runs(
         self, feed: dict[str, Array], optimised: Callable[[], Any]
     ) -> Iterator[Sequence[Array]]:
-        yield arrays_of(optimised())
+        if not self.reference.drawn:
+            yield arrays_of(optimised())
         for draw in range(_DRAWS):
             rounding = Rounding(draw, self.rtol, _SHARE_OF_THE_TOLERANCE)
             self.reference.start_sample()

@@ -1,0 +1,1 @@
+"""ONNX's own tests of single nodes. `make test-nodes` runs them."""

@@ -1,0 +1,1 @@
+"""Turns an ONNX model into a graph of primitives."""

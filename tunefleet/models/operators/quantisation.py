@@ -1,0 +1,224 @@
+"""Quantisation, and the products and convolutions of quantised tensors."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import tirx
+
+from tunefleet.compiler.extremes import like
+from tunefleet.core import dtypes
+from tunefleet.models import sizes
+from tunefleet.models.formulas import Formula, Index, working_type
+from tunefleet.models.graph import Tensor, Unsupported, constant
+from tunefleet.models.operators.layers import WINDOW, window_of, with_bias
+from tunefleet.models.operators.registry import converts
+from tunefleet.models.operators.source import Source, dtype_named
+from tunefleet.models.primitives import actions, windows
+from tunefleet.models.primitives import elementwise as op
+from tunefleet.models.primitives import movement as move
+from tunefleet.models.primitives.reductions import matmul, reduce, summed
+
+_HALF_A_BYTE = 128
+
+
+def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor:
+    """The type is that of the zero point, if there is one."""
+    return _rounded(op.divide(op.cast(x, "float32"), op.cast(scale, "float32")), zero, dtype)
+
+
+def _rounded(steps: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor:
+    dtype = zero.dtype if zero else dtype
+    if dtype not in ("int8", "uint8", "int16", "uint16"):
+        raise Unsupported(f"it gives {dtype}; quantise to integers of 8 or 16 bits")
+    limits = np.iinfo(dtype)
+
+    def formula(value: Any, offset: Any) -> Any:
+        shifted = tirx.nearbyint(value) + offset.astype("float32")
+        # Plain extremes write their operand only once, and a NaN has no byte to keep.
+        within = tirx.min(tirx.max(shifted, like(shifted, limits.min)), like(shifted, limits.max))
+        return within.astype("int32").astype(dtype)
+
+    return op.each("quantize", formula, steps, zero or constant(0, dtype))
+
+
+def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    dtype = working_type(scale.dtype)
+    steps = _centred(x, zero) if "int" in x.dtype else x
+    return op.multiply(op.cast(steps, dtype), op.cast(scale, dtype))
+
+
+def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    wide = op.cast(x, "int32")
+    return wide if zero is None or _is_zero(zero) else op.subtract(wide, op.cast(zero, "int32"))
+
+
+def _is_zero(x: Tensor) -> bool:
+    return x.constant is not None and not x.constant.any()
+
+
+def single(x: Tensor) -> Tensor:
+    """Without axes, if it has one element."""
+    return move.reshape(x, ()) if sizes.count(x.shape) == 1 else x
+
+
+def _parameters(source: Source) -> tuple[Tensor, Tensor | None]:
+    """The scale and the zero point, shaped to broadcast over the first operand."""
+    x, axis, block = source.x, source.axis(1), source.get("block_size", 0)
+
+    def spread(given: Tensor) -> Tensor:
+        if sizes.count(given.shape) == 1:
+            return single(given)
+        if not block:
+            return move.along(given, axis, x.rank)
+        actions.require_equal(given.shape[axis], sizes.ceil_div(x.shape[axis], block))
+        wide = given if given.dtype in dtypes.SUPPORTED else op.cast(given, "float32")
+        shape = move.replaced(given.shape, axis, x.shape[axis])
+        return move.viewed(
+            "blocks", wide, shape, lambda i: move.replaced(i, axis, i[axis] // block)
+        )
+
+    zero = source.operand(2)
+    return spread(source[1]), zero and spread(zero)
+
+
+def _output_type(source: Source, default: str) -> str:
+    return dtype_named(source.get("output_dtype")) if source.get("output_dtype") else default
+
+
+# Saturation concerns only 8-bit floats, which are refused.
+@converts(
+    "QuantizeLinear com.microsoft.QuantizeLinear",
+    "axis block_size output_dtype saturate",
+    precision=(0, onnx.TensorProto.FLOAT),
+)
+def _quantize(source: Source) -> Tensor:
+    return quantize(source.x, *_parameters(source), _output_type(source, "uint8"))
+
+
+@converts("DequantizeLinear com.microsoft.DequantizeLinear", "axis block_size output_dtype")
+def _dequantize(source: Source) -> Tensor:
+    result = dequantize(source.x, *_parameters(source))
+    return op.cast(result, _output_type(source, source[1].dtype))
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize(source: Source) -> tuple[Tensor, Tensor, Tensor]:
+    return quantize_to_fit(source.x)
+
+
+def quantize_to_fit(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The bytes, the scale and the zero point. Plain extremes do, since a NaN has no byte."""
+
+    def element(_: Index, taps: Index, values: Formula) -> Any:
+        return values.at(taps)
+
+    flat = x if x.rank else move.reshape(x, [1])
+    least, greatest = (
+        summed(name, (), x.dtype, flat.shape, element, flat, operator=name)
+        for name in ("min", "max")
+    )
+    least = op.minimum(least, 0)
+    span = op.subtract(op.maximum(greatest, 0), least)
+    scale = op.where(op.compare("eq", span, 0), 1, op.divide(span, 255))
+    zero = quantize(op.multiply(least, -1), scale, None)
+    return quantize(x, scale, zero), scale, zero
+
+
+def _as_bytes(x: Tensor, zero: Tensor | None, dtype: str) -> tuple[Tensor, Tensor]:
+    """The same differences, from bytes of this type and a zero point in int32."""
+    offset = single(op.cast(zero, "int32")) if zero else constant(0, "int32")
+    if x.dtype == dtype:
+        return x, offset
+    shift = _HALF_A_BYTE if dtype == "uint8" else -_HALF_A_BYTE
+    return op.cast(op.add(op.cast(x, "int16"), shift), dtype), op.add(offset, shift)
+
+
+def _totals(x: Tensor, axes: Sequence[int]) -> Tensor:
+    if x.constant is not None:
+        return constant(x.constant.sum(tuple(axes), "int32", keepdims=True))
+    return reduce("sum", op.cast(x, "int32"), axes)
+
+
+def _less_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """In one node, which then has the shape of the total, and so joins its kernel."""
+    return op.each("zero_point", lambda x, y, z: x - y * z, total, a, b)
+
+
+def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """Unsigned bytes times signed ones, as VNNI takes them, less what the zero points add."""
+    if a.rank == 1:
+        total = integer_matmul(move.unsqueeze(a, [0]), b, a_zero, b_zero)
+        return move.squeeze(total, [-2 if b.rank > 1 else -1])
+    if b.rank == 1:
+        return move.squeeze(integer_matmul(a, move.unsqueeze(b, [1]), a_zero, b_zero), [-1])
+    (a, a_zero), (b, b_zero) = _as_bytes(a, a_zero, "uint8"), _as_bytes(b, b_zero, "int8")
+    a_zero, total = _by_row(a_zero), matmul(a, b, "int32")
+    if not _is_zero(a_zero):
+        total = _less_product(total, a_zero, _totals(b, [-2]))
+    if not _is_zero(b_zero):
+        rows = _less_product(_totals(a, [-1]), a_zero, move.from_sizes(a.shape[-1], "int32"))
+        total = _less_product(total, b_zero, rows)
+    return total
+
+
+def _by_row(x: Tensor) -> Tensor:
+    return move.unsqueeze(x, [1]) if x.rank == 1 else x
+
+
+@converts("MatMulInteger")
+def _integer_matmul(source: Source) -> Tensor:
+    return integer_matmul(source.x, source[1], source.operand(2), source.operand(3))
+
+
+def requantize(total: Tensor, unit: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """`unit` is what 1 in the total stands for."""
+    factor = op.divide(unit, op.cast(single(scale), "float32"))
+    return _rounded(op.multiply(op.cast(total, "float32"), factor), zero and single(zero))
+
+
+def unit_of(a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    return op.multiply(
+        op.cast(_by_row(single(a_scale)), "float32"), op.cast(single(b_scale), "float32")
+    )
+
+
+@converts("QLinearMatMul")
+def _quantized_matmul(source: Source) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = source.inputs
+    if a.dtype not in dtypes.INTEGERS or b.dtype not in dtypes.INTEGERS:
+        raise Unsupported("it multiplies 8-bit floats; quantise to integers")
+    return requantize(integer_matmul(a, b, a_zero, b_zero), unit_of(a_scale, b_scale), scale, zero)
+
+
+def _integer_convolution(
+    source: Source, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None
+) -> Tensor:
+    window, groups = window_of(source, weights.shape[2:]), source.get("group", 1)
+    x, x_zero = _as_bytes(source.x, x_zero, "uint8")
+    weights, w_zero = _as_bytes(weights, w_zero, "int8")
+    if not _is_zero(w_zero):
+        weights = _centred(weights, move.along(w_zero, 0, weights.rank))
+        return windows.convolve(_centred(x, x_zero), weights, window, groups)
+    if _is_zero(x_zero):
+        return windows.convolve(x, weights, window, groups, "int32")
+    # The padding stands for 0, so it holds the zero point.
+    widths = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
+    x, none = move.pad(x, widths, op.cast(x_zero, "uint8")), (0,) * len(window.size)
+    total = windows.convolve(x, weights, replace(window, before=none, after=none), groups, "int32")
+    sums = move.along(_totals(weights, range(1, weights.rank)), 1, x.rank)
+    return _less_product(total, x_zero, sums)
+
+
+@converts("ConvInteger", f"{WINDOW} group")
+def _convolution_of_integers(source: Source) -> Tensor:
+    return _integer_convolution(source, source[1], source.operand(2), source.operand(3))
+
+
+@converts("QLinearConv", f"{WINDOW} group")
+def _quantized_convolution(source: Source) -> Tensor:
+    total = _integer_convolution(source, source[3], source[2], source[5])
+    unit = single(move.along(unit_of(source[1], source[4]), 1, total.rank))
+    return requantize(with_bias(total, source.operand(8)), unit, source[6], source[7])

@@ -1,0 +1,125 @@
+"""Winograd's 3×3 convolution: 36 multiplications for a 4×4 tile of pixels, in place of 144.
+
+Tiles and weights are evaluated as polynomials at a few points, multiplied there, and interpolated.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import polynomial
+from tvm import te, tirx
+
+from tunefleet.core.tensors import Array
+from tunefleet.models import sizes
+from tunefleet.models.formulas import Formula, Index, Stages, or_zero, over, ravel, select, unravel
+from tunefleet.models.primitives.windows import Convolution
+from tunefleet.models.sizes import Dim
+
+_TAPS = 3
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+"""By the tile's size. Infinity is one more."""
+_FEWEST_CHANNELS = 16
+_FEWEST_TILES = 9
+"""With fewer, reading the enlarged weights takes longer than the multiplications saved."""
+
+
+def tile_for(layer: Convolution) -> int:
+    """The largest plausible tile, or 0."""
+    window = layer.window
+    if (
+        (window.size, window.strides, window.dilation) != ((_TAPS, _TAPS), (1, 1), (1, 1))
+        or not all(isinstance(width, int) for width in window.before)
+        or (layer.dtype, layer.groups) != ("float32", 1)
+        or min(layer.depth, sizes.low(layer.shape[1])) < _FEWEST_CHANNELS
+    ):
+        return 0
+    tiles = {tile: sizes.usual(sizes.count(_grid(layer, tile))) for tile in _POINTS}
+    return max((tile for tile, count in tiles.items() if count >= _FEWEST_TILES), default=0)
+
+
+def weights_shape(shape: Sequence[Any], tile: int) -> tuple[Any, ...]:
+    return tile + _TAPS - 1, tile + _TAPS - 1, *shape[2:]
+
+
+def transform_weights(weights: Array, tile: int) -> Array:
+    _, of_weights, _ = _matrices(tile)
+    product = np.tensordot(np.kron(of_weights, of_weights), weights.reshape(_TAPS**2, -1), 1)
+    return product.reshape(weights_shape(weights.shape, tile)).astype(weights.dtype)
+
+
+def convolve(
+    layer: Convolution, image: Formula, weights: Formula, stages: Stages, tile: int
+) -> Formula:
+    of_tiles, _, of_products = _matrices(tile)
+    span, _, depth, channels = map(sizes.low, weights.shape)
+    top, left = map(sizes.low, layer.window.before)
+    grid = _grid(layer, tile)
+    batches, _, height, _ = layer.shape
+    reach = [(-top, grid[1] * tile + 1 - top), (-left, grid[2] * tile + 1 - left)]
+    extents = sizes.count(grid), span, span, depth
+
+    def pixel(number: Any, i: Any, j: Any, c: Any) -> Any:
+        batch, row, column = unravel(number, grid)
+        return or_zero(image, [batch, c, row * tile + i - top, column * tile + j - left], reach)
+
+    tiles = stages.compute("tiles", extents, pixel)
+    half = stages.compute(
+        "half", extents, lambda t, i, j, c: _row_times(of_tiles, i, lambda k: tiles(t, k, j, c))
+    )
+    points = stages.compute(
+        "points", extents, lambda t, i, j, c: _row_times(of_tiles, j, lambda k: half(t, i, k, c))
+    )
+    r = over(depth, "rc")
+    products = stages.compute(
+        "conv",
+        (*extents[:3], channels),
+        lambda t, i, j, c: te.sum(points(t, i, j, r) * weights(i, j, r, c), r),
+    )
+
+    def back(batch: Any, y: Any, column: Any, j: Any, c: Any) -> Any:
+        number = ravel([batch, y // tile, column], grid)
+        return _row_times(of_products, y % tile, lambda k: products(number, k, j, c))
+
+    rows = stages.compute("rows", (batches, height, grid[2], span, channels), back)
+
+    def at(index: Index) -> Any:
+        batch, c, y, x = index
+        return _row_times(of_products, x % tile, lambda k: rows(batch, y, x // tile, k, c))
+
+    return Formula(layer.shape, image.dtype, at, loads=span)
+
+
+def _grid(layer: Convolution, tile: int) -> list[Dim]:
+    batch, _, height, width = layer.shape
+    return [batch, sizes.ceil_div(height, tile), sizes.ceil_div(width, tile)]
+
+
+@functools.cache
+def _matrices(tile: int) -> tuple[Array, Array, Array]:
+    """The transforms of a tile, of the weights, and of their products."""
+    points = np.array(_POINTS[tile], float)
+    bases = [polynomial.polyfromroots(np.delete(points, n)) for n in range(len(points))]
+    of_tiles = np.array([*(np.append(b, 0) for b in bases), polynomial.polyfromroots(points)])
+    # Dividing here, and not above, leaves whole numbers for the transforms that run every time.
+    scales = [*map(polynomial.polyval, points, bases), 1]
+
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    return of_tiles, evaluation(_TAPS) / np.array(scales)[:, None], evaluation(tile).T
+
+
+def _row_times(matrix: Array, row: Any, element: Callable[[int], Any]) -> Any:
+    """Each row is code of its own, without its zeros."""
+
+    def term(column: int, factor: float) -> Any:
+        return element(column) * tirx.const(float(factor), "float32")
+
+    cases = [
+        functools.reduce(operator.add, (term(*pair) for pair in enumerate(factors) if pair[1]))
+        for factors in matrix
+    ]
+    return select(row, cases)
