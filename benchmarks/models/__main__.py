@@ -3,26 +3,28 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.models import waiting, zoo
+from benchmarks.models import ranges, waiting, zoo
 from benchmarks.models.compare import Row, compare
 
 _HEADER = (
     "| model | tuned for | wall time | tasks | trials | ms | onnxruntime, ms | ours over theirs "
-    "| as the job reported | relative error | second job |"
+    "| as the job reported | agreement | second job |"
 )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("models", nargs="*", default=zoo.TARGETED, help=zoo.fetch.__doc__)
-    parser.add_argument("--seconds", type=float, default=900)
+    parser.add_argument("models", nargs="*", default=zoo.TARGETED, help=zoo.case_for.__doc__)
+    parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--out", type=Path, default=Path("bench-out", "models"))
-    parser.add_argument("--only", choices=("speed", "waiting"), help="one of the two parts")
+    parser.add_argument("--only", choices=("speed", "waiting", "ranges"), help="one of the parts")
     parser.add_argument("--rounds", type=int, default=3, help=waiting.__doc__)
     options = parser.parse_args()
-    if options.only != "speed":
+    if options.only in (None, "waiting"):
         print(waiting.report(options.out.absolute() / "waiting", options.rounds), end="\n\n")
-    if options.only != "waiting":
+    if options.only in (None, "ranges"):
+        print(ranges.report(options.out.absolute() / "ranges", options.seconds / 3), end="\n\n")
+    if options.only in (None, "speed"):
         _report_speed(options)
 
 
@@ -33,6 +35,7 @@ def _report_speed(options: argparse.Namespace) -> None:
         folder = options.out.absolute() / name
         rows[name] = compare(name, folder, options.seconds)
         (folder / "row.json").write_text(rows[name].model_dump_json())
+        print(_line(name, rows[name]), flush=True)
     print(_HEADER, "| --- " * (_HEADER.count("|") - 1) + "|", sep="\n")
     for name, row in rows.items():
         print(_line(name, row))
@@ -44,7 +47,7 @@ def _line(name: str, row: Row) -> str:
     return (
         f"| {name} | {row.seconds:.0f} s | {row.wall_s:.0f} s | {row.tasks} | {row.trials} "
         f"| {row.latency_s * 1e3:.1f} | {row.onnxruntime_s * 1e3:.1f} | {row.ratio:.2f} "
-        f"| {row.reported_ratio:.2f} | {row.relative_error:.0e} "
+        f"| {row.reported_ratio:.2f} | {row.agreement} "
         f"| {row.second_trials} trials, {row.second_wall_s:.0f} s |"
     )
 

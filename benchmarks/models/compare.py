@@ -2,11 +2,13 @@
 
 import json
 import os
+import pickle
 import shutil
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,6 @@ from pydantic import BaseModel
 from benchmarks.interleave import interleave, speed
 from benchmarks.models import zoo
 
-_TOKEN_IDS = 30_000
 _HEAVIEST = 5
 
 
@@ -29,7 +30,8 @@ class Row(BaseModel):
     onnxruntime_s: float
     ratio: float
     reported_ratio: float
-    relative_error: float
+    agreement: str
+    """The largest relative error, or how many of a decoder's tokens are the same."""
     second_trials: int
     second_wall_s: float
     heaviest: dict[str, float]
@@ -39,16 +41,18 @@ class Row(BaseModel):
 def compare(name: str, folder: Path, seconds: float) -> Row:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    model = zoo.fetch(name, folder)
-    job, wall_s = tune(name, model, folder, "first", seconds)
-    second, second_wall_s = tune(name, model, folder, "second", seconds)
+    case = zoo.case_for(name)
+    model = case.fetch(folder)
+    job, wall_s = tune(case.flags, model, folder, "first", seconds)
+    second, second_wall_s = tune(case.flags, model, folder, "second", seconds)
 
-    samples, outputs = folder / "inputs.npz", [folder / f"{n}.npy" for n in ("ours", "theirs")]
-    np.savez(samples, **{each["name"]: _fresh_input(each) for each in job["model"]["inputs"]})
-    paths = {"ours": folder / "first", "theirs": model}
-    contenders = {n: [str(paths[n]), str(out)] for n, out in zip(paths, outputs, strict=True)}
-    times = interleave(str(samples), contenders, "benchmarks.models.contender")
-    ours, theirs = map(np.load, outputs)
+    paths, feeds = {"ours": folder / "first", "theirs": model}, case.feeds(np.random.default_rng(1))
+    times, results = time_in_turns(paths, feeds, folder)
+    pairs = list(zip(results["ours"], results["theirs"], strict=True))
+    if case.decodes:
+        agreement = f"{np.cumprod(np.equal(*pairs[0])).sum()} of {pairs[0][0].size} tokens"
+    else:
+        agreement = f"{max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs):.0e}"
     spent = {t["name"]: t["calls"] * (t["best_latency_s"] or 0) for t in job["tasks"]}
     heaviest = sorted(spent, key=lambda kernel: -spent[kernel])[:_HEAVIEST]
     return Row(
@@ -60,19 +64,35 @@ def compare(name: str, folder: Path, seconds: float) -> Row:
         onnxruntime_s=statistics.median(times["theirs"]),
         ratio=1 / speed(times["ours"], times["theirs"]),
         reported_ratio=job["model"]["latency_s"] / job["model"]["onnxruntime_latency_s"],
-        relative_error=float(np.abs(ours - theirs).max() / np.abs(theirs).max()),
+        agreement=agreement,
         second_trials=second["trials"],
         second_wall_s=second_wall_s,
         heaviest={kernel: spent[kernel] / (sum(spent.values()) or 1) for kernel in heaviest},
     )
 
 
+def time_in_turns(
+    paths: Mapping[str, Path], feeds: list[zoo.Feed], folder: Path
+) -> tuple[dict[str, list[float]], dict[str, list[Any]]]:
+    """Each side's time for all the feeds in each round, and its first output for each feed."""
+    (samples := folder / "feeds.pickle").write_bytes(pickle.dumps(feeds))
+    outputs = {name: folder / f"{name}.pickle" for name in paths}
+    contenders = {name: [str(paths[name]), str(outputs[name])] for name in paths}
+    times = interleave(str(samples), contenders, "benchmarks.models.contender")
+    return times, {name: pickle.loads(path.read_bytes()) for name, path in outputs.items()}
+
+
 def tune(
-    name: str, model: Path, folder: Path, out: str, seconds: float, python: str = sys.executable
+    flags: Sequence[str],
+    model: Path,
+    folder: Path,
+    out: str,
+    seconds: float,
+    python: str = sys.executable,
 ) -> tuple[Any, float]:
     """With the home that is in the folder. Returns the job's result, and the wall time."""
-    shapes = [f"--shape={k}={'x'.join(map(str, v))}" for k, v in zoo.SHAPES.get(name, {}).items()]
-    command = [python, "-P", "-m", "tunefleet", "tune", str(model), *shapes]
+    folder.mkdir(parents=True, exist_ok=True)
+    command = [python, "-P", "-m", "tunefleet", "tune", str(model), *flags]
     command += [f"--seconds={seconds}", f"--out={folder / out}"]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TUNEFLEET")}
     environment["TUNEFLEET_HOME"] = str(folder / "home")
@@ -80,12 +100,3 @@ def tune(
     with (folder / f"{out}.log").open("w") as log:
         subprocess.run(command, env=environment, stdout=log, stderr=log, check=True)
     return json.loads((folder / out / "result.json").read_text()), time.monotonic() - started
-
-
-def _fresh_input(argument: dict[str, Any]) -> Any:
-    """Not those that the job was checked on."""
-    rng, shape = np.random.default_rng(1), argument["shape"]
-    if argument["dtype"].startswith("float"):
-        return rng.normal(size=shape).astype(argument["dtype"])
-    limit = _TOKEN_IDS if argument["name"] == "input_ids" else 2
-    return rng.integers(0, limit, shape, argument["dtype"])

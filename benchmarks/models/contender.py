@@ -1,45 +1,48 @@
 """Runs a model as its user would: in a session, or in onnxruntime with every optimisation."""
 
 import os
+import pickle
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from benchmarks.contender import serve
-from tunefleet.core.tensors import Array
+from benchmarks.models import decoding
+from benchmarks.models.zoo import Feed
 from tunefleet_runtime import Session
 
 
-def _in_session(folder: str, inputs: dict[str, Array]) -> tuple[Callable[[], Any], Array]:
-    session = Session(folder)
-    return lambda: session.run(None, inputs), session.run(None, inputs)[0]
-
-
-def _in_onnxruntime(path: str, inputs: dict[str, Array]) -> tuple[Callable[[], Any], Array]:
+def _in_onnxruntime(path: str, feeds: list[Feed]) -> Any:
+    """It is told each size that all the feeds have."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = len(os.sched_getaffinity(0)), 3
     for value in onnx.load(path, load_external_data=False).graph.input:
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            if dim.dim_param:
-                size = inputs[value.name].shape[axis]
-                options.add_free_dimension_override_by_name(dim.dim_param, size)
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, inputs), session.run(None, inputs)[0]
+            sizes = {feed[value.name].shape[axis] for feed in feeds if value.name in feed}
+            if dim.dim_param and len(sizes) == 1:
+                options.add_free_dimension_override_by_name(dim.dim_param, *sizes)
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def _runner(path: str, feeds: list[Feed]) -> Callable[[], list[Any]]:
+    is_theirs = path.endswith(".onnx")
+    session = _in_onnxruntime(path, feeds) if is_theirs else Session(path)
+    if (prompt := feeds[0].get("prompt")) is None:
+        return lambda: [session.run(None, feed)[0] for feed in feeds]
+    decode = (decoding.in_onnxruntime if is_theirs else decoding.in_session)(session, prompt)
+    return lambda: [decode()]
 
 
 def main(samples: str, path: str, output: str) -> None:
-    with np.load(samples) as archive:
-        inputs = dict(archive)
-    is_theirs = path.endswith(".onnx")
-    run, result = (_in_onnxruntime if is_theirs else _in_session)(path, inputs)
-    np.save(output, result)
+    run = _runner(path, pickle.loads(Path(samples).read_bytes()))
+    Path(output).write_bytes(pickle.dumps(run()))
     # Ours runs as it comes, and theirs at its best.
-    serve(run, [], pinned=is_theirs)
+    serve(run, [], pinned=path.endswith(".onnx"))
 
 
 if __name__ == "__main__":

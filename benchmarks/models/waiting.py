@@ -16,7 +16,7 @@ _MEASURES = f"Wall time beyond `--seconds {_SECONDS}`", "A second, reused job"
 
 def report(folder: Path, rounds: int) -> str:
     folder.mkdir(parents=True, exist_ok=True)
-    model = zoo.fetch(_MODEL, folder)
+    model = zoo.case_for(_MODEL).fetch(folder)
     sides = {"release": str(releases.install(_RELEASE).python), "today": sys.executable}
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     phases: dict[str, list[float]] = defaultdict(list)
@@ -27,7 +27,7 @@ def report(folder: Path, rounds: int) -> str:
             for measure, out, budget_s in zip(
                 _MEASURES, ("first", "second"), (_SECONDS, 0), strict=True
             ):
-                job, wall_s = tune(_MODEL, model, own, out, _SECONDS, sides[side])
+                job, wall_s = tune((), model, own, out, _SECONDS, sides[side])
                 times[measure, side].append(wall_s - budget_s)
                 for phase, seconds in job["model"].get("phases_s", {}).items():
                     phases[f"{out} job, {phase}"].append(seconds)

@@ -1,25 +1,138 @@
 """The models. None is kept in the repository."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-SHAPES = {"minilm": {"input_ids": [1, 128]}}
-TARGETED = ("squeezenet", "resnet50", "minilm")
+from benchmarks.models import public
+from tunefleet.core.tensors import Array
+
+Feed = dict[str, Array]
 
 _IN_THE_ONNX_WHEEL = Path(onnx.__file__).with_name("backend") / "test" / "data" / "light"
 _CLASSIFIER_DAMPING = 64
+_SIZES_DRAWN = 4
+_PROMPT = (
+    1,
+    4093,
+    198,
+    1780,
+    314,
+    253,
+    3575,
+    282,
+    4649,
+    47,
+    10408,
+    549,
+    563,
+    357,
+    30,
+    2,
+    198,
+    1,
+    520,
+    9531,
+    198,
+)
 
 
-def fetch(name: str, folder: Path) -> Path:
-    """`minilm`, or a network of the onnx wheel, such as `shufflenet` or `densenet121`."""
-    if name == "minilm":
-        from huggingface_hub import hf_hub_download
+@dataclass(frozen=True)
+class Case:
+    fetch: Callable[[Path], Path]
+    feeds: Callable[[np.random.Generator], list[Feed]]
+    """Those that it is timed on, one after another. Its job sees none of them."""
+    flags: Sequence[str] = ()
+    decodes: bool = False
 
-        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", local_dir=folder))
+
+def tokens(rng: np.random.Generator, length: int) -> Feed:
+    ids = rng.integers(0, 30_000, (1, length))
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+    }
+
+
+def _texts(rng: np.random.Generator) -> list[Feed]:
+    return [tokens(rng, length) for length in rng.integers(1, 513, _SIZES_DRAWN)]
+
+
+def _image(name: str, rng: np.random.Generator, sides: Sequence[int] = (224, 224)) -> list[Feed]:
+    return [{name: rng.normal(size=(1, 3, *sides)).astype("float32")}]
+
+
+def _pages(rng: np.random.Generator) -> list[Feed]:
+    """Bars on white, so that it finds some text. Its sides must be multiples of 32."""
+    pages = []
+    for sides in 32 * rng.integers(2, 31, (_SIZES_DRAWN, 2)):
+        strokes = (np.arange(sides[0])[:, None] % 40 < 14) & (rng.random(sides[1]) < 0.4)
+        pages.append({"x": np.tile(1 - 2 * strokes.astype("float32"), (1, 3, 1, 1))})
+    return pages
+
+
+def _phonemes(rng: np.random.Generator) -> list[Feed]:
+    """Without noise, so that both sides make the same sound."""
+    scales = np.array([0, 1, 0], "float32")
+    return [
+        {"input": rng.integers(1, 120, (1, n)), "input_lengths": np.array([n]), "scales": scales}
+        for n in rng.integers(1, 200, 2)
+    ]
+
+
+def _minilm(file: str) -> Callable[[Path], Path]:
+    return partial(public.from_the_hub, "Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx")
+
+
+def _smollm2(precision: str) -> Case:
+    lengths = {"": "1..64", "past_": "0..255", "total_": "1..256"}
+    flags = [f"--dim={kind}sequence_length={span}" for kind, span in lengths.items()]
+    flags += ["--dim=batch_size=1", "--dim=kv_cache_dim=64"]
+    return Case(
+        partial(public.smollm2, precision), lambda _: [{"prompt": np.array([_PROMPT])}], flags, True
+    )
+
+
+_LENGTHS = "--dim=batch_size=1", "--dim=sequence_length=1..512"
+_VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+_PUBLIC = {
+    "minilm": Case(_minilm("model"), lambda rng: [tokens(rng, 128)], ["--shape=input_ids=1x128"]),
+    "minilm_ranged": Case(_minilm("model"), _texts, _LENGTHS),
+    "minilm_int8": Case(_minilm("model_quantized"), _texts, _LENGTHS),
+    "dinov2": Case(public.dinov2, partial(_image, "pixel_values")),
+    "text_detector": Case(public.text_detector, _pages, ["--shape=x=1x3x32..960x32..960"]),
+    "piper": Case(
+        partial(public.from_the_hub, *_VOICE),
+        _phonemes,
+        ["--dim=batch_size=1", "--dim=phonemes=1..256"],
+    ),
+    "smollm2": _smollm2("fp32"),
+    "smollm2_int4": _smollm2("int4"),
+}
+TARGETED = ("squeezenet", "resnet50", *_PUBLIC)
+
+
+def case_for(name: str) -> Case:
+    """Any other name is a network of the onnx wheel, such as `shufflenet` or `densenet121`."""
+    if name in _PUBLIC:
+        return _PUBLIC[name]
+    graph = onnx.load(_IN_THE_ONNX_WHEEL / f"light_{name}.onnx").graph
+    return Case(partial(_from_the_onnx_wheel, name), partial(_image, _input_of(graph)))
+
+
+def _input_of(graph: onnx.GraphProto) -> str:
+    stored = {tensor.name for tensor in graph.initializer}
+    return str(next(value.name for value in graph.input if value.name not in stored))
+
+
+def _from_the_onnx_wheel(name: str, folder: Path) -> Path:
     model = onnx.load(_IN_THE_ONNX_WHEEL / f"light_{name}.onnx")
     randomise(model)
     onnx.save(model, path := folder / f"{name}.onnx")
