@@ -67,7 +67,9 @@ def at_sizes(function, sizes):
 def random_arguments(function, sizes, constants):
     """The constants are the same at every size."""
     arrays = []
-    for n, buffer in enumerate(at_sizes(function, sizes).params):
+    # Without its body, which may divide by a size of 0.
+    bare = tirx.PrimFunc(function.params, tirx.Evaluate(0))
+    for n, buffer in enumerate(at_sizes(bare, sizes).params):
         rng = np.random.default_rng([n] if n in constants else [n, *sizes])
         shape = [int(tvm.sym.Analyzer().simplify(size)) for size in buffer.shape]
         dtype = str(buffer.dtype)

@@ -97,6 +97,10 @@ class Catalogue:
     ) -> tuple[Task, tuple[int, ...]]:
         known, function = dict(point), kernel.function
         values = tuple(sizes.value_at(atom.size, known) for atom in kernel.atoms)
+        extents = (sizes.value_at(size, known) for shape in kernel.shapes for size in shape)
+        if is_empty := min(extents) <= 0:
+            # It will not be tuned, but TVM would fail on a division by such a size.
+            values = tuple(value or 1 for value in values)
         if values:
             variables = list(function.params)[-len(values) :]
             function = bind_variables(function, dict(zip(variables, values, strict=True)))
@@ -105,8 +109,7 @@ class Catalogue:
             name = self._unused(f"{kernel.stem}_{shape or 1}".replace("-", ""))
             self._tasks[key] = Task(name, function, constants, _guess_s(function))
         task = self._tasks[key]
-        extents = (sizes.value_at(size, known) for shape in kernel.shapes for size in shape)
-        task.can_be_tuned &= min(extents) > 0
+        task.can_be_tuned &= not is_empty
         return task, values
 
     def _identity(self, function: tirx.PrimFunc) -> tuple[int, int]:

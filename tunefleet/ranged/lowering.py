@@ -19,5 +19,5 @@ def build_written(functions: Mapping[str, Any], target: dict[str, Any] | str) ->
 
 def _pipeline() -> tuple[Any, Any, Any]:
     _, for_host, for_device = tirx.get_tir_pipeline("default")
-    passes = [tirx.transform.MakePackedAPI()]
+    passes = [tirx.transform.MakePackedAPI(), tirx.transform.BF16StorageLegalize()]
     return tvm.transform.Sequential(passes), for_host, for_device
