@@ -1,5 +1,6 @@
 """One library is right at every size in its ranges, through branches and loops, and with caches."""
 
+import io
 import itertools
 
 import numpy as np
@@ -175,6 +176,24 @@ def test_bernoulli_draws_ones_as_often_as_it_is_told():
     (drawn,) = session.run(None, {"p": np.repeat(np.float32([[0], [0.2], [1]]), 4000, 1)})
 
     np.testing.assert_allclose(drawn.mean(1), [0, 0.2, 1], atol=0.02)
+
+
+def test_a_kernel_is_tuned_though_nothing_bounds_its_size():
+    source = model(
+        "(float[4,8] x, int64[2] counts) => (float[N,8] y)",
+        """
+        many = Tile (x, counts)
+        thrice = Concat <axis = 0> (many, many, many)
+        halved = Slice (thrice, zero, end, zero, two)
+        y = MatMul (halved, w)
+        """,
+        **{"w": (8, 8), "zero": [0], "end": [2**62], "two": [2]},
+    )
+    np.savez(sample := io.BytesIO(), x=floats(4, 8), counts=np.array([30, 1]))
+
+    functions = onnx_models.program_of(onnx_models.parse(source, sample.getvalue())).functions
+
+    assert list(functions["matmul_180x8_ranged"].tasks) == ["matmul_180x8"]
 
 
 def test_a_size_that_noise_decides_gives_the_same_tasks_every_time():

@@ -128,13 +128,15 @@ class Catalogue:
 
 def _stored(entry: Entry, tuned: Collection[Task]) -> Function:
     text = tvm.ir.save_json(tvm.IRModule({"main": entry.function}))
-    are_lengths = all(low >= 0 and high <= sizes.LARGEST for low, high in entry.ranges)
+    are_lengths = all(low >= 0 for low, _ in entry.ranges)
     if not (entry.ranges and are_lengths and next(iter(entry.twins)) in tuned):
         return Function(module_json=text, constants=entry.constants)
     return Function(
         module_json=text,
         constants=entry.constants,
-        ranges=tuple(SizeRange(min=low, max=high) for low, high in entry.ranges),
+        ranges=tuple(
+            SizeRange(min=low, max=min(high, sizes.LARGEST)) for low, high in entry.ranges
+        ),
         tasks={task.name: values for task, values in entry.twins.items() if task in tuned},
     )
 

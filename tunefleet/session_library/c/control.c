@@ -6,6 +6,9 @@ ACTION(call) {
   const Value *arguments = operands + 2;
   Value ignored = {0};
   if (operands[1].integer >= 0 && !element_count(arguments[operands[1].integer].tensor)) return 0;
+  for (const Value *size = operands + count - 1; size >= arguments && size->kind == INTEGER; size--)
+    if (size->integer != (int32_t)size->integer)
+      return fail(TUNEFLEET_INVALID_ARGUMENT, "these inputs make a size too large for a kernel");
   return ((Kernel *)operands[0].pointer)(NULL, arguments, count - 2, &ignored);
 }
 
