@@ -18,29 +18,7 @@ Feed = dict[str, Array]
 _IN_THE_ONNX_WHEEL = Path(onnx.__file__).with_name("backend") / "test" / "data" / "light"
 _CLASSIFIER_DAMPING = 64
 _SIZES_DRAWN = 4
-_PROMPT = (
-    1,
-    4093,
-    198,
-    1780,
-    314,
-    253,
-    3575,
-    282,
-    4649,
-    47,
-    10408,
-    549,
-    563,
-    357,
-    30,
-    2,
-    198,
-    1,
-    520,
-    9531,
-    198,
-)
+_PROMPT = "1 4093 198 1780 314 253 3575 282 4649 47 10408 549 563 357 30 2 198 1 520 9531 198"
 
 
 @dataclass(frozen=True)
@@ -95,9 +73,8 @@ def _smollm2(precision: str) -> Case:
     lengths = {"": "1..64", "past_": "0..255", "total_": "1..256"}
     flags = [f"--dim={kind}sequence_length={span}" for kind, span in lengths.items()]
     flags += ["--dim=batch_size=1", "--dim=kv_cache_dim=64"]
-    return Case(
-        partial(public.smollm2, precision), lambda _: [{"prompt": np.array([_PROMPT])}], flags, True
-    )
+    prompt = np.array([_PROMPT.split()], "int64")
+    return Case(partial(public.smollm2, precision), lambda _: [{"prompt": prompt}], flags, True)
 
 
 _LENGTHS = "--dim=batch_size=1", "--dim=sequence_length=1..512"

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tunefleet.core.ranged_functions import LEAST_TWIN, USUAL_TWIN
 from tunefleet.errors import BadInput, TunefleetError
 from tunefleet.formats import exports
 from tunefleet.protocol.spec import WorkloadSpec
@@ -58,9 +59,9 @@ def test_a_folder_in_use_needs_overwrite(tmp_path):
 
 
 def test_task_names_are_unique_and_safe():
-    def named(function="main", dims=None, **workload):
+    def named(function="main", dims=None, kernel=None, **workload):
         spec = WorkloadSpec(**(workload if "op" in workload else {"tvmscript": "x", **workload}))
-        return spec, SimpleNamespace(name=function, dims=dims or {})
+        return spec, SimpleNamespace(name=function, dims=dims or {}, kernel=kernel)
 
     names = task_names(
         [
@@ -72,6 +73,8 @@ def test_task_names_are_unique_and_safe():
             named(filename="blur.py"),
             named("attend", {"seq": 1}),
             named("attend", {"seq": 1}),
+            named("scores", {"seq": 64}, USUAL_TWIN),
+            named("scores", {"seq": 1}, LEAST_TWIN),
         ]
     )
 
@@ -84,6 +87,8 @@ def test_task_names_are_unique_and_safe():
         "blur",
         "attend_seq1",
         "attend_seq1_2",
+        "scores",
+        "scores_seq1",
     ]
 
 
