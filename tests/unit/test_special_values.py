@@ -16,15 +16,22 @@ pytestmark = pytest.mark.slow
 
 
 def image(seed):
-    """With a NaN at the start, in the middle and at the end of a row, and two infinite planes."""
+    """With a NaN at the start, in the middle and at the end of a row, and some infinities."""
     x = np.random.default_rng(seed).normal(0, 2, (1, 4, 6, 9)).astype("float32")
     x[0, 0, [0, 2, 5], np.roll([0, 4, 8], seed)] = np.nan
     x[0, 1], x[0, 2] = -np.inf, np.inf
+    x[0, 3, [0, 1], 2] = -np.inf, np.inf
     return x
 
 
 def pooled(x, size):
     return sliding_window_view(x, (size, size), (2, 3)).max((4, 5))
+
+
+def log_softmax(x):
+    with np.errstate(invalid="ignore"):
+        lowered = x - x.max(-1, keepdims=True)
+        return lowered - np.log(np.exp(lowered).sum(-1, keepdims=True))
 
 
 X, Z = image(0), image(1)
@@ -37,6 +44,7 @@ FORMULAS = {
     "HardSigmoid (x)": np.clip(0.2 * X + 0.5, 0, 1),
     "Mul (x, zero)": np.where(np.isfinite(X), 0, np.nan),
     "Sub (x, x)": np.where(np.isfinite(X), 0, np.nan),
+    "LogSoftmax (x)": log_softmax(X),
     "ReduceMax <axes = [3]> (x)": X.max(3, keepdims=True),
     "ReduceMin <axes = [2]> (x)": X.min(2, keepdims=True),
     "GlobalMaxPool (x)": X.max((2, 3), keepdims=True),

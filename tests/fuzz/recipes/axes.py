@@ -14,8 +14,8 @@ def position(g, name):
 @recipe("Hardmax LogSoftmax Softmax")
 def softmax(g, name):
     x = g.tensor(ranks=(2, 3, 4), exact=name == "Hardmax")
-    # The reference has only the newer meaning of the axis, and onnxruntime loses an infinity.
-    g.is_finite_only |= name == "LogSoftmax" and g.opset < 13
+    # A row with an infinity is all NaN in onnxruntime's float32, but not in its float64.
+    g.is_finite_only |= name == "LogSoftmax" and x.dtype == "float64"
     g.add(name, x, **g.some(axis=(g.axis(x.rank),)))
 
 

@@ -72,7 +72,11 @@ def _log_sum_exp(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
     peak = op.each(
         "clip", lambda v: clipped(v, -largest, largest), reduce("max", x, axes), copies=4
     )
-    return peak, op.function("log", reduce("sum", op.function("exp", op.subtract(x, peak)), axes))
+    return peak, _log_of_summed_exp(op.subtract(x, peak), axes)
+
+
+def _log_of_summed_exp(x: Tensor, axes: list[int]) -> Tensor:
+    return op.function("log", reduce("sum", op.function("exp", x), axes))
 
 
 def _reduced_axes(source: Source) -> list[int]:
@@ -92,8 +96,9 @@ def _softmax(source: Source) -> Tensor:
 
 @converts("LogSoftmax", "axis")
 def _log_softmax(source: Source) -> Tensor:
-    peak, rest = _log_sum_exp(source.x, _row_axes(source))
-    return op.subtract(op.subtract(source.x, peak), rest)
+    axes = _row_axes(source)
+    lowered = op.subtract(source.x, reduce("max", source.x, axes))
+    return op.subtract(lowered, _log_of_summed_exp(lowered, axes))
 
 
 @converts("Hardmax", "axis")
