@@ -131,6 +131,60 @@ def test_winograd_may_round_where_the_image_is_empty():
     assert reply_for(source, npz(x=x), winograd=True).mismatch is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("x", "y", "call", "weights"),
+    [
+        ("uint8[4,64]", "int32[4,48]", "MatMulInteger (x, w)", (64, 48)),
+        ("uint8[1,8,6,6]", "int32[1,16,4,4]", "ConvInteger (x, w)", (16, 8, 3, 3)),
+        ("uint8[4,64]", "uint8[4,48]", "QLinearMatMul (x, s, u, w, s, z, wide, u)", (64, 48)),
+        (
+            "uint8[1,8,6,6]",
+            "uint8[1,16,4,4]",
+            "QLinearConv (x, s, u, w, s, z, wide, u)",
+            (16, 8, 3, 3),
+        ),
+        ("uint8[4,64]", "float[4,48]", "com.microsoft.QGemm (x, s, u, w, s, z)", (64, 48)),
+        ("uint8[4,64]", "float[4,48]", "com.microsoft.MatMulIntegerToFloat (x, w, s, s)", (64, 48)),
+        ("float[4,64]", "float[4,48]", "com.microsoft.DynamicQuantizeMatMul (x, w, s)", (64, 48)),
+        ("float[4,64]", "float[4,48]", "com.microsoft.DynamicQuantizeMatMul (x, w, v)", (64, 48)),
+        (
+            "uint8[1,4,16]",
+            "float[1,4,16]",
+            "com.microsoft.QAttention <num_heads = 2> (x, w, v, s, s)",
+            (16, 48),
+        ),
+    ],
+)
+def test_exact_sums_of_bytes_pass_where_onnxruntimes_would_saturate(x, y, call, weights):
+    rng = np.random.default_rng(0)
+    stored = {
+        "w": rng.choice([-128, 127], weights).astype("int8"),
+        "s": number(0.00371),
+        "v": rng.uniform(0.001, 0.01, 48).astype("float32"),
+        "wide": number(0.0313),
+        "u": number(120, "uint8"),
+        "z": number(0, "int8"),
+    }
+    source = model(f"({x} x) => ({y} y)", f"y = {call}", **stored)
+
+    assert reply_for(source).mismatch is None
+
+
+@pytest.mark.slow
+def test_two_bit_weights_pass_whether_or_not_onnxruntime_would_round_their_input():
+    rng = np.random.default_rng(0)
+    source = model(
+        "(float[4,128] x) => (float[4,40] y)",
+        """y = com.microsoft.MatMulNBits
+            <K = 128, N = 40, bits = 2, block_size = 64, accuracy_level = 4> (x, w, s)""",
+        w=rng.integers(0, 256, (40, 2, 16), "uint8"),
+        s=rng.random((40, 2), "float32"),
+    )
+
+    assert reply_for(source).mismatch is None
+
+
 def off_by(factor):
     return lambda source, right: op.multiply(right(source), factor)
 

@@ -10,13 +10,13 @@ import onnx
 import onnxruntime
 from onnx import helper
 
+from tunefleet.formats.onnx_files import parts_of
 from tunefleet.formats.onnx_graphs import subgraphs_of
 from tunefleet.models.onnx_sessions import unoptimised
+from tunefleet.models.portable_nodes import restated
 
 Values = dict[str, Any]
 """Arrays, and lists of them for sequences."""
-
-_SIGN_BIT = 0x80
 
 
 class CannotStep(Exception):
@@ -38,6 +38,7 @@ class NodeRunner:
     ) -> Values:
         """onnxruntime's own operators get weights as such, since that changes how they sum."""
         try:
+            node, operands = restated(node, operands)
             fixed = {
                 n: stored[n]
                 for n in operands
@@ -76,8 +77,6 @@ def _standing_alone(node: onnx.NodeProto, operands: Values) -> tuple[onnx.NodePr
     if subgraphs_of(node):
         return node, operands
     values = [operands.get(name) for name in node.input]
-    if node.op_type == "MatMulInteger":
-        values = _unsigned(values)
     inputs = [f"x{n}" * (value is not None) for n, value in enumerate(values)]
     outputs = [f"y{n}" * bool(name) for n, name in enumerate(node.output)]
     alone = onnx.NodeProto(
@@ -88,20 +87,6 @@ def _standing_alone(node: onnx.NodeProto, operands: Values) -> tuple[onnx.NodePr
         output=outputs,
     )
     return alone, {name: value for name, value in zip(inputs, values, strict=True) if name}
-
-
-def _unsigned(operands: list[Any]) -> list[Any]:
-    """The same product. Without VNNI, onnxruntime's sums saturate if only one side is signed."""
-    a, b, a_zero, b_zero = [*operands, None, None][:4]
-
-    def shifted(values: Any, zero: Any) -> tuple[Any, Any]:
-        if values.dtype != np.int8:
-            return values, zero
-        zero = np.zeros((), np.int8) if zero is None else zero
-        return values.view(np.uint8) ^ _SIGN_BIT, np.asarray(zero.view(np.uint8) ^ _SIGN_BIT)
-
-    (a, a_zero), (b, b_zero) = shifted(a, a_zero), shifted(b, b_zero)
-    return [a, b, a_zero, b_zero]
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
@@ -116,6 +101,7 @@ def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
 
 def _cannot_be_fed(node: onnx.NodeProto, name: str, value: Any) -> bool:
     """Such as 4-bit integers, or the sizes of a Resize, whose shape is inferred from them."""
-    if node.op_type == "Resize" and name != node.input[0]:
+    nodes = parts_of(node, onnx.NodeProto) if subgraphs_of(node) else [node]
+    if any(each.op_type == "Resize" and name in each.input[1:] for each in nodes):
         return True
     return isinstance(value, np.ndarray) and value.dtype.type.__module__ == "ml_dtypes"

@@ -62,9 +62,10 @@ def convolution(g, name):
     each = g.pick(1, 2, 3, 16)
     shape = (groups * each, channels // groups) if name == "Conv" else (channels, each)
     if name == "ConvTranspose":
-        # The gaps of a dilated kernel are zeros, which pass a NaN on.
-        g.is_finite_only |= "dilations" in settings
         strides = settings.get("strides", [1] * len(kernel))
+        # A kernel is filled with zeros to a multiple of its stride, and those pass a NaN on.
+        is_filled = any(size % step for size, step in zip(kernel, strides, strict=True))
+        g.is_finite_only |= is_filled or "dilations" in settings
         sizes = [n * step + g.between(-1, 1) for n, step in zip(x.shape[2:], strides, strict=True)]
         extra = {"output_padding": [g.between(0, step - 1) for step in strides]}
         settings |= g.pick({}, extra, {"output_shape": sizes})

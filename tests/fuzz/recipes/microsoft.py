@@ -136,7 +136,7 @@ def _scale(g, dtype):
 
 def _bytes(g, dtype, *shape):
     """Small enough that onnxruntime's sums do not saturate."""
-    return g.input(shape, dtype, 0, 100), *_scale(g, dtype)
+    return g.input(shape, dtype, 0, 64), *_scale(g, dtype)
 
 
 @own("QLinearAdd QLinearMul QLinearWhere QLinearConcat")
@@ -240,7 +240,8 @@ def few_bits(g, name):
         N=columns,
         bits=bits,
         block_size=block,
-        **g.some(accuracy_level=(0, 1, 4)),
+        # Whether onnxruntime rounds the input of two bits depends on the processor.
+        **g.some(accuracy_level=(0, 1) if bits == 2 else (0, 1, 4)),
     )
 
 
