@@ -78,7 +78,9 @@ bench-gpu: .venv/.bench .venv-torch/.installed
 	.venv-torch/bin/pip install --quiet --constraint constraints.txt transformers onnxruntime-genai
 	touch $@
 
+# OpenVINO comes without its one other dependency, which sends telemetry.
 bench-models: .venv/.bench .venv-torch/.exporters
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps openvino
 	$(BIN)/python -m benchmarks.models $(BENCH_ARGS)
 
 bench-scale: setup

@@ -1,9 +1,9 @@
-"""`make bench-models`: whole models against onnxruntime."""
+"""`make bench-models`: whole models against onnxruntime and OpenVINO."""
 
 import argparse
 from pathlib import Path
 
-from benchmarks.models import ranges, waiting, zoo
+from benchmarks.models import peers, ranges, waiting, zoo
 from benchmarks.models.compare import Row, compare
 
 _HEADER = (
@@ -14,23 +14,28 @@ _HEADER = (
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("models", nargs="*", default=zoo.TARGETED, help=zoo.case_for.__doc__)
+    parser.add_argument("models", nargs="*", help=zoo.case_for.__doc__)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--out", type=Path, default=Path("bench-out", "models"))
-    parser.add_argument("--only", choices=("speed", "waiting", "ranges"), help="one of the parts")
+    parser.add_argument("--only", choices=("speed", "peers", "waiting", "ranges"), help="a part")
+    parser.add_argument("--precision", choices=("model", "bf16"), default="model", help="for peers")
     parser.add_argument("--rounds", type=int, default=3, help=waiting.__doc__)
     options = parser.parse_args()
     if options.only in (None, "waiting"):
         print(waiting.report(options.out.absolute() / "waiting", options.rounds), end="\n\n")
     if options.only in (None, "ranges"):
         print(ranges.report(options.out.absolute() / "ranges", options.seconds / 3), end="\n\n")
+    if options.only in (None, "peers"):
+        names, folder = options.models or zoo.AGAINST_PEERS, options.out.absolute() / "peers"
+        for line in peers.report(names, folder, options.seconds, options.precision):
+            print(line, flush=True)
     if options.only in (None, "speed"):
         _report_speed(options)
 
 
 def _report_speed(options: argparse.Namespace) -> None:
     rows = {}
-    for name in options.models:
+    for name in options.models or zoo.TARGETED:
         print(f"{name}...", flush=True)
         folder = options.out.absolute() / name
         rows[name] = compare(name, folder, options.seconds)

@@ -48,11 +48,11 @@ def compare(name: str, folder: Path, seconds: float) -> Row:
 
     paths, feeds = {"ours": folder / "first", "theirs": model}, case.feeds(np.random.default_rng(1))
     times, results = time_in_turns(paths, feeds, folder)
-    pairs = list(zip(results["ours"], results["theirs"], strict=True))
+    ours, theirs = results["ours"], results["theirs"]
     if case.decodes:
-        agreement = f"{np.cumprod(np.equal(*pairs[0])).sum()} of {pairs[0][0].size} tokens"
+        agreement = f"{np.cumprod(np.equal(ours[0], theirs[0])).sum()} of {ours[0].size} tokens"
     else:
-        agreement = f"{max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs):.0e}"
+        agreement = f"{largest_error(ours, theirs):.0e}"
     spent = {t["name"]: t["calls"] * (t["best_latency_s"] or 0) for t in job["tasks"]}
     heaviest = sorted(spent, key=lambda kernel: -spent[kernel])[:_HEAVIEST]
     return Row(
@@ -71,13 +71,26 @@ def compare(name: str, folder: Path, seconds: float) -> Row:
     )
 
 
+def largest_error(outputs: Sequence[Any], exact: Sequence[Any]) -> float:
+    """As a share of the largest value. An output of another shape is wholly wrong."""
+    return max(
+        float(np.abs(a - b).max() / np.abs(b).max()) if a.shape == b.shape else 1
+        for a, b in zip(outputs, exact, strict=True)
+    )
+
+
 def time_in_turns(
-    paths: Mapping[str, Path], feeds: list[zoo.Feed], folder: Path
+    paths: Mapping[str, Path],
+    feeds: list[zoo.Feed],
+    folder: Path,
+    openvino_hints: Mapping[str, str] = {},
 ) -> tuple[dict[str, list[float]], dict[str, list[Any]]]:
     """Each side's time for all the feeds in each round, and its first output for each feed."""
     (samples := folder / "feeds.pickle").write_bytes(pickle.dumps(feeds))
     outputs = {name: folder / f"{name}.pickle" for name in paths}
-    contenders = {name: [str(paths[name]), str(outputs[name])] for name in paths}
+    contenders = {
+        name: [str(paths[name]), str(outputs[name]), openvino_hints.get(name, "")] for name in paths
+    }
     times = interleave(str(samples), contenders, "benchmarks.models.contender")
     return times, {name: pickle.loads(path.read_bytes()) for name, path in outputs.items()}
 

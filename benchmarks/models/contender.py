@@ -1,4 +1,4 @@
-"""Runs a model as its user would: in a session, or in onnxruntime with every optimisation."""
+"""Runs a model as its user would: in a session, or in a peer with every optimisation."""
 
 import os
 import pickle
@@ -29,7 +29,28 @@ def _in_onnxruntime(path: str, feeds: list[Feed]) -> Any:
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
-def _runner(path: str, feeds: list[Feed]) -> Callable[[], list[Any]]:
+def _in_openvino(path: str, feeds: list[Feed], hint: str) -> Callable[[], list[Any]]:
+    """Likewise, and the bounds of the others."""
+    import openvino
+
+    core, shapes = openvino.Core(), {}
+    for name in feeds[0]:
+        axes = zip(*(feed[name].shape for feed in feeds), strict=True)
+        shapes[name] = openvino.PartialShape([openvino.Dimension(min(n), max(n)) for n in axes])
+    (model := core.read_model(path)).reshape(shapes)
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": hint,
+        "INFERENCE_NUM_THREADS": len(os.sched_getaffinity(0)),
+        "ENABLE_HYPER_THREADING": True,
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: [request.infer(feed, share_inputs=True)[0] for feed in feeds]
+
+
+def _runner(path: str, feeds: list[Feed], openvino_hint: str) -> Callable[[], list[Any]]:
+    if openvino_hint:
+        return _in_openvino(path, feeds, openvino_hint)
     is_theirs = path.endswith(".onnx")
     session = _in_onnxruntime(path, feeds) if is_theirs else Session(path)
     if (prompt := feeds[0].get("prompt")) is None:
@@ -38,8 +59,8 @@ def _runner(path: str, feeds: list[Feed]) -> Callable[[], list[Any]]:
     return lambda: [decode()]
 
 
-def main(samples: str, path: str, output: str) -> None:
-    run = _runner(path, pickle.loads(Path(samples).read_bytes()))
+def main(samples: str, path: str, output: str, openvino_hint: str) -> None:
+    run = _runner(path, pickle.loads(Path(samples).read_bytes()), openvino_hint)
     Path(output).write_bytes(pickle.dumps(run()))
     # Ours runs as it comes, and theirs at its best.
     serve(run, [], pinned=path.endswith(".onnx"))

@@ -94,6 +94,7 @@ _PUBLIC = {
     "smollm2_int4": _smollm2("int4"),
 }
 TARGETED = ("squeezenet", "resnet50", *_PUBLIC)
+AGAINST_PEERS = ("squeezenet", "resnet50", "minilm", "dinov2", "text_detector", "piper")
 
 
 def case_for(name: str) -> Case:

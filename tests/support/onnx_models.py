@@ -67,7 +67,7 @@ class Read(steps.Parsed):
     files: steps.OnnxFiles = None
 
 
-def parse(source, *samples, **workload):
+def parse(source, *samples, precision="model", **workload):
     """A model, its bytes, or its files."""
     if not isinstance(source, steps.OnnxFiles):
         path = Path(tempfile.mkdtemp(dir=_SCRATCH.name), "model.onnx")
@@ -77,7 +77,8 @@ def parse(source, *samples, **workload):
         WorkloadSpec(onnx="upload", **workload),
         source.model.with_name("source.weights"),
     )
-    parsed = parse_model(steps.ModelRequest(spec, "test.onnx", list(samples), source, weights))
+    request = steps.ModelRequest(spec, "test.onnx", list(samples), source, weights, precision)
+    parsed = parse_model(request)
     return Read(**vars(parsed), files=source)
 
 
@@ -148,16 +149,18 @@ def build(parsed, choices=None, kernels=None, for_stock=False, linker=None):
     return choice.weights.parent
 
 
-def check_request(parsed, folder, rtol=None):
+def check_request(parsed, folder, rtol=None, choices=None):
     external = {name: folder / path.name for name, path in parsed.files.external.items()}
     files = steps.OnnxFiles(folder / parsed.files.model.name, external)
-    return ModelCheck(files, tuple(parsed.model.arguments), parsed.model.inputs, rtol, 0, 60, 0)
+    model = parsed.model
+    rounded = model.plan.rounded_products(choices or [0] * len(model.plan.sites))
+    return ModelCheck(files, tuple(model.arguments), model.inputs, rtol, 0, 60, 0, rounded=rounded)
 
 
-def checked(parsed, folder, rtol=None):
+def checked(parsed, folder, rtol=None, choices=None):
     """The job's own check, without its timing."""
     with mock.patch.object(check.timing, "time_both", lambda *_: check.timing.Timings(1)):
-        return check.check_model(check_request(parsed, folder, rtol))
+        return check.check_model(check_request(parsed, folder, rtol, choices))
 
 
 def runner_for(folder):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
+from tunefleet.compiler import rounding
 from tunefleet.core.ranges import SizeRange
 
 
@@ -113,6 +114,20 @@ def bytes_matmul(m, n, depth):
         return te.sum(a[i, k].astype("int32") * b[k, j].astype("int32"), k)
 
     return a, b, te.compute((m, n), term, "y")
+
+
+@case((1, 20), (1, 70), (0, 65))
+def rounded_matmul(m, n, depth):
+    given, k = (tensor("a", m, depth), tensor("b", depth, n)), over(depth)
+
+    def rounded(x):
+        return te.compute(x.shape, lambda *i: rounding.to_bfloat16(x(*i)), f"{x.op.name}_rounded")
+
+    def term(i, j):
+        return te.sum(a[i, k].astype("float32") * b[k, j].astype("float32"), k)
+
+    a, b = map(rounded, given)
+    return *given, te.compute((m, n), term, "y")
 
 
 def narrow_dense(m, dtype):

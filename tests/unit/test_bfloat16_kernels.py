@@ -103,6 +103,17 @@ def test_constant_weights_are_packed_in_pairs_ahead_of_time():
     assert (packed.dtype, packed.shape[1], packed.shape[-1]) == ("bfloat16", 128, 2)
 
 
+def test_a_kernel_that_packs_its_weights_ahead_can_also_pack_them_in_the_call():
+    function = with_float32_result(24, 64, 65)
+    request = SearchRequest(function.module_json, TWO_CORES, 1, 0, constants=(1,))
+    scheduled = traces.scheduled(kernels.module_of(function), propose(request)[0].trace)
+
+    module, packed = split_off_packing(scheduled, (1,))
+
+    assert packed
+    check_results(function, [module])
+
+
 @needs_bfloat16
 @pytest.mark.parametrize("text", [*OPERATORS, None])
 def test_the_instruction_keeps_the_result(text):

@@ -80,6 +80,13 @@ def _tune_or_submit(
         list[Path] | None,
         typer.Option(metavar="FILE.npz", help="Sample inputs, by name. A model may have several."),
     ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="model|bf16",
+            help="With bf16, a model's matmuls and convolutions multiply in bfloat16.",
+        ),
+    ] = None,
     plugin: Plugins = None,
     out: Out = None,
     overwrite: Overwrite = False,
@@ -88,6 +95,7 @@ def _tune_or_submit(
 ) -> None:
     fields = {"device": device, "trials": trials, "seconds": seconds, "seed": seed, "name": name}
     fields |= {"isa": isa, "priority": priority, "reuse": False if no_reuse else None}
+    fields |= {"precision": precision}
     submission = job_files.assemble(
         workloads, fields, dim or (), inputs or (), shape or (), plugin or ()
     )

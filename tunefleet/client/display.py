@@ -181,10 +181,12 @@ def _model_lines(job: JobView) -> Iterator[str]:
     if (model := job.model) and model.latency_s:
         rival = f"{duration(model.onnxruntime_latency_s)} ({times(model.speed_up)} as fast)"
         against = f", against onnxruntime's {rival}" if model.onnxruntime_latency_s else ""
+        rounded = " in bfloat16" * (model.precision == "bf16")
         yield (
-            f"Model: {duration(model.latency_s)} end to end{against}; "
+            f"Model{rounded}: {duration(model.latency_s)} end to end{against}; "
             f"relative error {model.relative_error:.1e}"
         )
+        yield from filter(None, [model.hint])
 
 
 def _task_row(task: TaskView) -> Sequence[object]:

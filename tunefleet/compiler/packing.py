@@ -64,6 +64,9 @@ def split_off_packing(
         for name, parameters in ((PACK_ENTRY, fixed), (PACKED_ENTRY, function.params))
     ]
     main = write("main", function.params, calls, packed, {})
+    if any(str(tensor.dtype) == "bfloat16" for tensor in (*function.params, *packed)):
+        # In such a call, TVM would label those tensors float32.
+        main = s_tir.renew_defs(function.with_attr("global_symbol", "main"))
     functions = {
         "main": main.with_attr("tirx.is_entry_func", True),
         PACK_ENTRY: entry(PACK_ENTRY, fixed, ahead),

@@ -5,6 +5,7 @@ float16 matmul. So the reference computes in float64.
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,18 +13,25 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tunefleet.compiler import rounding
 from tunefleet.compiler.ir import block_names, called_operations
 from tunefleet.core import dtypes
 
 # These depend on a value's width or bits.
 _UNWIDENABLE = ("extern", "reinterpret", "llvm", "packed", "address_of", "access_ptr", "function")
 _MANY_ROWS, _ROWS_AT_ONCE = 1024, 8
+_ROUNDING = "tunefleet_rounding"
 
 
 def widen(module_json: str) -> tvm.IRModule:
-    """The same function with every float, parameters included, as float64."""
+    """The same function with every float, parameters included, as float64.
+
+    Where it rounds to bfloat16 on purpose, it still does.
+    """
     if dtypes.CUSTOM.search(module_json):
         raise ValueError("a custom type cannot be widened")
+    if may_round := "bfloat16" in module_json:
+        module_json = tvm.ir.save_json(_with_calls(tvm.ir.load_json(module_json), _hide_rounding))
     graph = json.loads(module_json)
     for node in graph["nodes"]:
         if node["type"] == "ir.PrimType":
@@ -31,10 +39,35 @@ def widen(module_json: str) -> tvm.IRModule:
             if scalar in dtypes.FLOATS:
                 node["data"]["dtype"] = f"float64{times}{lanes}"
     module = tvm.ir.load_json(json.dumps(graph))
-    for operation in called_operations(module["main"].body):
+    body = module["main"].body
+    for operation in called_operations(tvm_ffi.structural_map(body, (tvm.ir.Call, _skip_rounding))):
         if any(word in operation for word in _UNWIDENABLE):
             raise ValueError(f"{operation} cannot be widened")
+    return _with_calls(module, _restore_rounding) if may_round else module
+
+
+def _with_calls(module: tvm.IRModule, replace: Callable[[Any], Any]) -> tvm.IRModule:
+    function = module["main"]
+    module["main"] = function.with_body(
+        tvm_ffi.structural_map(function.body, (tvm.ir.Call, replace))
+    )
     return module
+
+
+def _hide_rounding(call: Any) -> Any:
+    operand = rounding.operand_of(call)
+    return call if operand is None else tirx.call_pure_extern("bfloat16", _ROUNDING, operand)
+
+
+def _skip_rounding(call: Any) -> Any:
+    is_hidden = len(call.args) == 2 and getattr(call.args[0], "value", None) == _ROUNDING
+    return call.args[1] if is_hidden else call
+
+
+def _restore_rounding(call: Any) -> Any:
+    if (operand := _skip_rounding(call)) is call:
+        return call
+    return rounding.to_bfloat16(operand.astype("float32")).astype("float64")
 
 
 def unbind(module: tvm.IRModule) -> tvm.IRModule:

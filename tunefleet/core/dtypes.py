@@ -3,7 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Precision = Literal["model", "bf16"]
+"""What a model's matmuls and convolutions multiply in: its own types, or bfloat16."""
 
 
 class FloatFormat(NamedTuple):

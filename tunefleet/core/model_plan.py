@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,6 +29,10 @@ class Implementation(BaseModel, frozen=True):
     writes: Layout
     winograd_tile: int = 0
     """If set, the kernel takes its weights transformed for tiles of this size."""
+    rounds: tuple[str, ...] = ()
+    """The ONNX names of its product, if the kernel rounds the operands to bfloat16."""
+    rounded_weights: tuple[int, ...] = ()
+    """The places of the inputs that it takes rounded already."""
 
 
 class Site(BaseModel, frozen=True):
@@ -49,10 +53,15 @@ class Plan(BaseModel, frozen=True):
     """The tasks that count whatever is chosen."""
     guessed_s: dict[str, float]
     """Stands in for a kernel's time until it has been measured."""
+    gains_from_bfloat16: bool = False
 
     @property
     def winograd_kernels(self) -> set[str]:
         return {o.kernel for site in self.sites for o in site.implementations if o.winograd_tile}
+
+    def rounded_products(self, choices: Sequence[int]) -> frozenset[str]:
+        chosen = (site.implementations[n] for site, n in zip(self.sites, choices, strict=True))
+        return frozenset(name for one in chosen for name in one.rounds)
 
 
 class Recipe(BaseModel, frozen=True):

@@ -21,6 +21,14 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 
 
+def to_bfloat16(values: Array) -> Array:
+    """To the nearest, and at a tie to the even. Denormals become 0, as `vdpbf16ps` reads them."""
+    with np.errstate(invalid="ignore"):
+        rounded: Array = values.astype(ml_dtypes.bfloat16)
+        rounded[np.abs(values) < np.finfo(np.float32).tiny] = 0
+    return rounded
+
+
 def is_inexact(argument: Argument) -> bool:
     return argument.dtype in dtypes.FLOATS or dtypes.custom_name(argument.dtype) is not None
 

@@ -10,6 +10,7 @@ from typing import Any
 from tvm import te, tirx
 from tvm_ffi import structural_equal
 
+from tunefleet.compiler import rounding
 from tunefleet.core import dtypes
 from tunefleet.core.model_plan import Layout
 from tunefleet.models import sizes
@@ -69,6 +70,7 @@ class Storage:
 
     shape: Shape
     order: tuple[int, ...]
+    """It may leave out axes of one element."""
     flat: bool = False
     """All axes but the last are one, so that a tile of rows need not end where an image's does."""
 
@@ -92,7 +94,8 @@ class Storage:
     def index(self, place: Index) -> list[Any]:
         if self.flat:
             place = [*unravel(place[0], [self.shape[axis] for axis in self.order[:-1]]), place[1]]
-        return [place[self.order.index(axis)] for axis in range(len(self.order))]
+        by_axis = dict(zip(self.order, place, strict=False))
+        return [by_axis.get(axis, 0) for axis in range(len(self.shape))]
 
     def read(self, tensor: te.Tensor) -> Formula:
         stored = Formula(self.shape, dtype_of(tensor), lambda i: tensor(*self.place(i)), 1, True)
@@ -141,6 +144,10 @@ def converted(formula: Formula, dtype: str) -> Formula:
     if formula.dtype == dtype:
         return formula
     return replace(formula, dtype=dtype, at=lambda index: cast(formula.at(index), dtype))
+
+
+def rounded(formula: Formula) -> Formula:
+    return Formula(formula.shape, "bfloat16", lambda index: rounding.to_bfloat16(formula.at(index)))
 
 
 def cast(value: Any, dtype: str) -> Any:

@@ -67,6 +67,8 @@ class Computed(Node):
     """How often its formula writes out that of an operand."""
     detail: Any = None
     """A transpose's axes, or a convolution's `Convolution`."""
+    may_round: list[str] = field(default_factory=list)
+    """For a product that may multiply in bfloat16, the names of its result in the ONNX file."""
 
     @property
     def output(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Writes one implementation of a group as a TIR function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tvm import te, tirx
@@ -15,6 +15,7 @@ from tunefleet.models.formulas import (
     Stages,
     Storage,
     converted,
+    rounded,
     term,
     working_type,
 )
@@ -39,6 +40,9 @@ class Variant:
     writes: Layout
     algorithm: Algorithm | None = None
     winograd_tile: int = 0
+    rounds: bool = False
+    """Whether the core multiplies in bfloat16."""
+    rounded_weights: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,19 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
     if tile := variant.winograd_tile:
         shapes[WINOGRAD_WEIGHTS] = winograd.weights_shape(shapes[WINOGRAD_WEIGHTS], tile)
     storages = [Storage.of(*pair, flat) for pair in zip(shapes, variant.reads, strict=True)]
-    parameters = [_parameter(storages[n], x.dtype, n) for n, x in enumerate(inputs)]
+    types = ["bfloat16" if n in variant.rounded_weights else x.dtype for n, x in enumerate(inputs)]
+    parameters = [_parameter(storages[n], dtype, n) for n, dtype in enumerate(types)]
     formulas = {x: storages[n].read(parameters[n]) for n, x in enumerate(inputs)}
     copies: dict[Tensor, int] = {}
+    unrounded = {x for n, x in enumerate(inputs) if variant.rounds and types[n] != "bfloat16"}
     for node in group.nodes:
-        result = _apply(node, [formulas.get(x) or _number(x) for x in node.inputs], stages, variant)
+        operands = [formulas.get(x) or _number(x) for x in node.inputs]
+        for n, x in enumerate(node.inputs):
+            if x in unrounded:
+                is_image = n == 0 and variant.algorithm
+                operands[n] = rounded(operands[n]) if is_image else _factor(operands[n], stages)
+        unrounded = set() if node is group.core else unrounded
+        result = _apply(node, operands, stages, variant)
         # A formula is written out once for each use, which could double it at every step.
         most = _MOST_REPEATED_IN_AN_EPILOGUE if group.core else _MOST_REPEATED_LOADS
         copied = node.copies * max((copies.get(x, 1) for x in node.inputs), default=1)
@@ -111,7 +123,14 @@ def _stem(group: Group, variant: Variant) -> str:
     if group.core and variant.algorithm:
         words[0] = f"conv{'x'.join(map(str, group.core.detail.window.size))}_{variant.algorithm}"
         words += ["nchw"] * (variant.writes == "plain")
-    return "_".join(words)
+    return "_".join(words + ["bf16"] * variant.rounds)
+
+
+def _factor(operand: Formula, stages: Stages) -> Formula:
+    """Rounded before any transpose. A convolution rounds its image as it pads or gathers it."""
+    # The search cannot pad an operand that has a constant index, as a batch of one would be.
+    long_axes = tuple(axis for axis, size in enumerate(operand.shape) if size != 1)
+    return stages.store("rounded", rounded(operand), Storage(operand.shape, long_axes))
 
 
 def _main_layout(variant: Variant) -> Layout:
@@ -126,8 +145,10 @@ def _number(tensor: Tensor) -> Formula:
 
 
 def _apply(node: Computed, inputs: list[Formula], stages: Stages, variant: Variant) -> Formula:
-    if isinstance(layer := node.detail, Convolution) and variant.algorithm == "im2col":
-        return layer.im2col(inputs[0], inputs[1], stages)
-    if isinstance(layer, Convolution) and variant.winograd_tile:
+    if not isinstance(layer := node.detail, Convolution):
+        return node.write(inputs, stages)
+    if variant.winograd_tile:
         return winograd.convolve(layer, inputs[0], inputs[1], stages, variant.winograd_tile)
-    return node.write(inputs, stages)
+    layer = replace(layer, operand_type="bfloat16") if variant.rounds else layer
+    convolve = layer.im2col if variant.algorithm == "im2col" else layer.direct
+    return convolve(inputs[0], inputs[1], stages)

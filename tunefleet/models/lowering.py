@@ -9,7 +9,7 @@ from tunefleet.core import model_program as stored
 from tunefleet.core.model_plan import Implementation, Layout, Plan, Site
 from tunefleet.core.model_program import Block, Program, Step, Use
 from tunefleet.core.ranges import FEW_ROWS
-from tunefleet.models import kernels, sizes
+from tunefleet.models import kernels, precision, sizes
 from tunefleet.models.catalogue import Catalogue, Entry, Task
 from tunefleet.models.fusion import Group, group_nodes
 from tunefleet.models.graph import Action, Computed, Control, Graph, Node, Read, Routine, Tensor
@@ -44,6 +44,7 @@ def lower(graph: Graph, weights: WeightsFile, smallest: Point, is_decoder: bool)
         layout_changes={n: {k: name for k, (name, _) in c.items()} for n, c in changes.items()},
         other_calls=planner.other_twins,
         guessed_s=catalogue.guessed_s,
+        gains_from_bfloat16=planner.gains_from_bfloat16,
     )
     program = Program(
         sizes=tuple(numbers.sizes),
@@ -61,10 +62,12 @@ class _Planner:
         self.catalogue = Catalogue()
         self.sites: list[Site] = []
         self.other_twins: Counter[str] = Counter()
+        self.gains_from_bfloat16 = False
 
     def block(self, graph: Graph, calls: int) -> Block:
         parameters, groups = self.numbers.each(graph.parameters), group_nodes(graph)
         owners = {node: group for group in groups for node in group.nodes}
+        self.gains_from_bfloat16 |= any(map(precision.gains_from_rounding, groups))
         plausible, steps = plausible_variants(groups), list[Step]()
         for node in graph.nodes:
             if not isinstance(node, Computed) or node not in owners:
@@ -117,6 +120,8 @@ class _Planner:
                     reads=variant.reads,
                     writes=variant.writes,
                     winograd_tile=variant.winograd_tile,
+                    rounds=tuple(group.core.may_round if group.core and variant.rounds else ()),
+                    rounded_weights=variant.rounded_weights,
                 )
             )
         self.sites.append(

@@ -14,7 +14,7 @@ from tunefleet.core.model_program import Cache, Port, Program
 from tunefleet.core.tensors import Array
 from tunefleet.errors import BadInput
 from tunefleet.formats import onnx_files
-from tunefleet.models import evidence, preparation, rewrites, sampling, sizes
+from tunefleet.models import evidence, precision, preparation, rewrites, sampling, sizes
 from tunefleet.models.catalogue import Task
 from tunefleet.models.formulas import VARIABLES
 from tunefleet.models.graph import Tensor
@@ -42,6 +42,8 @@ def parse_model(request: ModelRequest) -> Parsed:
     with WeightsFile(files.model.with_name("computed.weights")) as computed:
         importer = Importer(model, files.model.parent, computed.keep, label)
         imported, warnings = _imported(importer, inputs.tensors, given, label)
+    if request.precision == "bf16":
+        precision.mark_products(model.graph, imported.values)
     graph, caches = imported.graph, rewrites.rewrite(imported.graph)
     points, witnesses = Points(inputs, graph, label), Witnesses(imported.values, graph)
     for atom, value in points.usual.items():
@@ -52,6 +54,12 @@ def parse_model(request: ModelRequest) -> Parsed:
     lengths = {graph.parameters[cache.input].shape[cache.axis] for cache in caches}
     with WeightsFile(request.weights) as weights:
         lowered = lower(graph, weights, points.smallest(lengths), bool(caches))
+    rounds = any(one.rounds for site in lowered.plan.sites for one in site.implementations)
+    if request.precision == "bf16" and not rounds:
+        warnings.append(
+            f"{label} has no float32 matmul or convolution that bfloat16 would make faster, "
+            "so its precision is unchanged"
+        )
 
     functions = []
     for task in lowered.tasks:

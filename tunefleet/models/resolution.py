@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout, Plan
 from tunefleet.core.model_program import Block, Call, Choice, Program, Step, StoredTensor, blocks_of
-from tunefleet.core.tensors import Array
+from tunefleet.core.tensors import Array, to_bfloat16
 from tunefleet.models import weights
 from tunefleet.models.primitives import winograd
 from tunefleet.models.weights import WeightsFile
@@ -45,6 +45,7 @@ class _Resolver:
     ) -> None:
         self._changes, self._plan, self._choices = program.layout_changes, plan, choices
         self.tensors, self.constants, self._transformed = [*program.tensors], constants, transformed
+        self._rounded: dict[int, int] = {}
 
     def block(self, block: Block, outer: _Held) -> Block:
         held, steps = dict(outer), list[Step]()
@@ -65,11 +66,11 @@ class _Resolver:
         inputs = [self._in_layout(*each, held, steps) for each in wanted]
         if tile := chosen.winograd_tile:
             array = winograd.transform_weights(self.constants[inputs[WINOGRAD_WEIGHTS]], tile)
-            position = self._new(StoredTensor(shape=array.shape, dtype=str(array.dtype)))
-            inputs[WINOGRAD_WEIGHTS], self.constants[position] = (
-                position,
-                self._transformed.keep(array),
-            )
+            inputs[WINOGRAD_WEIGHTS] = self._new_constant(array)
+        for place in chosen.rounded_weights:
+            if (given := inputs[place]) not in self._rounded:
+                self._rounded[given] = self._new_constant(to_bfloat16(self.constants[given]))
+            inputs[place] = self._rounded[given]
         if chosen.writes != "plain" and "plain" in self._changes.get(output, {}):
             output = self._new(self.tensors[output])
         else:
@@ -93,6 +94,11 @@ class _Resolver:
         held.setdefault((tensor, "plain"), tensor)
         steps.append(Call(use=change, inputs=(source,), outputs=(target,), layout=layout))
         return target
+
+    def _new_constant(self, array: Array) -> int:
+        number = self._new(StoredTensor(shape=array.shape, dtype=str(array.dtype)))
+        self.constants[number] = self._transformed.keep(array)
+        return number
 
     def _new(self, tensor: StoredTensor) -> int:
         self.tensors.append(tensor)

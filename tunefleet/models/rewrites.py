@@ -90,6 +90,9 @@ def _scaled_convolution(node: Computed, _: Graph) -> Tensor | None:
     conv = x.producer
     if not (x.only_user and isinstance(conv, Computed) and isinstance(conv.detail, Convolution)):
         return None
+    # What is rounded must be what the file holds.
+    if conv.may_round:
+        return None
     if (weights := conv.inputs[1].constant) is None or [name for name, _ in steps] in ([], ["add"]):
         return None
     scale, offset = np.ones(1, x.dtype), np.zeros(1, x.dtype)

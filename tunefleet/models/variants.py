@@ -1,9 +1,10 @@
 """Which implementations of each group are plausible enough to tune."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
-from tunefleet.models import sizes
+from tunefleet.models import precision, sizes
 from tunefleet.models.fusion import Group
 from tunefleet.models.graph import Computed, Tensor
 from tunefleet.models.kernels import Algorithm, Variant
@@ -46,7 +47,18 @@ def plausible_variants(groups: Sequence[Group]) -> dict[Group, list[Variant]]:
         else:
             variants[group] = [Variant(reads, "channels_last")]
             variants[group] += [Variant(plain, "plain")] * (ends_plain and "plain" in reads[:1])
-    return variants
+    return {group: _in_its_precision(group, found) for group, found in variants.items()}
+
+
+def _in_its_precision(group: Group, variants: list[Variant]) -> list[Variant]:
+    """Winograd's transforms would magnify the rounding, so it stays float32."""
+    if not (group.core and group.core.may_round and precision.gains_from_rounding(group)):
+        return variants
+    weights = precision.weights_of(group)
+    return [
+        each if each.winograd_tile else replace(each, rounds=True, rounded_weights=weights)
+        for each in variants
+    ]
 
 
 def _reads_only_plain(group: Group) -> bool:

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from tunefleet.core import catalog, isas
+from tunefleet.core.dtypes import Precision
 from tunefleet.core.limits import (
     MAX_EXTERNAL_FILES,
     MAX_PLUGINS,
@@ -182,6 +183,9 @@ class JobSpec(PluginFields):
     flush_cache: bool = False
     search: bool = Field(True, description="If false, only the workloads' traces are measured.")
     batch_size: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="A ceiling.")
+    precision: Precision = Field(
+        "model", description="With `bf16`, a model's matmuls and convolutions multiply in bfloat16."
+    )
 
     @property
     def is_code(self) -> bool:
@@ -220,6 +224,12 @@ class JobSpec(PluginFields):
     def _one_model(self) -> Self:
         if sum(workload.onnx is not None for workload in self.workloads) > 1:
             raise ValueError("a job gives one model.so; send each model in a job of its own")
+        return self
+
+    @model_validator(mode="after")
+    def _precision_is_a_models(self) -> Self:
+        if self.precision != "model" and all(w.onnx is None for w in self.workloads):
+            raise ValueError("'precision' goes only with a model; give an operator dtype=bfloat16")
         return self
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunefleet.core.conditions import Conditions
+from tunefleet.core.dtypes import Precision
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
 from tunefleet.core.model_plan import CompiledKernel, Plan
@@ -78,6 +79,7 @@ class ModelRequest:
     files: OnnxFiles
     weights: Path
     """Where to write the weights that the lowered module names."""
+    precision: Precision = "model"
 
 
 Extents = list[tuple[int, int]]

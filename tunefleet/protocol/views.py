@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
+from tunefleet.core.dtypes import Precision
 from tunefleet.core.measurements import Outcome
 from tunefleet.core.signatures import Argument
 from tunefleet.core.traces import TraceJson
@@ -69,6 +70,11 @@ class ModelView(BaseModel):
     speed_up: float | None = None
     """Over onnxruntime, on the same cores."""
     relative_error: float | None
+    """Against onnxruntime, which keeps the model's own precision."""
+    precision: Precision = "model"
+    """That of the library. It is `model` if the job's `precision` changed no kernel."""
+    hint: str | None = None
+    """Once the job has succeeded, how another could give a faster library."""
     phases_s: dict[str, float] | None = None
     """The seconds spent on `reading`, `compiling`, `linking` and `checking` it."""
 

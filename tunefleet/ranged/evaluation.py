@@ -12,7 +12,15 @@ from tunefleet.compiler.patches import masked_vectors, vector_math
 from tunefleet.core import dtypes
 from tunefleet.ranged.code import Code, Value, number, vector_type
 from tunefleet.ranged.indices import Atom, Index
-from tunefleet.ranged.memory import Lanes, Register, Stored, rounded, working_type
+from tunefleet.ranged.memory import (
+    Lanes,
+    Register,
+    Stored,
+    from_storage,
+    rounded,
+    to_storage,
+    working_type,
+)
 from tunefleet.ranged.program import Block, Tensor, Term
 
 Source = Stored | Block | Value
@@ -46,6 +54,12 @@ class Evaluator:
         if isinstance(source, Block):
             return self.element(source, at, lanes)
         return source if isinstance(source, Value) else source.load(self.code, at, lanes)
+
+    def bits(self, tensor: Tensor, at: Sequence[Index], lanes: Lanes) -> Value:
+        """What `read` gives, in the type that it has in memory."""
+        if isinstance(source := self.sources[tensor], Stored):
+            return source.load(self.code, at, lanes, as_stored=True)
+        return to_storage(self.code, self.read(tensor, at, lanes), tensor.dtype)
 
     def value(self, term: Term, point: Point, lanes: Lanes) -> Value:
         """It has one lane if it is the same in all."""
@@ -96,6 +110,8 @@ class Evaluator:
                 # TVM would go on to bound the float as it does an integer, and fail.
                 return Register(code, result, result.lanes).get()
             return result
+        if kind == "from_bits":
+            return from_storage(operands[0], term.dtype)
         if kind == "call":
             return self._call(term.detail, dtype, operands)
         if kind == "And" and (decided := _decided_conjunction(operands)):

@@ -45,10 +45,10 @@ class Stored:
     """Whether it has room for the lanes that are not live."""
     is_used: bool = False
 
-    def load(self, code: Code, at: Sequence[Index], lanes: Lanes) -> Value:
+    def load(self, code: Code, at: Sequence[Index], lanes: Lanes, as_stored: bool = False) -> Value:
         self.is_used, position = True, self.place(at).recombined()
         lanes = self._lanes(lanes) if position.varies else Lanes()
-        if known := code.recall(key := (self, position.name, lanes, code.stores)):
+        if known := code.recall(key := (self, position.name, lanes, as_stored, code.stores)):
             return known
         dtype, indices = storage_type(self.dtype), _plain_indices(code, position, lanes)
         if indices is not None:
@@ -58,12 +58,12 @@ class Stored:
             bits = f"uint{8 * item_bytes(dtype)}"
             loaded = code.call(call, vector_type(bits, lanes.count), *arguments)
             value = reinterpreted(Value(loaded, bits, lanes.count), dtype)
-        return code.name(_from_storage(value, self.dtype), key)
+        return code.name(value if as_stored else from_storage(value, self.dtype), key)
 
     def store(self, code: Code, at: Sequence[Index], value: Value, lanes: Lanes) -> None:
         self.is_used, position = True, self.place(at).recombined()
         lanes = self._lanes(lanes)
-        value = _to_storage(code, value, self.dtype)
+        value = to_storage(code, value, self.dtype)
         if (indices := _plain_indices(code, position, lanes)) is not None:
             code.add(tirx.BufferStore(self.buffer, value.spread(lanes.count), indices))
         else:
@@ -161,7 +161,7 @@ def reinterpreted(value: Value, dtype: str, lanes: int | None = None) -> Value:
 def rounded(code: Code, value: Value, dtype: str) -> Value:
     """A cast, whose result has the working type."""
     value = value.cast(working_type(dtype))
-    return _from_storage(_to_storage(code, value, dtype), dtype) if dtype == "bfloat16" else value
+    return from_storage(to_storage(code, value, dtype), dtype) if dtype == "bfloat16" else value
 
 
 def _plain_indices(code: Code, position: Index, lanes: Lanes) -> list[Any] | None:
@@ -174,14 +174,14 @@ def _plain_indices(code: Code, position: Index, lanes: Lanes) -> list[Any] | Non
     return [tirx.Ramp(code.index(first).expression, code.index(stride).expression, lanes.count)]
 
 
-def _from_storage(value: Value, dtype: str) -> Value:
+def from_storage(value: Value, dtype: str) -> Value:
     if dtype != "bfloat16":
         return value.cast(dtype)
     high = tirx.LShift(value.cast("uint32").expression, number(16, "uint32").spread(value.lanes))
     return reinterpreted(Value(high, "uint32", value.lanes), "float32")
 
 
-def _to_storage(code: Code, value: Value, dtype: str) -> Value:
+def to_storage(code: Code, value: Value, dtype: str) -> Value:
     if dtype != "bfloat16":
         return value.cast(storage_type(dtype))
     bits = code.name(reinterpreted(value, "uint32")).expression

@@ -24,6 +24,7 @@ from tunefleet.search.cpu.tile_schedule import TilePlan
 from tunefleet.search.cpu.tiles import Placement, Tiling
 
 _MOST_PARTIAL_RESULTS = 16
+_DOT_TYPES = (("uint8", "int8", "int32"), ("bfloat16", "bfloat16", "float32"))
 
 
 @dataclass(frozen=True)
@@ -245,14 +246,14 @@ def block_names(plan: Plan) -> list[str]:
 
 
 def _with_dot(stage: Tiles, axis: int) -> Tiles:
-    """VNNI, if the block multiplies unsigned bytes along the axis by packed signed ones."""
+    """One instruction for a word of products, if the block has its types and a packed operand."""
     block, term = stage.block, stage.block.value
-    factors = [factor.operands[0] for factor in term.operands if factor.kind == "Cast"]
-    if (term.kind, block.combiner, block.output.dtype) != ("Mul", "Add", "int32"):
+    factors = [factor.operands[0].kind for factor in term.operands if factor.kind == "Cast"]
+    if (term.kind, block.combiner, factors) != ("Mul", "Add", ["load", "load"]):
         return stage
-    if [(factor.kind, factor.dtype) for factor in factors] != [("load", "uint8"), ("load", "int8")]:
+    (data, weights), own = stage.factors, block.axes[axis]
+    if (data.dtype, weights.dtype, block.output.dtype) not in _DOT_TYPES:
         return stage
-    (data, weights), own = factors, block.axes[axis]
     pack = next((each for each in stage.packs if each.tensor is weights.detail), None)
     along = [n for n, index in enumerate(weights.operands) if own in index.variables]
     if (

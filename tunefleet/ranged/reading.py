@@ -238,6 +238,8 @@ class _Reader:
             return operands[0]
         if name == "if_then_else":
             return self._make("if", dtype, *operands)
+        if name == "reinterpret" and (operands[0].dtype, dtype) == ("uint16", "bfloat16"):
+            return self._make("from_bits", dtype, *operands)
         is_pure = node.op.get_attr("TCallEffectKind") == tirx.CallEffectKind.Pure.value
         types = {dtype, *(operand.dtype for operand in operands)}
         if not is_pure or name == "address_of" or (name == "reinterpret" and "bfloat16" in types):

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tunefleet.compiler.patches import masked_vectors
+from tunefleet.compiler.patches import bfloat16_dot, masked_vectors
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Box, Span
 from tunefleet.ranged.code import Code, Value, number, vector_type
 from tunefleet.ranged.evaluation import Evaluator, operation
 from tunefleet.ranged.indices import Index
 from tunefleet.ranged.memory import Lanes, Register, Stored, reinterpreted
-from tunefleet.ranged.stages import BYTES_IN_A_WORD, Tiles
+from tunefleet.ranged.stages import IN_A_WORD, Tiles
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ def sum_cells(
         Register(code, earlier.load(code, c.at, c.lanes) if earlier else start, c.lanes.count)
         for c in cells
     ]
-    steps = [BYTES_IN_A_WORD if axis == stage.dot_axis else 1 for axis in block.reduced]
+    at_once = 1 if stage.dot_axis is None else IN_A_WORD[stage.factors[0].dtype]
+    steps = [at_once if axis == stage.dot_axis else 1 for axis in block.reduced]
     for spans in _steps(code, reduction, steps, unroll):
         for cell, register in zip(cells, registers, strict=True):
             at = [*cell.at, *(span.start for span in spans)]
@@ -89,17 +90,19 @@ def _along(code: Code, span: Span, size: int, factor: int) -> Iterator[Span]:
 def _dot(
     values: Evaluator, stage: Tiles, total: Value, at: list[Index], lanes: Lanes, live: Index
 ) -> Value:
-    """Four bytes of the first operand, broadcast, times a vector of the second's words."""
+    """A word of one operand, broadcast, times a vector of the other's words."""
     assert stage.dot_axis is not None
-    block, code = stage.block, values.code
-    data, weights = (factor.operands[0] for factor in block.value.operands)
+    block, code, (data, weights) = stage.block, values.code, stage.factors
     point = dict(zip(block.axes, at, strict=True))
-    four = Lanes.first(code, live, BYTES_IN_A_WORD)
-    along = point | {block.axes[stage.dot_axis]: at[stage.dot_axis] + four.position}
-    run = values.value(data, along, four)
-    if four.mask:
-        run = operation("Select", "uint8", four.mask, run, number(0, "uint8"))
-    word = reinterpreted(Value(run.spread(four.count), "uint8", four.count), "int32", 1)
+    few = Lanes.first(code, live, IN_A_WORD[data.dtype])
+    along = point | {block.axes[stage.dot_axis]: at[stage.dot_axis] + few.position}
+    run = values.bits(data.detail, [values.position(i, along, few) for i in data.operands], few)
+    if few.mask:
+        run = operation("Select", run.dtype, few.mask, run, number(0, run.dtype))
+    word = reinterpreted(Value(run.spread(few.count), run.dtype, few.count), "int32", 1)
     operands = (x.spread(lanes.count) for x in (total, word, values.value(weights, point, lanes)))
-    result = code.call(masked_vectors.byte_dot(), vector_type("int32", lanes.count), *operands)
-    return Value(result, "int32", lanes.count)
+    instruction = (
+        bfloat16_dot.INSTRUCTION if data.dtype == "bfloat16" else masked_vectors.byte_dot()
+    )
+    result = code.call(instruction, vector_type(total.dtype, lanes.count), *operands)
+    return Value(result, total.dtype, lanes.count)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from tunefleet.ranged.panels import Panels
-from tunefleet.ranged.program import Block, Tensor
+from tunefleet.ranged.program import Block, Tensor, Term
 from tunefleet.search.cpu.tiles import Placement
 
-BYTES_IN_A_WORD = 4
+IN_A_WORD = {"uint8": 4, "int8": 4, "bfloat16": 2}
+"""How many values of these types one lane of a dot product takes."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Strips:
     width: int
     lanes: int
     word_dimension: int | None = None
-    """For VNNI, each four bytes along it are one word."""
+    """For a dot product, each four bytes along it are one word."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ class Tiles:
     dot_axis: int | None
     packs: tuple[Pack, ...]
     producers: tuple[tuple[Block, Placement], ...]
+
+    @property
+    def factors(self) -> list[Term]:
+        """A dot product's two loads. The first is broadcast, and the second is packed in words."""
+        loads = (factor.operands[0] for factor in self.block.value.operands)
+        return sorted(loads, key=lambda load: self.block.axes[self.vector_axis] in load.variables)
 
     @property
     def blocks(self) -> tuple[Block, ...]:

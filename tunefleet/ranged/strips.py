@@ -13,7 +13,7 @@ from tunefleet.ranged.memory import Lanes, Stored, dense, reinterpreted, tempora
 from tunefleet.ranged.panels import plain_panels
 from tunefleet.ranged.program import Tensor
 from tunefleet.ranged.rows import vector_points
-from tunefleet.ranged.stages import BYTES_IN_A_WORD, Strips
+from tunefleet.ranged.stages import IN_A_WORD, Strips
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class StripCopy:
         """For each dimension, the elements that a strip or a word takes of it."""
         sizes = {self.strips.dimension: self.strips.width}
         if self.strips.word_dimension is not None:
-            sizes[self.strips.word_dimension] = BYTES_IN_A_WORD
+            sizes[self.strips.word_dimension] = IN_A_WORD[self.tensor.dtype]
         return [sizes.get(dimension, 1) for dimension in range(len(self.region))]
 
     @cached_property
@@ -95,12 +95,17 @@ class StripCopy:
     def _word(
         self, values: Evaluator, at: list[Index], lanes: Lanes, dimension: int, span: Span
     ) -> Value:
-        """Past the end, a byte is repeated. The other operand has a 0 there."""
-        word = number(0, "uint32")
-        for n in range(BYTES_IN_A_WORD):
+        """Past the end it has zeros, as the other operand does: 0 times infinity is not 0."""
+        word = zero = number(0, "uint32")
+        width = 32 // (count := IN_A_WORD[self.tensor.dtype])
+        for n in range(count):
             place = [*at[:dimension], span.start + (span.count - 1).min(n), *at[dimension + 1 :]]
-            byte = reinterpreted(values.read(self.tensor, place, lanes), "uint8").cast("uint32")
-            shifted = operation("LShift", "uint32", byte, number(8 * n, "uint32"))
+            bits = values.bits(self.tensor, place, lanes)
+            part = reinterpreted(bits, f"uint{width}").cast("uint32")
+            if n >= max(span.count.low, 1):
+                is_live = values.code.holds(span.count - 1 - n, 1)
+                part = operation("Select", "uint32", is_live, part, zero)
+            shifted = operation("LShift", "uint32", part, number(width * n, "uint32"))
             word = operation("BitwiseOr", "uint32", word, shifted)
         return reinterpreted(word, "int32")
 

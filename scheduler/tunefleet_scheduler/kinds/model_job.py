@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlalchemy.orm import Session
 
 from tunefleet.core import model_files
+from tunefleet.core.hardware import BFLOAT16_DOT
 from tunefleet.core.limits import MAX_STOCK_MODEL_BYTES, MODEL_COPIES
 from tunefleet.core.model_program import Program
 from tunefleet.protocol import steps
@@ -24,6 +25,10 @@ from tunefleet_scheduler.kinds.operator_job import OperatorJob
 
 _WRITE_LIMIT_S = 600
 _BEYOND_THE_BEST_RATE = 1.1
+_BFLOAT16_HINT = (
+    "This CPU has bfloat16: with --precision bf16, matmuls and convolutions would round their "
+    "operands to 8 significant bits, and run up to twice as fast."
+)
 
 
 class ModelJob(JobKind):
@@ -113,8 +118,23 @@ class ModelJob(JobKind):
             onnxruntime_latency_s=theirs_s,
             speed_up=theirs_s / ours_s if ours_s and theirs_s else None,
             relative_error=self._model.relative_error,
+            precision="bf16" if self._is_rounded() else "model",
+            hint=_BFLOAT16_HINT if self._could_be_rounded() else None,
             phases_s=self._model.phases_s or None,
         )
+
+    def _is_rounded(self) -> bool:
+        recipe = self._model.recipe
+        return recipe is not None and bool(self._model.plan.rounded_products(recipe.choices))
+
+    def _could_be_rounded(self) -> bool:
+        job = self._job
+        is_unasked = job.state == "succeeded" and job.spec.precision == "model"
+        return is_unasked and self._model.plan.gains_from_bfloat16 and self._has_bfloat16()
+
+    def _has_bfloat16(self) -> bool:
+        hardware = self._job.device_class.described
+        return hardware is not None and BFLOAT16_DOT in hardware.features
 
     def exports(self, session: Session) -> Exports:
         model, served = self._model, job_models.files_of(self._model, job_models.SERVED)
@@ -159,6 +179,11 @@ class ModelJob(JobKind):
             notes.append(
                 f"the {self._subject} does without the schedules of {verdict.names_of(shunned)}, "
                 f"and may be slow, because with them {recipe.failures[0]}"
+            )
+        if self._is_rounded() and not self._has_bfloat16():
+            notes.append(
+                f"class {self._job.device_class.name} lacks AVX512-BF16, so bfloat16 makes the "
+                "weights smaller but the arithmetic no faster; leave out --precision for speed"
             )
         notes += self._model.notes
         notes += verdict.disturbances(self._kernels)

@@ -31,7 +31,7 @@ def read_database(request: ImportRequest) -> Imported:
     found.warnings.extend(_left_out(records, found.device_kind))
     origins: list[list[Origin]] = []
     if result := _read_result(request, found.warnings):
-        found.job_fields.update(result.spec.model_dump(exclude={"workloads"}))
+        found.job_fields.update(result.spec.model_dump(exclude={"workloads", "precision"}))
         origins = origins_of(result, request.samples, found.warnings)
     leaders: dict[int, int] = {}
     for position, workload in enumerate(workloads):

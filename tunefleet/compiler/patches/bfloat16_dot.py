@@ -25,6 +25,8 @@ _DEFINITION = llvm_imports.function(
     f"%new = call {_SUMS} @llvm.x86.avx512bf16.dpbf16ps.512"
     f"({_SUMS} %sums, {_PAIRS} %a, {_PAIRS} %b) ret {_SUMS} %new",
 )
+INSTRUCTION = _MARK, _DEFINITION
+"""Its name and its definition. It takes the sums, and two vectors of pairs as words."""
 _START = """
 @T.prim_func(s_tir=True)
 def dot(

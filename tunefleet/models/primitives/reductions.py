@@ -145,11 +145,15 @@ def matmul(a: Tensor, b: Tensor, dtype: str | None = None) -> Tensor:
         left, right = (converted(each, working_type(dtype)) for each in inputs)
         k = over(depth, "k")
 
+        def element(x: Formula, outer: Index, *last: Any) -> Any:
+            """A batch of one keeps its index, since the search cannot pad past a constant."""
+            return (
+                x(*outer, *last) if x.shape[:-2] == tuple(batch) else x.broadcast([*outer, *last])
+            )
+
         def total(index: Index) -> Any:
             *outer, row, column = index
-            return te.sum(
-                left.broadcast([*outer, row, k]) * right.broadcast([*outer, k, column]), k
-            )
+            return te.sum(element(left, outer, row, k) * element(right, outer, k, column), k)
 
         storage = Storage(shape, stages.order_of_sums or tuple(range(len(shape))))
         return stages.store("matmul", Formula(shape, left.dtype, total), storage)

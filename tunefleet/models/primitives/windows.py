@@ -139,9 +139,10 @@ class Convolution:
     def im2col(self, image: Formula, weights: Formula, stages: Stages) -> Formula:
         """A matmul with a row for each pixel. A 1×1 convolution's input is that matrix already."""
         window, dtype = self.window, working_type(self.dtype)
-        image, corner = converted(image, self.operand_type), [0] * len(window.size)
         storage = Storage.of(self.shape, "channels_last", flat=True)
         k, taps = over(self.depth, "rc"), window.axes() if max(window.size) > 1 else []
+        image = converted(stages.store("rounded", image) if taps else image, self.operand_type)
+        corner = [0] * len(window.size)
 
         def patch(position: Any, *rest: Any) -> Any:
             *tap, channel = rest
@@ -151,7 +152,7 @@ class Convolution:
 
         moves = bool(taps) or max(window.strides) > 1 or window.overhangs(image)
         extents = [storage.extents[0], *(window.size if taps else ()), self.depth]
-        rows = stages.compute("patches", extents, patch) if moves else patch
+        rows = stages.compute("patches", extents, patch) if moves or not image.is_stored else patch
 
         def total(position: Any, channel: Any) -> Any:
             weight = cast(weights(*(taps or corner), k, channel), dtype)
@@ -162,7 +163,7 @@ class Convolution:
     def _padded(self, image: Formula, stages: Stages) -> Formula:
         window, narrow = self.window, converted(image, self.operand_type)
         if not window.overhangs(image):
-            return image
+            return stages.store("rounded", image)
         shape = (*image.shape[:2], *(greatest - least + 1 for least, greatest in window.reach))
 
         def at(index: Index) -> Any:

@@ -22,6 +22,7 @@ _CYCLES_PER_PRODUCED_VECTOR = {
     Placement.IN_TILE: 0.7,
     Placement.INLINED: 0.5,
 }
+_CYCLES_TO_ROUND_A_VECTOR = 4
 _MULTIPLIES_IN_DECODED_CACHE = 256
 _CACHE_LINE = 64
 _PAGE = 4096
@@ -62,7 +63,9 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
             Placement.UP_FRONT: producer.size,
             Placement.IN_PANEL: read.footprint(tiling.panel) * panels * passes,
         }.get(placement, read.footprint(tiling.strip(block)) * tiles * passes)
-        copying += produced / work.lanes * _CYCLES_PER_PRODUCED_VECTOR[placement]
+        rounds = producer.costly and str(read.buffer.dtype) == "bfloat16"
+        per_vector = _CYCLES_PER_PRODUCED_VECTOR[placement] + _CYCLES_TO_ROUND_A_VECTOR * rounds
+        copying += produced / work.lanes * per_vector
         features["producer_placement"] = placement
         features["producer_repeats"] = produced / producer.size
 

@@ -273,6 +273,9 @@ class _Scheduler:
             return
         if last_axis == vector_axis:
             self._vectorize_tile(last)
+        elif dot and last_axis == dot.axis and read.stride(dot.axis) != 1:
+            # LLVM then interleaves whole vectors, where TVM would gather each lane's few values.
+            schedule.unroll(last)
         else:
             rewrite.vectorize(schedule, last, 4 * self.work.lanes)
 

@@ -103,6 +103,8 @@ class ModelCheck:
     timing_s: float
     """About how long to time it for."""
     on_gpu: bool = False
+    rounded: frozenset[str] = frozenset()
+    """The ONNX names of the products whose operands the library rounds to bfloat16."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
+from tunefleet.core.dtypes import Precision
 from tunefleet.core.limits import MAX_UPLOAD_BYTES, MODEL_COPIES
 from tunefleet.errors import TooLarge
 from tunefleet.protocol import steps
@@ -36,7 +37,12 @@ class ReadModel:
 
 
 def read_model(
-    files: Files, child: Child, workload: WorkloadSpec, label: str, samples: list[bytes]
+    files: Files,
+    child: Child,
+    workload: WorkloadSpec,
+    label: str,
+    samples: list[bytes],
+    precision: Precision,
 ) -> tuple[steps.Parsed, ReadModel]:
     """Its uploads must be there. Raises `Fault` too."""
     started, upload = time.monotonic(), workload.onnx or ""
@@ -49,7 +55,8 @@ def read_model(
         )
     with scratch_folder() as folder:
         onnx = fetch_onnx(files, upload, workload.external_data, folder)
-        request = steps.ModelRequest(workload, label, samples, onnx, folder / "source.weights")
+        source = folder / "source.weights"
+        request = steps.ModelRequest(workload, label, samples, onnx, source, precision)
         with child.with_room(MODEL_COPIES * (size + sum(map(len, samples)))):
             parsed = child.run(steps.PARSE_MODEL, request, _LIMIT_S + size / _SLOWEST_BYTES_PER_S)
         assert parsed.model is not None

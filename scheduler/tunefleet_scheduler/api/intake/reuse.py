@@ -18,7 +18,8 @@ def question_of(job: Job, links: Sequence[Link]) -> str:
     limits = [link.trial_budget for link in links if link.trial_budget] + [0] * (
         not job.spec.search
     )
-    return content_key([question, job.rtol, float(job.atol), *limits])
+    precision = [job.spec.precision] * (job.spec.precision != "model")
+    return content_key([question, job.rtol, float(job.atol), *limits, *precision])
 
 
 def answer_to(session: Session, job: Job) -> Job | None:

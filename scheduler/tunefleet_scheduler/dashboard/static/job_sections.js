@@ -45,10 +45,16 @@ function overview(job) {
     job.error && notice("error", job.error.message),
     job.waiting_for && notice("warning", `It is waiting for ${job.waiting_for}.`),
     job.stop_reason === "reused" && notice("", "An earlier job had the answer, so no trials were spent."),
-    model && notice("", `The model matches onnxruntime, with a relative error of ${small(model.relative_error)}.`),
+    model && notice("", `${verdict(model)}, with a relative error of ${small(model.relative_error)}.`),
+    model?.hint && notice("", model.hint),
     job.warnings.map((warning) => notice("warning", warning)),
   ];
 }
+
+const verdict = (model) =>
+  model.precision === "bf16"
+    ? "The model multiplies in bfloat16, and so differs from onnxruntime"
+    : "The model matches onnxruntime";
 
 function tasksByShare(job, nameOf) {
   const total = job.tasks.reduce((sum, task) => sum + spent(task), 0);

@@ -49,6 +49,7 @@ def _check(station: Station, job_id: str) -> ModelReply:
             atol=model.job.atol,
             limit_s=limit_s,
             timing_s=_FINAL_TIMING_S if model.draft.recipe.is_final else _FIRST_TIMING_S,
+            rounded=model.plan.rounded_products(model.draft.recipe.choices),
         )
     files = Files(station.database)
     try:

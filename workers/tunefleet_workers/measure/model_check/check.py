@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
+import onnx
 import tvm
 from pydantic import TypeAdapter
 from tvm.runtime.vm import VirtualMachine
@@ -21,7 +22,7 @@ from tunefleet.models.single_nodes import CannotStep
 from tunefleet.service.children.serve import time_limit
 from tunefleet_runtime import Session
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply
-from tunefleet_workers.measure.model_check import timing
+from tunefleet_workers.measure.model_check import bfloat16, timing
 from tunefleet_workers.measure.model_check.by_kernel import KernelCheck
 from tunefleet_workers.measure.model_check.peer import Peer
 from tunefleet_workers.measure.model_check.reference import Reference
@@ -43,7 +44,7 @@ def check_model(request: ModelCheck) -> ModelReply:
     declare_shapes(model, {name: _common_shape([s[name] for s in samples]) for name in samples[0]})
     with Peer(model, files.model.parent, samples) as peer:
         try:
-            return _Check(request, Reference(model, files.model.parent), samples, peer).run()
+            return _Check(request, model, samples, peer).run()
         except _Wrong as wrong:
             return wrong.reply
 
@@ -61,11 +62,13 @@ def _common_shape(arrays: list[Array]) -> list[int | None]:
 
 class _Check:
     def __init__(
-        self, request: ModelCheck, reference: Reference, samples: list[_Feed], peer: Peer
+        self, request: ModelCheck, model: onnx.ModelProto, samples: list[_Feed], peer: Peer
     ) -> None:
         self._request, self._samples, self._peer = request, samples, peer
-        self._folder, self._reference = request.files.model.parent, reference
-        self._whole = WholeCheck(reference, request.rtol, request.atol)
+        self._folder = folder = request.files.model.parent
+        self._reference = Reference(bfloat16.with_rounded_operands(model, request.rounded), folder)
+        self._loss = bfloat16.Loss(Reference(model, folder)) if request.rounded else None
+        self._whole = WholeCheck(self._reference, request.rtol, request.atol)
         self._optimised = cache(peer.outputs)
         self._expected: dict[int, Any] = {}
         self._draws: dict[int, _Feed] = {}
@@ -83,6 +86,8 @@ class _Check:
         if loading is not None:
             timings = self._check_stock_library(loading.result(), device, timings)
         assert timings is not None
+        if loss := self._loss:
+            return ModelReply(None, loss.relative_error, *timings, notes=tuple(loss.notes))
         notes = (*self._notes, *(self._whole.note or ())[1:])
         return ModelReply(None, self._whole.relative_error, *timings, notes=notes)
 
@@ -95,6 +100,8 @@ class _Check:
             cause = f"onnxruntime cannot run one of its nodes alone ({error})"
             if is_random:
                 raise _Wrong(f"it draws random numbers, and {cause}") from None
+            if self._loss:
+                raise _Wrong(f"it cannot be checked in bfloat16, since {cause}") from None
             self._notes.append(f"the model was checked only as a whole, since {cause}")
         # A new session draws the same numbers for the same runs.
         session = open_session() if is_random else session
@@ -124,6 +131,8 @@ class _Check:
                 results, self._expected_of(number), known, optimised
             ):
                 raise _Wrong(mismatch)
+            if self._loss:
+                self._loss.add(number, results, known)
 
     def _expected_of(self, number: int) -> Any:
         if number not in self._expected:

@@ -70,7 +70,7 @@ class WholeCheck:
     def _other_runs(
         self, feed: dict[str, Array], optimised: Callable[[], Any]
     ) -> Iterator[Sequence[Array]]:
-        if not self.reference.drawn:
+        if self.reference.is_comparable:
             yield arrays_of(optimised())
         for draw in range(_DRAWS):
             rounding = Rounding(draw, self.rtol, _SHARE_OF_THE_TOLERANCE)
