@@ -4,7 +4,13 @@ import tvm
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.ir import block_names
-from tunefleet.compiler.patches import bfloat16_dot, cuda_intrinsics, intrinsics_package, trace_json
+from tunefleet.compiler.patches import (
+    bfloat16_dot,
+    byte_dot,
+    cuda_intrinsics,
+    intrinsics_package,
+    trace_json,
+)
 from tunefleet.core.traces import TraceJson
 
 
@@ -23,7 +29,7 @@ def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
 
 def scheduled(module: tvm.IRModule, trace: TraceJson) -> tvm.IRModule:
     """What is compiled for a trace."""
-    return bfloat16_dot.tensorize_marked(replay(module, trace).mod)
+    return byte_dot.accumulating(bfloat16_dot.tensorize_marked(replay(module, trace).mod))
 
 
 def for_main(trace: TraceJson) -> TraceJson:

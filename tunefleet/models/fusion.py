@@ -43,7 +43,7 @@ _Owners = dict[Computed, Group]
 
 def is_number(tensor: Tensor) -> bool:
     """Not a float 0 in a product: TVM would make the product 0, even that of a NaN."""
-    if tensor.constant is None or tensor.constant.size != 1:
+    if tensor.constant is None or tensor.constant.size != 1 or tensor.is_data:
         return False
     is_factor = not all(_NEVER_MULTIPLY.fullmatch(user.name) for user in tensor.users)
     return not (is_factor and tensor.is_float and tensor.constant.item() == 0)
@@ -62,6 +62,10 @@ def group_nodes(graph: Graph) -> list[Group]:
             owners |= dict.fromkeys(group.nodes, group)
     for node in reversed(nodes):
         if node in owners:
+            continue
+        if (heavy := _epilogue_that_reads(node, owners)) and heavy.core:
+            owners[node] = heavy
+            heavy.nodes.insert(heavy.nodes.index(heavy.core) + 1, node)
             continue
         reader = _light_reader(node.output, owners)
         if node.kind != "reshape" or (reader and _joins_two(node, owners)):
@@ -98,6 +102,18 @@ def _epilogue(core: Computed, position: dict[Computed, int], owners: _Owners) ->
             best = taken[1:]
         waiting |= set(node.output.users)
     return best
+
+
+def _epilogue_that_reads(node: Computed, owners: _Owners) -> Group | None:
+    """It can work out its other operands too, such as a residual that is stored in bytes."""
+    tensor = node.output
+    readers = {owners.get(user) for user in tensor.users}
+    group = readers.pop() if len(readers) == 1 and not tensor.escapes else None
+    if not (group and group.core) or node.kind != "elementwise":
+        return None
+    epilogue = group.nodes[group.nodes.index(group.core) + 1 :]
+    fits = tensor.shape == group.core.output.shape and len(group.nodes) < _LARGEST_GROUP
+    return group if fits and set(tensor.users) <= set(epilogue) else None
 
 
 def _light_reader(tensor: Tensor, owners: _Owners) -> Group | None:

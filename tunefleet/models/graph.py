@@ -28,6 +28,10 @@ class Tensor:
     """For a few integers worked out from shapes: each as a size, or None where it is none."""
     name: str = ""
     """That of a value in the ONNX file's main graph which has these elements, in this order."""
+    is_data: bool = False
+    """Whether a single number stays out of a kernel's code, so that layers can share the kernel."""
+    quantised: "Quantised | None" = field(default=None, repr=False)
+    """The bytes that it was made from, if it was."""
     producer: "Node | None" = field(default=None, repr=False)
     users: list["Computed"] = field(default_factory=list, repr=False)
     escapes: bool = False
@@ -44,6 +48,15 @@ class Tensor:
     @property
     def only_user(self) -> "Computed | None":
         return self.users[0] if len(set(self.users)) == 1 and not self.escapes else None
+
+
+@dataclass(frozen=True)
+class Quantised:
+    steps: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    axis: int | None
+    """That along which the scale and the zero point vary, if they do."""
 
 
 @dataclass(eq=False)

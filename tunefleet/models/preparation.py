@@ -14,6 +14,7 @@ from tunefleet.formats.onnx_graphs import is_random, subgraphs_of
 from tunefleet.models import sizes
 from tunefleet.models.graph import Tensor
 from tunefleet.models.sizes import Atom, Dim
+from tunefleet.models.unsigned_bytes import make_unsigned
 
 Given = int | SizeRange
 
@@ -44,6 +45,7 @@ def prepared(model: onnx.ModelProto) -> onnx.ModelProto:
         if is_random(node) and not (is_seeded or subgraphs_of(node)):
             seed = zlib.crc32(node.output[0].encode()) % _EXACT_IN_FLOAT32
             node.attribute.append(onnx.helper.make_attribute("seed", float(seed)))
+    make_unsigned(model.graph)
     return model
 
 

@@ -84,7 +84,8 @@ def _convolutions(node: Computed, reads: tuple[Layout, ...], ends_plain: bool) -
         variants.append(Variant(last, "channels_last", "winograd", tile))
     starts_plain = reads[0] == "plain" and has_two_layouts(node.inputs[0])
     is_depthwise = groups == channels and layer.depth == 1
-    if starts_plain and not is_depthwise:
+    # A dot product of bytes needs the channels side by side.
+    if starts_plain and not is_depthwise and layer.operand_type != "uint8":
         variants.append(Variant(reads, "channels_last", "direct"))
     is_narrow = (channels if is_depthwise else channels // groups) < _NARROWEST_VECTOR
     if (is_narrow and has_two_layouts(node.output)) or (starts_plain and ends_plain):

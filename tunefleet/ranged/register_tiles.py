@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tunefleet.compiler.patches import bfloat16_dot, masked_vectors
+from tunefleet.compiler.patches import bfloat16_dot, byte_dot
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Box, Span
 from tunefleet.ranged.code import Code, Value, number, vector_type
@@ -102,7 +102,7 @@ def _dot(
     word = reinterpreted(Value(run.spread(few.count), run.dtype, few.count), "int32", 1)
     operands = (x.spread(lanes.count) for x in (total, word, values.value(weights, point, lanes)))
     instruction = (
-        bfloat16_dot.INSTRUCTION if data.dtype == "bfloat16" else masked_vectors.byte_dot()
+        bfloat16_dot.INSTRUCTION if data.dtype == "bfloat16" else byte_dot.instruction(lanes.count)
     )
     result = code.call(instruction, vector_type(total.dtype, lanes.count), *operands)
     return Value(result, total.dtype, lanes.count)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 import tvm
 from tvm import s_tir, tirx
 
-_PRAGMA = "pragma_import_llvm"
+PRAGMA = "pragma_import_llvm"
 
 
 def function(name: str, result: str, parameters: Mapping[str, str], body: str) -> str:
@@ -34,15 +34,15 @@ def in_place_of(intrinsic: str, result: str, parameters: Mapping[str, str], body
 def around(statement: tirx.Stmt, definitions: Iterable[str]) -> tirx.Stmt:
     """For a function that has no blocks."""
     text = " ".join(sorted(definitions))
-    return tirx.AttrStmt(0, _PRAGMA, tvm.ir.StringImm(text), statement) if text else statement
+    return tirx.AttrStmt(0, PRAGMA, tvm.ir.StringImm(text), statement) if text else statement
 
 
 def carry(schedule: s_tir.Schedule, definitions: Iterable[str]) -> None:
     """Add to what the function imports already."""
     block = schedule.mod["main"].body.block
-    earlier = str(block.annotations.get(_PRAGMA, ""))
+    earlier = str(block.annotations.get(PRAGMA, ""))
     if new := sorted({definition for definition in definitions if definition not in earlier}):
         root = schedule.get_sblock(str(block.name_hint))
         if earlier:
-            schedule.unannotate(root, _PRAGMA)
-        schedule.annotate(root, _PRAGMA, " ".join([earlier, *new]).strip())
+            schedule.unannotate(root, PRAGMA)
+        schedule.annotate(root, PRAGMA, " ".join([earlier, *new]).strip())

@@ -1,4 +1,4 @@
-"""Loads and stores that leave some lanes of a vector alone, and VNNI's instruction, in LLVM IR.
+"""Loads and stores that leave some lanes of a vector alone, in LLVM IR.
 
 Upstream, a vector under a condition is cut into scalars, unless the target has SVE.
 
@@ -47,18 +47,6 @@ def any_lane(lanes: int) -> Definition:
     name, mask = f"tunefleet_any_{lanes}", f"<{lanes} x i1>"
     body = f"%x = call i1 @llvm.vector.reduce.or.v{lanes}i1({mask} %mask) ret i1 %x"
     return name, llvm_imports.function(name, "i1", {"mask": mask}, body)
-
-
-def byte_dot() -> Definition:
-    """Takes sixteen sums, and as many words of unsigned bytes and of signed ones."""
-    name, words, octets = "tunefleet_byte_dot", "<16 x i32>", "<64 x i8>"
-    body = (
-        f"%a = bitcast {words} %data to {octets} %b = bitcast {words} %weights to {octets} "
-        f"%x = call {words} @llvm.x86.avx512.vpdpbusd.512({words} %sums, {octets} %a, {octets} %b) "
-        f"ret {words} %x"
-    )
-    parameters = dict.fromkeys(("sums", "data", "weights"), words)
-    return name, llvm_imports.function(name, words, parameters, body)
 
 
 def _types(bits: int, lanes: int) -> tuple[str, str]:

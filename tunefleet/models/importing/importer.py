@@ -21,6 +21,7 @@ from tunefleet.models.importing import functions
 from tunefleet.models.importing.shape_arithmetic import known_results
 from tunefleet.models.inputs import KEEP_VALUES
 from tunefleet.models.operators.every import OPERATORS
+from tunefleet.models.operators.quantisation import note_bytes
 from tunefleet.models.operators.registry import STANDARD_DOMAINS, UseTheBody
 from tunefleet.models.operators.source import NotStored, Source, Value
 from tunefleet.models.primitives import actions
@@ -115,6 +116,8 @@ class Importer:
         results = results or (is_pure and self._folded(node, values, opsets))
         results = results or self._converted(node, values, scope, opsets)
         current().remembered[key] = results = [*map(self._shared, results)]
+        if node.op_type == "DequantizeLinear" and isinstance(results[0], Tensor):
+            note_bytes(results[0], node, values)
         scope.update(zip(node.output, results, strict=False))
 
     def _converted(

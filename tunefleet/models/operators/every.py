@@ -13,6 +13,7 @@ from tunefleet.models.operators import (  # noqa: F401
     layers,
     noise,
     pools,
+    products,
     quantisation,
     quantised_layers,
     recurrent,

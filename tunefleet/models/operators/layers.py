@@ -1,4 +1,4 @@
-"""Products, convolutions and normalisations."""
+"""Windows, transposed convolutions and normalisations."""
 
 import math
 from collections.abc import Sequence
@@ -13,28 +13,12 @@ from tunefleet.models.operators.source import Source
 from tunefleet.models.primitives import elementwise as op
 from tunefleet.models.primitives import movement as move
 from tunefleet.models.primitives import windows
-from tunefleet.models.primitives.reductions import matmul, normalize, reduce
+from tunefleet.models.primitives.reductions import normalize, reduce
 from tunefleet.models.primitives.windows import Window
 from tunefleet.models.sizes import Dim
 
 WINDOW = "auto_pad dilations kernel_shape pads strides"
 _STASH_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-
-
-@converts("MatMul")
-def _matmul(source: Source) -> Tensor:
-    return matmul(source.x, source[1])
-
-
-@converts("Gemm", "alpha beta transA transB")
-def _gemm(source: Source) -> Tensor:
-    """With a beta of 0 the third operand is not read, so its NaNs do not count."""
-    a, b = (
-        move.swap(source[n]) if source.get(f"trans{k}") else source[n] for n, k in enumerate("AB")
-    )
-    result, offset = scaled(matmul(a, b), source.get("alpha", 1)), source.operand(2)
-    beta = source.get("beta", 1)
-    return op.add(result, scaled(offset, beta)) if offset and beta else result
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
@@ -63,13 +47,6 @@ def _shared_out(totals: Sequence[Dim], mode: str) -> list[Dim]:
 
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     return op.add(x, move.along(bias, 1, x.rank)) if bias else x
-
-
-@converts("Conv", f"{WINDOW} group")
-def _convolution(source: Source) -> Tensor:
-    window = window_of(source, source[1].shape[2:])
-    result = windows.convolve(source.x, source[1], window, source.get("group", 1))
-    return with_bias(result, source.operand(2))
 
 
 @converts("ConvTranspose", f"{WINDOW} group output_padding output_shape")

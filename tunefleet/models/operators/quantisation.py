@@ -12,21 +12,28 @@ from tunefleet.compiler.extremes import like
 from tunefleet.core import dtypes
 from tunefleet.models import sizes
 from tunefleet.models.formulas import Formula, Index, working_type
-from tunefleet.models.graph import Tensor, Unsupported, constant
+from tunefleet.models.graph import Quantised, Tensor, Unsupported, constant
 from tunefleet.models.operators.layers import WINDOW, window_of, with_bias
 from tunefleet.models.operators.registry import converts
-from tunefleet.models.operators.source import Source, dtype_named
+from tunefleet.models.operators.source import Source, Value, dtype_named
 from tunefleet.models.primitives import actions, windows
 from tunefleet.models.primitives import elementwise as op
 from tunefleet.models.primitives import movement as move
 from tunefleet.models.primitives.reductions import matmul, reduce, summed
 
 _HALF_A_BYTE = 128
+_BYTES_IN_A_WORD = 4
 
 
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor:
     """The type is that of the zero point, if there is one."""
-    return _rounded(op.divide(op.cast(x, "float32"), op.cast(scale, "float32")), zero, dtype)
+    return _rounded(op.divide(op.cast(x, "float32"), as_data(scale, "float32")), zero, dtype)
+
+
+def as_data(x: Tensor, dtype: str) -> Tensor:
+    """Each layer has a scale and a zero point of its own."""
+    x = op.cast(x, dtype)
+    return x if x.constant is None else replace(x, is_data=True)
 
 
 def _rounded(steps: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor:
@@ -41,18 +48,18 @@ def _rounded(steps: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor
         within = tirx.min(tirx.max(shifted, like(shifted, limits.min)), like(shifted, limits.max))
         return within.astype("int32").astype(dtype)
 
-    return op.each("quantize", formula, steps, zero or constant(0, dtype))
+    return op.each("quantize", formula, steps, as_data(zero or constant(0, dtype), dtype))
 
 
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     dtype = working_type(scale.dtype)
     steps = _centred(x, zero) if "int" in x.dtype else x
-    return op.multiply(op.cast(steps, dtype), op.cast(scale, dtype))
+    return op.multiply(op.cast(steps, dtype), as_data(scale, dtype))
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
     wide = op.cast(x, "int32")
-    return wide if zero is None or _is_zero(zero) else op.subtract(wide, op.cast(zero, "int32"))
+    return wide if zero is None or _is_zero(zero) else op.subtract(wide, as_data(zero, "int32"))
 
 
 def _is_zero(x: Tensor) -> bool:
@@ -104,6 +111,17 @@ def _dequantize(source: Source) -> Tensor:
     return op.cast(result, _output_type(source, source[1].dtype))
 
 
+def note_bytes(result: Tensor, node: onnx.NodeProto, operands: Sequence[Value]) -> None:
+    """Of a DequantizeLinear, even one that was folded, so that a product can read its bytes."""
+    steps, scale, zero = (x if isinstance(x, Tensor) else None for x in (*operands, None)[:3])
+    given = {each.name: each.i for each in node.attribute}
+    if not (steps and scale) or steps.dtype not in ("int8", "uint8") or given.get("block_size"):
+        return
+    if result.dtype == scale.dtype == "float32":
+        axis = None if sizes.count(scale.shape) == 1 else given.get("axis", 1) % steps.rank
+        result.quantised = Quantised(steps, scale, zero, axis)
+
+
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantize(source: Source) -> tuple[Tensor, Tensor, Tensor]:
     return quantize_to_fit(source.x)
@@ -144,6 +162,8 @@ def _totals(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _less_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """In one node, which then has the shape of the total, and so joins its kernel."""
+    if a.constant is not None and b.constant is not None:
+        return op.subtract(total, op.multiply(a, b))
     return op.each("zero_point", lambda x, y, z: x - y * z, total, a, b)
 
 
@@ -176,7 +196,9 @@ def _integer_matmul(source: Source) -> Tensor:
 def requantize(total: Tensor, unit: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     """`unit` is what 1 in the total stands for."""
     factor = op.divide(unit, op.cast(single(scale), "float32"))
-    return _rounded(op.multiply(op.cast(total, "float32"), factor), zero and single(zero))
+    return _rounded(
+        op.multiply(op.cast(total, "float32"), as_data(factor, "float32")), zero and single(zero)
+    )
 
 
 def unit_of(a_scale: Tensor, b_scale: Tensor) -> Tensor:
@@ -193,20 +215,24 @@ def _quantized_matmul(source: Source) -> Tensor:
     return requantize(integer_matmul(a, b, a_zero, b_zero), unit_of(a_scale, b_scale), scale, zero)
 
 
-def _integer_convolution(
-    source: Source, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None
+def integer_convolution(
+    source: Source, x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None
 ) -> Tensor:
     window, groups = window_of(source, weights.shape[2:]), source.get("group", 1)
-    x, x_zero = _as_bytes(source.x, x_zero, "uint8")
+    x, x_zero = _as_bytes(x, x_zero, "uint8")
     weights, w_zero = _as_bytes(weights, w_zero, "int8")
     if not _is_zero(w_zero):
         weights = _centred(weights, move.along(w_zero, 0, weights.rank))
         return windows.convolve(_centred(x, x_zero), weights, window, groups)
+    if groups == 1 and (lacking := -sizes.low(weights.shape[1]) % _BYTES_IN_A_WORD):
+        # Channels whose weights are 0 fill up the words that VNNI takes.
+        more = move.replaced([(0, 0)] * x.rank, 1, (0, lacking))
+        x, weights = move.pad(x, more), move.pad(weights, more)
     if _is_zero(x_zero):
         return windows.convolve(x, weights, window, groups, "int32")
     # The padding stands for 0, so it holds the zero point.
     widths = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
-    x, none = move.pad(x, widths, op.cast(x_zero, "uint8")), (0,) * len(window.size)
+    x, none = move.pad(x, widths, as_data(x_zero, "uint8")), (0,) * len(window.size)
     total = windows.convolve(x, weights, replace(window, before=none, after=none), groups, "int32")
     sums = move.along(_totals(weights, range(1, weights.rank)), 1, x.rank)
     return _less_product(total, x_zero, sums)
@@ -214,11 +240,11 @@ def _integer_convolution(
 
 @converts("ConvInteger", f"{WINDOW} group")
 def _convolution_of_integers(source: Source) -> Tensor:
-    return _integer_convolution(source, source[1], source.operand(2), source.operand(3))
+    return integer_convolution(source, source.x, source[1], source.operand(2), source.operand(3))
 
 
 @converts("QLinearConv", f"{WINDOW} group")
 def _quantized_convolution(source: Source) -> Tensor:
-    total = _integer_convolution(source, source[3], source[2], source[5])
+    total = integer_convolution(source, source.x, source[3], source[2], source[5])
     unit = single(move.along(unit_of(source[1], source[4]), 1, total.rank))
     return requantize(with_bias(total, source.operand(8)), unit, source[6], source[7])

@@ -1,19 +1,21 @@
-"""AVX-512 instructions that add several products to each of sixteen sums.
+"""Instructions that add several products to each of sixteen sums.
 
-VNNI takes four products of bytes, and AVX512-BF16 two of bfloat16.
+VNNI takes four products of bytes, and AVX512-BF16 two of bfloat16. AVX2 stands in for VNNI.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import s_tir
+from tvm.target import Target, codegen
 
 from tunefleet.compiler import traces
-from tunefleet.compiler.patches import bfloat16_dot, llvm_imports, vnni
+from tunefleet.compiler.patches import bfloat16_dot, byte_dot, llvm_imports
 from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
 from tunefleet.search.analysis.blocks import Block
 
 DOT_LANES, BYTES_AT_ONCE, BFLOAT16_AT_ONCE = 16, 4, 2
+_AVX2_BITS = 256
 
 
 @dataclass(frozen=True)
@@ -30,22 +32,30 @@ def find_dot(block: Block, hardware: Hardware, vector_axis: int) -> Dot | None:
     if not block.is_product:
         return None
     types = [str(access.buffer.dtype) for access in (*block.reads, *block.writes)]
-    if BYTE_DOT in hardware.features and types == ["uint8", "int8", "int32"]:
+    if types == ["uint8", "int8", "int32"] and _multiplies_bytes(hardware):
         return _byte_dot(block, vector_axis)
     if BFLOAT16_DOT in hardware.features and types == ["bfloat16", "bfloat16", "float32"]:
         return _bfloat16_dot(block, vector_axis)
     return None
 
 
-def tensorize(schedule: s_tir.Schedule, block: Any, lanes: Any, dot: Dot) -> None:
+def tensorize(
+    schedule: s_tir.Schedule, block: Any, lanes: Any, dot: Dot, vector_lanes: int
+) -> None:
     if dot.length == BYTES_AT_ONCE:
-        traces.load_intrinsic(vnni.STOCK_INTRINSIC)
-        schedule.tensorize(lanes, vnni.STOCK_INTRINSIC)
-        llvm_imports.carry(schedule, vnni.SWAPS)
+        traces.load_intrinsic(byte_dot.STOCK_INTRINSIC)
+        schedule.tensorize(lanes, byte_dot.STOCK_INTRINSIC)
+        llvm_imports.carry(schedule, byte_dot.swaps(vector_lanes))
     else:
         bfloat16_dot.mark(schedule, block, dot.vector_operand)
         # If TVM refuses, it should do so now, and not in a trial's build.
         bfloat16_dot.tensorize_marked(schedule.mod)
+
+
+def _multiplies_bytes(hardware: Hardware) -> bool:
+    if hardware.architecture == "x86_64" and hardware.vector_bits == _AVX2_BITS:
+        return "avx2" in codegen.llvm_get_cpu_features(Target(hardware.target))
+    return BYTE_DOT in hardware.features
 
 
 def _byte_dot(block: Block, vector_axis: int) -> Dot | None:

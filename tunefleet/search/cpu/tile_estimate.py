@@ -8,11 +8,13 @@ import math
 
 from tunefleet.search.analysis.blocks import Access
 from tunefleet.search.choices import ceil_div, imbalance
+from tunefleet.search.cpu.dot_products import DOT_LANES
 from tunefleet.search.cpu.tiles import Contraction, Placement, Tiling
 from tunefleet.search.loops import LAUNCH_CYCLES
 
 _MULTIPLIES_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
+_INTEGER_OPERATIONS_PER_CYCLE = 3
 _MULTIPLY_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 32
 _FAR_BYTES_PER_CYCLE = 12
@@ -72,6 +74,8 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
     # A short sum's wait for its own results overlaps with the next tile's work.
     latency = min(_MULTIPLY_LATENCY, work.reduction / 8)
     step = max(accumulators / _MULTIPLIES_PER_CYCLE, loads / _LOADS_PER_CYCLE, latency)
+    if tiling.dot and work.lanes < DOT_LANES:
+        step = _step_in_avx2(rows, vectors, work.hardware.vector_registers)
     step += 0.1 * loads + 0.25 / tiling.unroll
     if tiling.unroll * accumulators > _MULTIPLIES_IN_DECODED_CACHE:
         step *= 1.1
@@ -121,6 +125,13 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         "cores": tiling.cores,
     }
     return cycles, features
+
+
+def _step_in_avx2(rows: int, vectors: int, registers: int) -> float:
+    """Each word of bytes is split in two registers, and each half is multiplied and then added."""
+    operations = 4 * rows * vectors + 3 * vectors + 2 * rows
+    spilled = max(0, rows * vectors + 2 * min(rows, vectors) + 4 - registers)
+    return operations / _INTEGER_OPERATIONS_PER_CYCLE + spilled
 
 
 def _loads_per_step(

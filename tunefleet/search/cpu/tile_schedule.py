@@ -102,7 +102,7 @@ class _Scheduler:
             vectors, lanes = schedule.split(loops.vector, [None, dot_products.DOT_LANES])
             schedule.unroll(vectors)
             update = schedule.get_sblock(f"{self.block.name}_update")
-            dot_products.tensorize(schedule, update, lanes, tiling.dot)
+            dot_products.tensorize(schedule, update, lanes, tiling.dot, self.work.lanes)
 
     def _clear_by_rows(self, init: Any, loops: _Loops) -> None:
         """LLVM unrolls a panel's columns into thousands of stores, which take seconds to emit."""
