@@ -4,6 +4,9 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 
 _TORCH_PYTHON = Path(__file__).parents[2] / ".venv-torch" / "bin" / "python"
 _OCR_WHEEL = "rapidocr-onnxruntime==1.4.4"
@@ -13,6 +16,13 @@ model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval()
 image = torch.rand(1, 3, 224, 224)
 torch.onnx.export(model, (image,), sys.argv[1], opset_version=23, input_names=["pixel_values"])
 """
+_RESNET = """
+import sys, torch, transformers
+model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+image = torch.rand(1, 3, 224, 224)
+torch.onnx.export(model, (image,), sys.argv[1], opset_version=18, input_names=["pixel_values"])
+"""
+_CALIBRATION_IMAGES = 4
 
 
 def from_the_hub(repository: str, file: str, folder: Path) -> Path:
@@ -30,6 +40,23 @@ def text_detector(folder: Path) -> Path:
 
 def dinov2(folder: Path) -> Path:
     _run(_TORCH_PYTHON, "-c", _DINOV2, path := folder / "dinov2.onnx")
+    return path
+
+
+def resnet50_int8(folder: Path) -> Path:
+    """In the QDQ form, calibrated on noise, with the unsigned bytes that suit x86 best."""
+    from onnxruntime import quantization
+
+    _run(_TORCH_PYTHON, "-c", _RESNET, floats := folder / "floats.onnx")
+    images = np.random.default_rng(0).normal(size=(_CALIBRATION_IMAGES, 1, 3, 224, 224))
+    feeds = ({"pixel_values": image.astype("float32")} for image in images)
+    quantization.quantize_static(
+        floats,
+        path := folder / "resnet50_int8.onnx",
+        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
     return path
 
 

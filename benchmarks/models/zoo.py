@@ -84,6 +84,7 @@ _PUBLIC = {
     "minilm_ranged": Case(_minilm("model"), _texts, _LENGTHS),
     "minilm_int8": Case(_minilm("model_quantized"), _texts, _LENGTHS),
     "dinov2": Case(public.dinov2, partial(_image, "pixel_values")),
+    "resnet50_int8": Case(public.resnet50_int8, partial(_image, "pixel_values")),
     "text_detector": Case(public.text_detector, _pages, ["--shape=x=1x3x32..960x32..960"]),
     "piper": Case(
         partial(public.from_the_hub, *_VOICE),
