@@ -36,6 +36,13 @@ def test_outputs_must_agree(ours, theirs, is_right):
     assert (differences.unexplained(ours, theirs, [], None, 0) is None) == is_right
 
 
+@pytest.mark.parametrize(("ours", "is_right"), [(101, True), (101.1, False), (102, False)])
+def test_a_step_of_a_quantiser_is_explained_by_one_that_falls_just_short(ours, is_right):
+    ours, exact, disturbed = (np.array([x], "float32") for x in (ours, 100, 101 * (1 - 2e-4)))
+
+    assert (differences.unexplained(ours, exact, [disturbed], None, 0) is None) == is_right
+
+
 def number(value, dtype="float32"):
     return np.array(value, dtype)
 

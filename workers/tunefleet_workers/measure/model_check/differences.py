@@ -10,6 +10,8 @@ from tunefleet.core.tensors import Array
 from tunefleet_workers.measure.model_check.rounding import tolerance_for
 
 _SPREAD_MARGIN = 2
+_JUMP = 16
+"""Times the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ def unexplained(
     draws = (other.reshape(-1) for other in disturbed if other.shape == shape)
     while odd.size and (other := next(draws, None)) is not None:
         gap, reach = _gap(ours[odd], exact[odd]), _gap(other[odd], exact[odd])
+        if tolerance:
+            # Past a threshold, as in quantising, the disturbance may leave it just short of ours.
+            has_jumped = reach > _JUMP * tolerance * np.abs(exact[odd])
+            reach = np.where(has_jumped, reach * (1 + 1 / _JUMP), reach)
         is_explained = np.where(np.isinf(gap), _gap(ours[odd], other[odd]) == 0, gap <= reach)
         odd = odd[~is_explained]
     if not odd.size:
