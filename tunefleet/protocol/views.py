@@ -71,7 +71,7 @@ class ModelView(BaseModel):
     """Over onnxruntime, on the same cores."""
     relative_error: float | None
     """Against onnxruntime, which keeps the model's own precision."""
-    precision: Precision = "model"
+    precision: Precision | None = None
     """That of the library. It is `model` if the job's `precision` changed no kernel."""
     hint: str | None = None
     """Once the job has succeeded, how another could give a faster library."""

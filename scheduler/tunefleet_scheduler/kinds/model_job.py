@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlalchemy.orm import Session
 
 from tunefleet.core import model_files
+from tunefleet.core.dtypes import Precision
 from tunefleet.core.hardware import BFLOAT16_DOT
 from tunefleet.core.limits import MAX_STOCK_MODEL_BYTES, MODEL_COPIES
 from tunefleet.core.model_program import Program
@@ -118,14 +119,15 @@ class ModelJob(JobKind):
             onnxruntime_latency_s=theirs_s,
             speed_up=theirs_s / ours_s if ours_s and theirs_s else None,
             relative_error=self._model.relative_error,
-            precision="bf16" if self._is_rounded() else "model",
+            precision=self._precision(),
             hint=_BFLOAT16_HINT if self._could_be_rounded() else None,
             phases_s=self._model.phases_s or None,
         )
 
-    def _is_rounded(self) -> bool:
-        recipe = self._model.recipe
-        return recipe is not None and bool(self._model.plan.rounded_products(recipe.choices))
+    def _precision(self) -> Precision | None:
+        if (recipe := self._model.recipe) is None:
+            return None
+        return "bf16" if self._model.plan.rounded_products(recipe.choices) else "model"
 
     def _could_be_rounded(self) -> bool:
         job = self._job
@@ -180,7 +182,7 @@ class ModelJob(JobKind):
                 f"the {self._subject} does without the schedules of {verdict.names_of(shunned)}, "
                 f"and may be slow, because with them {recipe.failures[0]}"
             )
-        if self._is_rounded() and not self._has_bfloat16():
+        if self._precision() == "bf16" and not self._has_bfloat16():
             notes.append(
                 f"class {self._job.device_class.name} lacks AVX512-BF16, so bfloat16 makes the "
                 "weights smaller but the arithmetic no faster; leave out --precision for speed"
