@@ -8,6 +8,9 @@ from typing import Literal, NamedTuple
 Precision = Literal["model", "bf16"]
 """What a model's matmuls and convolutions multiply in: its own types, or bfloat16."""
 
+IN_A_WORD = {"uint8": 4, "int8": 4, "bfloat16": 2}
+"""How many values of these types one lane of a dot product takes."""
+
 
 class FloatFormat(NamedTuple):
     epsilon: float

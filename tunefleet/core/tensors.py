@@ -29,6 +29,11 @@ def to_bfloat16(values: Array) -> Array:
     return rounded
 
 
+def to_unsigned(signed: Array) -> Array:
+    """Bytes that are 128 greater."""
+    return np.asarray(signed.view(np.uint8) ^ 0x80)
+
+
 def is_inexact(argument: Argument) -> bool:
     return argument.dtype in dtypes.FLOATS or dtypes.custom_name(argument.dtype) is not None
 

@@ -104,11 +104,14 @@ def _epilogue(core: Computed, position: dict[Computed, int], owners: _Owners) ->
     return best
 
 
+def _only_reader(tensor: Tensor, owners: _Owners) -> Group | None:
+    readers = {owners.get(user) for user in tensor.users}
+    return readers.pop() if len(readers) == 1 and not tensor.escapes else None
+
+
 def _epilogue_that_reads(node: Computed, owners: _Owners) -> Group | None:
     """It can work out its other operands too, such as a residual that is stored in bytes."""
-    tensor = node.output
-    readers = {owners.get(user) for user in tensor.users}
-    group = readers.pop() if len(readers) == 1 and not tensor.escapes else None
+    tensor, group = node.output, _only_reader(node.output, owners)
     if not (group and group.core) or node.kind != "elementwise":
         return None
     epilogue = group.nodes[group.nodes.index(group.core) + 1 :]
@@ -118,8 +121,7 @@ def _epilogue_that_reads(node: Computed, owners: _Owners) -> Group | None:
 
 def _light_reader(tensor: Tensor, owners: _Owners) -> Group | None:
     """The group without a core that alone reads the tensor, if it has room."""
-    readers = {owners.get(user) for user in tensor.users}
-    reader = readers.pop() if len(readers) == 1 and not tensor.escapes else None
+    reader = _only_reader(tensor, owners)
     return reader if reader and not reader.core and len(reader.nodes) < _LARGEST_GROUP else None
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-_SIGN_BIT = 0x80
+from tunefleet.core.tensors import to_unsigned
+
 _SIGNED_SIDES = {
     "ConvInteger": [(0, 2), (1, 3)],
     "DynamicQuantizeMatMul": [(1, 3)],
@@ -40,7 +41,7 @@ def _unsigned(
             for place in side:
                 signed = operands.get(names[place], np.zeros((), np.int8))
                 names[place] = f"unsigned operand {place}"
-                operands[names[place]] = np.asarray(signed.view(np.uint8) ^ _SIGN_BIT)
+                operands[names[place]] = to_unsigned(signed)
     return _changed(node, names, list(node.attribute)), operands
 
 

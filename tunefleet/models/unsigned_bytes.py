@@ -5,13 +5,12 @@ Bytes and their zero point both rise by 128, so every float stays exactly as it 
 
 from collections import defaultdict
 
-import numpy as np
 import onnx
 
+from tunefleet.core.tensors import to_unsigned
 from tunefleet.formats.onnx_graphs import operands_of
 
 _ZERO_POINT = 2
-_SIGN_BIT = 0x80
 
 
 def make_unsigned(graph: onnx.GraphProto) -> None:
@@ -43,5 +42,5 @@ def make_unsigned(graph: onnx.GraphProto) -> None:
 
 
 def _shifted(zero: onnx.TensorProto) -> onnx.TensorProto:
-    values = onnx.numpy_helper.to_array(zero).view(np.uint8) ^ _SIGN_BIT
-    return onnx.numpy_helper.from_array(np.asarray(values), f"{zero.name} (unsigned)")
+    values = to_unsigned(onnx.numpy_helper.to_array(zero))
+    return onnx.numpy_helper.from_array(values, f"{zero.name} (unsigned)")

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tunefleet.compiler.patches import bfloat16_dot, byte_dot
+from tunefleet.core.dtypes import IN_A_WORD
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Box, Span
 from tunefleet.ranged.code import Code, Value, number, vector_type
 from tunefleet.ranged.evaluation import Evaluator, operation
 from tunefleet.ranged.indices import Index
 from tunefleet.ranged.memory import Lanes, Register, Stored, reinterpreted
-from tunefleet.ranged.stages import IN_A_WORD, Tiles
+from tunefleet.ranged.stages import Tiles
 
 
 @dataclass(frozen=True)

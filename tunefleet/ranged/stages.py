@@ -6,9 +6,6 @@ from tunefleet.ranged.panels import Panels
 from tunefleet.ranged.program import Block, Tensor, Term
 from tunefleet.search.cpu.tiles import Placement
 
-IN_A_WORD = {"uint8": 4, "int8": 4, "bfloat16": 2}
-"""How many values of these types one lane of a dot product takes."""
-
 
 @dataclass(frozen=True)
 class Strips:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from tunefleet.core.dtypes import IN_A_WORD
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Box, Span
 from tunefleet.ranged.code import Value, number
@@ -13,7 +14,7 @@ from tunefleet.ranged.memory import Lanes, Stored, dense, reinterpreted, tempora
 from tunefleet.ranged.panels import plain_panels
 from tunefleet.ranged.program import Tensor
 from tunefleet.ranged.rows import vector_points
-from tunefleet.ranged.stages import IN_A_WORD, Strips
+from tunefleet.ranged.stages import Strips
 
 
 @dataclass(frozen=True)

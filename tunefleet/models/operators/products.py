@@ -5,9 +5,10 @@ import math
 from tunefleet.models.graph import Quantised, Tensor
 from tunefleet.models.operators.layers import WINDOW, scaled, window_of, with_bias
 from tunefleet.models.operators.quantisation import (
-    as_data,
+    in_floats,
     integer_convolution,
     integer_matmul,
+    is_zero,
     single,
     unit_of,
 )
@@ -42,9 +43,7 @@ def _product(a: Tensor, b: Tensor, is_transposed: bool = False) -> Tensor:
     x, weights = pair
     steps = move.swap(weights.steps) if is_transposed else weights.steps
     total = integer_matmul(x.steps, steps, x.zero, weights.zero)
-    return op.multiply(
-        op.cast(total, "float32"), as_data(unit_of(x.scale, weights.scale), "float32")
-    )
+    return in_floats(total, unit_of(x.scale, weights.scale))
 
 
 @converts("Conv", f"{WINDOW} group")
@@ -54,7 +53,7 @@ def _convolution(source: Source) -> Tensor:
         x, weights = pair
         total = integer_convolution(source, x.steps, weights.steps, x.zero, weights.zero)
         unit = single(move.along(unit_of(x.scale, weights.scale), 1, total.rank))
-        result = op.multiply(op.cast(total, "float32"), as_data(unit, "float32"))
+        result = in_floats(total, unit)
     else:
         window = window_of(source, source[1].shape[2:])
         result = windows.convolve(source.x, source[1], window, source.get("group", 1))
@@ -74,6 +73,4 @@ def _bytes_behind(x: Tensor, weights: Tensor, outputs: int) -> tuple[Quantised, 
 
 def _is_symmetric(weights: Quantised) -> bool:
     """With any others, a convolution is faster in float32."""
-    zero = weights.zero
-    is_centred = zero is None or (zero.constant is not None and not zero.constant.any())
-    return weights.steps.dtype == "int8" and is_centred
+    return weights.steps.dtype == "int8" and (weights.zero is None or is_zero(weights.zero))

@@ -22,15 +22,14 @@ from tunefleet.models.primitives import movement as move
 from tunefleet.models.primitives.reductions import matmul, reduce, summed
 
 _HALF_A_BYTE = 128
-_BYTES_IN_A_WORD = 4
 
 
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor:
     """The type is that of the zero point, if there is one."""
-    return _rounded(op.divide(op.cast(x, "float32"), as_data(scale, "float32")), zero, dtype)
+    return _rounded(op.divide(op.cast(x, "float32"), _as_data(scale, "float32")), zero, dtype)
 
 
-def as_data(x: Tensor, dtype: str) -> Tensor:
+def _as_data(x: Tensor, dtype: str) -> Tensor:
     """Each layer has a scale and a zero point of its own."""
     x = op.cast(x, dtype)
     return x if x.constant is None else replace(x, is_data=True)
@@ -48,21 +47,21 @@ def _rounded(steps: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor
         within = tirx.min(tirx.max(shifted, like(shifted, limits.min)), like(shifted, limits.max))
         return within.astype("int32").astype(dtype)
 
-    return op.each("quantize", formula, steps, as_data(zero or constant(0, dtype), dtype))
+    return op.each("quantize", formula, steps, _as_data(zero or constant(0, dtype), dtype))
 
 
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     dtype = working_type(scale.dtype)
     steps = _centred(x, zero) if "int" in x.dtype else x
-    return op.multiply(op.cast(steps, dtype), as_data(scale, dtype))
+    return op.multiply(op.cast(steps, dtype), _as_data(scale, dtype))
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
     wide = op.cast(x, "int32")
-    return wide if zero is None or _is_zero(zero) else op.subtract(wide, as_data(zero, "int32"))
+    return wide if zero is None or is_zero(zero) else op.subtract(wide, _as_data(zero, "int32"))
 
 
-def _is_zero(x: Tensor) -> bool:
+def is_zero(x: Tensor) -> bool:
     return x.constant is not None and not x.constant.any()
 
 
@@ -176,9 +175,9 @@ def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor |
         return move.squeeze(integer_matmul(a, move.unsqueeze(b, [1]), a_zero, b_zero), [-1])
     (a, a_zero), (b, b_zero) = _as_bytes(a, a_zero, "uint8"), _as_bytes(b, b_zero, "int8")
     a_zero, total = _by_row(a_zero), matmul(a, b, "int32")
-    if not _is_zero(a_zero):
+    if not is_zero(a_zero):
         total = _less_product(total, a_zero, _totals(b, [-2]))
-    if not _is_zero(b_zero):
+    if not is_zero(b_zero):
         rows = _less_product(_totals(a, [-1]), a_zero, move.from_sizes(a.shape[-1], "int32"))
         total = _less_product(total, b_zero, rows)
     return total
@@ -196,9 +195,11 @@ def _integer_matmul(source: Source) -> Tensor:
 def requantize(total: Tensor, unit: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     """`unit` is what 1 in the total stands for."""
     factor = op.divide(unit, op.cast(single(scale), "float32"))
-    return _rounded(
-        op.multiply(op.cast(total, "float32"), as_data(factor, "float32")), zero and single(zero)
-    )
+    return _rounded(in_floats(total, factor), zero and single(zero))
+
+
+def in_floats(total: Tensor, unit: Tensor) -> Tensor:
+    return op.multiply(op.cast(total, "float32"), _as_data(unit, "float32"))
 
 
 def unit_of(a_scale: Tensor, b_scale: Tensor) -> Tensor:
@@ -221,18 +222,18 @@ def integer_convolution(
     window, groups = window_of(source, weights.shape[2:]), source.get("group", 1)
     x, x_zero = _as_bytes(x, x_zero, "uint8")
     weights, w_zero = _as_bytes(weights, w_zero, "int8")
-    if not _is_zero(w_zero):
+    if not is_zero(w_zero):
         weights = _centred(weights, move.along(w_zero, 0, weights.rank))
         return windows.convolve(_centred(x, x_zero), weights, window, groups)
-    if groups == 1 and (lacking := -sizes.low(weights.shape[1]) % _BYTES_IN_A_WORD):
+    if groups == 1 and (lacking := -sizes.low(weights.shape[1]) % dtypes.IN_A_WORD["int8"]):
         # Channels whose weights are 0 fill up the words that VNNI takes.
         more = move.replaced([(0, 0)] * x.rank, 1, (0, lacking))
         x, weights = move.pad(x, more), move.pad(weights, more)
-    if _is_zero(x_zero):
+    if is_zero(x_zero):
         return windows.convolve(x, weights, window, groups, "int32")
     # The padding stands for 0, so it holds the zero point.
     widths = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
-    x, none = move.pad(x, widths, as_data(x_zero, "uint8")), (0,) * len(window.size)
+    x, none = move.pad(x, widths, _as_data(x_zero, "uint8")), (0,) * len(window.size)
     total = windows.convolve(x, weights, replace(window, before=none, after=none), groups, "int32")
     sums = move.along(_totals(weights, range(1, weights.rank)), 1, x.rank)
     return _less_product(total, x_zero, sums)

@@ -11,10 +11,11 @@ from tvm.target import Target, codegen
 
 from tunefleet.compiler import traces
 from tunefleet.compiler.patches import bfloat16_dot, byte_dot, llvm_imports
+from tunefleet.core.dtypes import IN_A_WORD
 from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
 from tunefleet.search.analysis.blocks import Block
 
-DOT_LANES, BYTES_AT_ONCE, BFLOAT16_AT_ONCE = 16, 4, 2
+DOT_LANES, BYTES_AT_ONCE, BFLOAT16_AT_ONCE = 16, IN_A_WORD["uint8"], IN_A_WORD["bfloat16"]
 _AVX2_BITS = 256
 
 
