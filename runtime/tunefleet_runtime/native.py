@@ -81,6 +81,17 @@ class States(ctypes.Structure):
     )
 
 
+class Clock(ctypes.Structure):
+    _fields_ = (
+        ("step_count", POINTER(c_int32)),
+        ("value_count", POINTER(c_int32)),
+        (
+            "run",
+            CFUNCTYPE(POINTER(Tensors), c_void_p, c_void_p, POINTER(Tensors), POINTER(Failure)),
+        ),
+    )
+
+
 @cache
 def element_type(name: bytes) -> np.dtype[Any]:
     try:

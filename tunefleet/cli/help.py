@@ -20,6 +20,7 @@ _PANELS = {
     },
     "Look": {
         "jobs": ["jobs --limit 5"],
+        "profile": ["profile tuned", "profile 3fa9c1d20b7e --each"],
         "records": ["records matmul float16"],
         "operators": ["operators --json"],
         "devices": ["devices --server http://tuner:8000"],

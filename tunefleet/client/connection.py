@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from tunefleet import errors
 from tunefleet.client.uploading import Dropped, Uploader
 from tunefleet.core.catalog import Operator
+from tunefleet.core.profiles import Profile
 from tunefleet.formats import exports
 from tunefleet.formats.job_files import Submission
 from tunefleet.protocol.access import TokenSpec
@@ -111,6 +112,9 @@ class Connection:
 
     def job(self, job_id: str) -> JobView:
         return self._get(JobView, "GET", _job_path(job_id), timeout=_POLL_TIMEOUT_S)
+
+    def profile(self, job_id: str) -> Profile:
+        return self._get(Profile, "GET", f"{_job_path(job_id)}/profile")
 
     def cancel(self, job_id: str) -> JobView:
         return self._get(JobView, "POST", f"{_job_path(job_id)}/cancel", timeout=_POLL_TIMEOUT_S)

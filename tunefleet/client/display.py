@@ -32,6 +32,10 @@ _NUMERIC = {
     "tasks",
     "busy",
     "backlog",
+    "calls",
+    "time",
+    "share",
+    "of limit",
 }
 _BAR_WIDTH = 24
 _LINES_BESIDE_THE_TABLE = 6

@@ -2,10 +2,11 @@
 
 STOCK_LIBRARY, LOWERED = "model.so", "lowered.json"
 SESSION_LIBRARY, SESSION_WEIGHTS = "model_session.so", "model_weights.bin"
-EXPORTED = {STOCK_LIBRARY, LOWERED, SESSION_LIBRARY, SESSION_WEIGHTS}
+PROFILE = "profile.json"
+EXPORTED = {STOCK_LIBRARY, LOWERED, SESSION_LIBRARY, SESSION_WEIGHTS, PROFILE}
 FOR_THE_CHECK = "check."
 """The start of the names of those that are not exported."""
-LANDMARKS = f"{FOR_THE_CHECK}landmarks.json"
+LANDMARKS, LISTING = f"{FOR_THE_CHECK}landmarks.json", f"{FOR_THE_CHECK}listing.json"
 
 
 def reference_for(probe: int) -> str:

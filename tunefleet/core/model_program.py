@@ -84,6 +84,8 @@ class Choice(BaseModel, frozen=True):
     kind: Literal["choice"] = "choice"
     site: int
     uses: tuple[Use, ...]
+    nodes: tuple[str, ...] = ()
+    """The names of the ONNX nodes behind it."""
 
 
 class Call(BaseModel, frozen=True):
@@ -93,6 +95,7 @@ class Call(BaseModel, frozen=True):
     outputs: tuple[int, ...]
     layout: Layout = "plain"
     """Of its outputs."""
+    nodes: tuple[str, ...] = ()
 
 
 class Action(BaseModel, frozen=True):
@@ -104,6 +107,7 @@ class Action(BaseModel, frozen=True):
     outputs: tuple[int, ...] = ()
     sizes: Extents = ()
     text: str = ""
+    nodes: tuple[str, ...] = ()
 
 
 class Read(BaseModel, frozen=True):

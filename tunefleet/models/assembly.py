@@ -44,7 +44,11 @@ def build_model(request: ModelBuild) -> dict[str, Extents]:
                 stock = stock_forms.link_library(module, [*objects], request, beside)
         if program:
             session_forms.link_library(program, weights, [*objects], request)
-            files = {model_files.SESSION_LIBRARY: [], model_files.LANDMARKS: []}
+            files = {
+                model_files.SESSION_LIBRARY: [],
+                model_files.LANDMARKS: [],
+                model_files.LISTING: [],
+            }
             files[model_files.SESSION_WEIGHTS] = weights.extents
     return files | ({model_files.STOCK_LIBRARY: stock.result()} if stock else {})
 

@@ -64,6 +64,8 @@ class Node:
     name: str
     inputs: list[Tensor]
     outputs: list[Tensor]
+    origins: tuple[str, ...] = field(default=(), kw_only=True)
+    """The ONNX nodes that it stands for, or is a part of."""
 
 
 Kind = Literal["elementwise", "movement", "reshape", "reduction", "matmul", "window"]
@@ -129,6 +131,8 @@ class Graph:
     """Work that need not be done again, here or in a graph inside this one."""
     place: str = "the model"
     """Names the ONNX node that is being converted, for errors at run time."""
+    origins: tuple[str, ...] = ()
+    """For the nodes that are added next."""
     expected: list[tuple[Dim, Dim]] = field(default_factory=list)
     """Pairs of sizes that are equal in ordinary use."""
 
@@ -143,7 +147,7 @@ def current() -> Graph:
 @contextmanager
 def opened(parameters: Sequence[Tensor] = ()) -> Iterator[Graph]:
     outer = _open.get(Graph())
-    graph = Graph([*parameters], remembered=dict(outer.remembered), place=outer.place)
+    graph = Graph([*parameters], [], [], dict(outer.remembered), outer.place, outer.origins)
     token = _open.set(graph)
     try:
         yield graph
@@ -159,6 +163,7 @@ def emit(node: Node) -> list[Tensor]:
             )
     for tensor in node.outputs:
         tensor.producer = node
+    node.origins = current().origins
     current().nodes.append(node)
     return node.outputs
 

@@ -132,7 +132,8 @@ class _Planner:
                 needed_plain=is_read_plain,
             )
         )
-        return stored.Choice(site=len(self.sites) - 1, uses=tuple(uses))
+        nodes = dict.fromkeys(name for node in group.nodes for name in node.origins)
+        return stored.Choice(site=len(self.sites) - 1, uses=tuple(uses), nodes=tuple(nodes))
 
     def _may_have_few_rows(self, matmul: Computed) -> bool:
         rows = matmul.output.shape[-2]
@@ -156,7 +157,7 @@ class _Planner:
                 shapes = tuple(numbers.extents(x.shape) for x in (*node.inputs, *node.outputs))
                 name = self.catalogue.add_routine(node.name, node.function).name
                 use = Use(function=name, shapes=shapes)
-                return stored.Call(use=use, inputs=inputs, outputs=outputs)
+                return stored.Call(use=use, inputs=inputs, outputs=outputs, nodes=node.origins)
             case Control(turn=None):
                 first, second = (self.block(graph, calls) for graph in node.graphs)
                 return stored.Branch(inputs=(inputs[0],), outputs=outputs, blocks=(first, second))
@@ -173,6 +174,11 @@ class _Planner:
             case Action():
                 given, text = numbers.extents(node.sizes), node.text
                 return stored.Action(
-                    name=node.name, inputs=inputs, outputs=outputs, sizes=given, text=text
+                    name=node.name,
+                    inputs=inputs,
+                    outputs=outputs,
+                    sizes=given,
+                    text=text,
+                    nodes=node.origins,
                 )
         return stored.Action(name=stored.RESHAPE, inputs=inputs, outputs=outputs)

@@ -76,8 +76,10 @@ class _Resolver:
         else:
             held[site.output, "plain"] = output
         held[site.output, chosen.writes] = output
-        use = choice.uses[number]
-        steps.append(Call(use=use, inputs=tuple(inputs), outputs=(output,), layout=chosen.writes))
+        use, layout = choice.uses[number], chosen.writes
+        steps.append(
+            Call(use=use, inputs=(*inputs,), outputs=(output,), layout=layout, nodes=choice.nodes)
+        )
         if site.needed_plain:
             self._in_layout(site.output, "plain", held, steps)
 

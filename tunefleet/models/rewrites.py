@@ -50,10 +50,17 @@ def _apply(rule: _Rewrite, graph: Graph) -> None:
         with opened() as made:
             result = rule(node, graph) if isinstance(node, Computed) else None
         if result is not None:
+            made.nodes[0].origins = _origins_behind(node, {x for n in made.nodes for x in n.inputs})
             made.nodes[-1].outputs = node.outputs
             node.outputs[0].producer = made.nodes[-1]
         nodes += [node] if result is None else made.nodes
     graph.nodes = nodes
+
+
+def _origins_behind(node: Node, still_read: set[Tensor]) -> tuple[str, ...]:
+    """Of a node that is replaced, and of those that go with it."""
+    gone = (x.producer for x in node.inputs if x.producer and x.only_user and x not in still_read)
+    return *(name for each in gone for name in _origins_behind(each, still_read)), *node.origins
 
 
 def _only_source(node: Computed | None, name: str) -> Computed | None:

@@ -18,6 +18,7 @@ from tunefleet.core.model_program import (
     blocks_of,
     steps_in,
 )
+from tunefleet.core.profiles import Listing
 from tunefleet.core.tensors import Array
 from tunefleet.models.packed_weights import Packer
 from tunefleet.models.resolution import Resolved
@@ -69,7 +70,7 @@ def with_weights_placed(
 def link_library(
     program: Program, weights: WeightsFile, objects: Sequence[Path], request: ModelBuild
 ) -> None:
-    """Also lists its landmarks. A kernel that was not compiled is built as it was lowered."""
+    """Also lists its landmarks and calls. A kernel that was not compiled is built as it is."""
     path = request.choice.weights.with_name(model_files.SESSION_LIBRARY)
     called = {step.use.function for step in steps_in(program.main) if isinstance(step, Call)}
     symbols = {name: kernel.symbol for name, kernel in request.compiled.items()}
@@ -81,7 +82,7 @@ def link_library(
         objects = [*objects, path.with_name("rest.o")]
         build_as_it_is(rest, request.target).write_to_file(str(objects[-1]))
     symbols |= {name: name for name in rest}
-    landmarks = link_session(
+    _, landmarks, calls = link_session(
         program,
         symbols,
         (weights.size, weights.stamp),
@@ -93,3 +94,5 @@ def link_library(
     path.with_name(model_files.LANDMARKS).write_bytes(
         TypeAdapter(list[Landmark]).dump_json(landmarks)
     )
+    listing = Listing(calls=calls, functions={name: program.functions[name] for name in called})
+    path.with_name(model_files.LISTING).write_bytes(listing.model_dump_json().encode())

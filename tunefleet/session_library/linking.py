@@ -10,10 +10,9 @@ from typing import Any
 
 import tunefleet_runtime
 from tunefleet.compiler import c_sources
-from tunefleet.core.model_plan import Landmark
 from tunefleet.core.model_program import Program
 from tunefleet.session_library.instructions import needed_features
-from tunefleet.session_library.translation import translate
+from tunefleet.session_library.translation import Translated, translate
 
 _SOURCES = Path(__file__).with_name("c")
 _AS_C = (
@@ -21,7 +20,7 @@ _AS_C = (
     *("-I", str(_SOURCES), "-I", tunefleet_runtime.get_include()),
 )
 # Nothing but the entries are seen from outside, so the library mixes with no other, nor with TVM.
-_EXPORTS = "{ global: tunefleet_model_v1; tunefleet_states_v1; local: *; };"
+_EXPORTS = "{ global: tunefleet_model_v1; tunefleet_states_v1; tunefleet_clock; local: *; };"
 _LINKING = ("-shared", "-static-libgcc", "-Wl,--as-needed,-z,defs,-z,noexecstack,--strip-debug")
 
 
@@ -33,16 +32,16 @@ def link_session(
     target: dict[str, Any],
     linker: str | None,
     path: Path,
-) -> list[Landmark]:
+) -> Translated:
     """`symbols` has that of each function, and `weights` the size and the stamp of their file."""
-    (tables, landmarks), folder = translate(program, symbols), path.parent
+    translated, folder = translate(program, symbols), path.parent
     features, cores = needed_features(objects, target), target.get("num-cores", 1)
-    (folder / "program.c").write_text(tables.source(program, weights, features, cores))
+    (folder / "program.c").write_text(translated.tables.source(program, weights, features, cores))
     (folder / "exports.map").write_text(_EXPORTS)
     others: list[str | Path] = [_executor(linker), *objects, *c_sources.objects(linker)]
     options = [*_LINKING, "-Wl,--version-script=exports.map"]
     _run(linker, [*options, *_AS_C, "program.c", "-x", "none", *others, "-lm", "-o", path], folder)
-    return landmarks
+    return translated
 
 
 @cache

@@ -4,6 +4,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from tunefleet.core.model_plan import Landmark, Layout
 from tunefleet.core.model_program import (
@@ -19,22 +20,31 @@ from tunefleet.core.model_program import (
     Read,
     symbol_in,
 )
+from tunefleet.core.profiles import ListedCall
 from tunefleet.session_library.memory import plan_memory
 from tunefleet.session_library.tables import WEIGHTS, Step, Tables
 
+_BOOKKEEPING = ("keep", "require", "check_values")
 
-def translate(program: Program, symbols: Mapping[str, str]) -> tuple[Tables, list[Landmark]]:
+
+class Translated(NamedTuple):
+    tables: Tables
+    landmarks: list[Landmark]
+    calls: list[ListedCall]
+
+
+def translate(program: Program, symbols: Mapping[str, str]) -> Translated:
     translator = _Translator(program, symbols)
     translator.take_inputs()
     results = translator.block(program.main, is_main=True)
     translator.tables.results = [*zip(program.result_ports, results, strict=True)]
-    return translator.tables, translator.landmarks
+    return Translated(translator.tables, translator.landmarks, translator.calls)
 
 
 class _Translator:
     def __init__(self, program: Program, symbols: Mapping[str, str]) -> None:
         self._program, self._symbols, self._owners = program, symbols, plan_memory(program)
-        self.tables, self.landmarks = Tables(), list[Landmark]()
+        self.tables, self.landmarks, self.calls = Tables(), list[Landmark](), list[ListedCall]()
         self._values = {x: self.tables.variable() for x in program.main.parameters}
         """By tensor."""
         self._known: ChainMap[object, int] = ChainMap()
@@ -100,7 +110,8 @@ class _Translator:
         tensors = map(self._viewed, (*call.inputs, *call.outputs), shapes)
         only_output = tables.integer(len(call.inputs) if len(call.outputs) == 1 else -1)
         kernel = tables.kernel(self._symbols[call.use.function])
-        tables.add("call", kernel, only_output, *tensors, *self._sizes(call.use.sizes))
+        tables.add("call", kernel, only_output, *tensors, *(sizes := self._sizes(call.use.sizes)))
+        self._list(call.use.function, call.nodes, sizes)
         self._unchecked += self._program.functions[call.use.function].tasks or [call.use.function]
 
     def _act(self, action: Action) -> None:
@@ -127,6 +138,13 @@ class _Translator:
                     operands.insert(0, tables.integer(self._caches.get(action.inputs[0], -1)))
                 results = self._variables(action.outputs)
                 tables.add(name, *operands, into=results[0] if results else None)
+        if name not in _BOOKKEEPING:
+            self._list(name, action.nodes)
+
+    def _list(self, kernel: str, nodes: tuple[str, ...], sizes: Sequence[int] = ()) -> None:
+        """The step that was added last."""
+        step = len(self.tables.steps) - 1
+        self.calls.append(ListedCall(step=step, kernel=kernel, nodes=nodes, sizes=tuple(sizes)))
 
     def _branch(self, branch: Branch) -> None:
         tables, outputs = self.tables, self._variables(branch.outputs)

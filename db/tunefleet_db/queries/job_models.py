@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core import model_files
 from tunefleet.core.model_plan import CompiledKernel, Draft, Recipe
+from tunefleet.core.profiles import Profile
 from tunefleet.core.signatures import Signature
 from tunefleet.protocol import steps
 from tunefleet_db.columns import upsert
@@ -29,6 +30,7 @@ class Checked:
     onnxruntime_latency_s: float | None
     disturbed: bool
     notes: tuple[str, ...] = ()
+    profile: Profile | None = None
 
 
 def new_model(session: Session, upload: str | None, parsed: steps.ParsedModel) -> Model:
@@ -51,6 +53,12 @@ def files_of(model: Model, kind: str) -> dict[str, str]:
     if kind == SERVED and not found and model.library_blob and model.state == "checked":
         return {model_files.STOCK_LIBRARY: model.library_blob}
     return found
+
+
+def profile_of(session: Session, model: Model | None) -> Profile | None:
+    """Of the library that is served."""
+    key = model and files_of(model, SERVED).get(model_files.PROFILE)
+    return Profile.model_validate_json(blobs.get(session, key)) if key else None
 
 
 def set_files(session: Session, model: Model, kind: str, files: Mapping[str, str]) -> None:
@@ -121,6 +129,8 @@ def record_check(session: Session, batch: Held, checked: Checked) -> None:
     model.latency_s, model.onnxruntime_latency_s = checked.latency_s, checked.onnxruntime_latency_s
     drafted = files_of(model, DRAFT).items()
     files = {name: key for name, key in drafted if not name.startswith(model_files.FOR_THE_CHECK)}
+    if checked.profile is not None:
+        files[model_files.PROFILE] = blobs.put(session, checked.profile.model_dump_json().encode())
     set_files(session, model, SERVED, files)
     drop_draft(session, model)
     leases.finish(session, batch)

@@ -14,7 +14,7 @@ from tunefleet.formats.zip_streams import Member
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
 from tunefleet_db.files import Files
-from tunefleet_db.queries import job_plugins, jobs, standings, trials
+from tunefleet_db.queries import job_models, job_plugins, jobs, standings, trials
 from tunefleet_db.tables import Link
 from tunefleet_scheduler import rechecks
 from tunefleet_scheduler.api import insights
@@ -69,10 +69,11 @@ def build_archive(
         plots = [insights.progress_of(session, link) for link in job.links]
         hardware = job.device_class.hardware
         summary = insights.summary_of(session, job)
+        profile = job_models.profile_of(session, job.model)
     files["result.json"] = json.dumps(result, indent=2).encode() + b"\n"
     files |= own.files
     if not only or _REPORT_FILE in only:
-        files[_REPORT_FILE] = write_report(view, result, hardware, summary, plots)
+        files[_REPORT_FILE] = write_report(view, result, hardware, summary, plots, profile)
     written: dict[str, Path] = {}
 
     def lacks_any() -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import tunefleet
 from tunefleet.core import dtypes
 from tunefleet.core.hardware import Hardware
+from tunefleet.core.profiles import Profile
 from tunefleet.protocol.views import JobSummary, JobView, TaskProgress
 from tunefleet_scheduler.dashboard import assets
 
@@ -26,6 +27,7 @@ def write_report(
     hardware: Hardware,
     summary: JobSummary,
     progress: Sequence[TaskProgress],
+    profile: Profile | None = None,
 ) -> bytes:
     """`result` is what `result.json` holds."""
     data = {
@@ -33,6 +35,7 @@ def write_report(
         "job": job.model_dump(mode="json", exclude={"spec"})
         | {"reported_at": datetime.now(UTC).isoformat()},
         "summary": summary.model_dump(mode="json"),
+        "profile": profile and profile.model_dump(mode="json", exclude={"calls"}),
         "progress": {each.task: each.model_dump(mode="json") for each in progress},
     }
     script = "".join((assets.STATIC / name).read_text(encoding="utf-8") for name in _SCRIPTS)

@@ -122,6 +122,7 @@ class ModelJob(JobKind):
             precision=self._precision(),
             hint=_BFLOAT16_HINT if self._could_be_rounded() else None,
             phases_s=self._model.phases_s or None,
+            has_profile=model_files.PROFILE in job_models.files_of(self._model, job_models.SERVED),
         )
 
     def _precision(self) -> Precision | None:

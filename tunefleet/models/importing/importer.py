@@ -92,14 +92,15 @@ class Importer:
             scope[sparse.values.name] = constant(_dense(sparse))
         names, is_main = [value.name for value in graph.output], len(scope.maps) == 1
         for node in leading_to(names, graph.node):
-            outer, current().place = current().place, f"the {describe(node)}"
+            outer = current().place, current().origins
+            current().place, current().origins = f"the {describe(node)}", (_label_of(node),)
             try:
                 self._node(node, scope, self._opsets)
             except BadInput:
                 raise
             except Exception as error:
                 raise self._refusal(node, error, scope) from error
-            current().place = outer
+            current().place, current().origins = outer
             for name in filter(None, node.output if is_main else ()):
                 if isinstance(x := scope[name], Tensor):
                     _give_name(x, name)
@@ -245,6 +246,10 @@ def _domain(name: str) -> str:
 
 def _name_of(node: onnx.NodeProto) -> str:
     return ".".join(filter(None, (_domain(node.domain), node.op_type)))
+
+
+def _label_of(node: onnx.NodeProto) -> str:
+    return str(node.name or f"{node.op_type} -> {next(filter(None, node.output), '')}")
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> Array:

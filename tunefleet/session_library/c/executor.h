@@ -47,6 +47,11 @@ typedef struct {
   KeptCache caches[];
 } State;
 
+/* What a timed run fills in: the first two for each step, and the last for each value. */
+typedef struct {
+  int64_t *nanoseconds, *counts, *integers;
+} Clock;
+
 /* One caller has it from the start of a run until it releases the outputs. */
 struct Run {
   tunefleet_tensors outputs;
@@ -103,5 +108,6 @@ void pool_close(Pool *);
 int pool_launch(Task *, void *closure, int);
 
 /* machine.c */
+int64_t now_ns(void);
 int check_features(void);
 int32_t usable_cpus(void);

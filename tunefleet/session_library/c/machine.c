@@ -1,5 +1,6 @@
 /* What the CPU can run, and how much of it this process may use. */
 #include <sched.h>
+#include <time.h>
 
 #include "executor.h"
 
@@ -41,4 +42,10 @@ int32_t usable_cpus(void) {
     fclose(limit);
   }
   return count < 1 ? 1 : count;
+}
+
+int64_t now_ns(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }

@@ -7,7 +7,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/syscall.h>
-#include <time.h>
 
 #include "executor.h"
 
@@ -47,12 +46,6 @@ static bool spin(unsigned *spins) {
   __asm__ volatile("isb");
 #endif
   return ++*spins % SPINS_BETWEEN_YIELDS == 0 && !sched_yield();
-}
-
-static int64_t now_ns(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
 static unsigned await_round(Pool *pool, unsigned last) {

@@ -77,14 +77,19 @@ static Run *take_run(Session *session) {
   return run;
 }
 
-static int execute(Run *run) {
+static int execute(Run *run, const Clock *clock) {
   for (run->next_step = 0; run->next_step < program.step_count;) {
-    const Step *step = &program.steps[run->next_step++];
+    int32_t number = run->next_step++;
+    const Step *step = &program.steps[number];
     for (int32_t n = 0; n < step->operand_count; n++)
       run->operands[n] = run->values[program.operands[step->first_operand + n]];
+    bool is_timed = clock && clock->counts[number] >= 0;
+    int64_t started = is_timed ? now_ns() : 0;
     if (step->act(run, step->result, run->operands, step->operand_count))
       return run->thread.error->code ? -1 : fail(TUNEFLEET_RUN_FAILED, "a kernel failed");
+    if (is_timed) clock->nanoseconds[number] += now_ns() - started, clock->counts[number]++;
   }
+  for (int32_t n = 0; clock && n < program.value_count; n++) clock->integers[n] = run->values[n].integer;
   run->outputs = (tunefleet_tensors){0, run->described};
   for (const Result *each = program.results; each < program.results + program.result_count; each++)
     if (!(run->state && is_cache(true, each->port)))
@@ -96,7 +101,7 @@ static int execute(Run *run) {
 static void release(const tunefleet_tensors *outputs) { ((Run *)outputs)->is_used = false; }
 
 static const tunefleet_tensors *run_with(Session *session, State *state, const tunefleet_tensors *inputs,
-                                         tunefleet_observer *observer, tunefleet_error *error) {
+                                         tunefleet_observer *observer, const Clock *clock, tunefleet_error *error) {
   Run *run = take_run(session);
   if (!run) {
     *error = (tunefleet_error){TUNEFLEET_RUN_FAILED, "there is no memory left"};
@@ -106,7 +111,7 @@ static const tunefleet_tensors *run_with(Session *session, State *state, const t
   run->state = state, run->observer = observer, run->thread.error = error;
   run->thread.pool = pool_join(&session->pool, session->threads);
   reclaim_workspaces(this_thread = &run->thread);
-  bool has_failed = take_inputs(run, inputs) || execute(run);
+  bool has_failed = take_inputs(run, inputs) || execute(run, clock);
   pool_leave(run->thread.pool);
   if (has_failed) release(&run->outputs);
   return has_failed ? NULL : &run->outputs;
@@ -114,8 +119,20 @@ static const tunefleet_tensors *run_with(Session *session, State *state, const t
 
 static const tunefleet_tensors *run_session(void *session, const tunefleet_tensors *inputs,
                                             tunefleet_observer *observer, tunefleet_error *error) {
-  return run_with(session, NULL, inputs, observer, error);
+  return run_with(session, NULL, inputs, observer, NULL, error);
 }
+
+/* It does not time a step whose count is negative. */
+static const tunefleet_tensors *run_timed(void *session, const Clock *clock, const tunefleet_tensors *inputs,
+                                          tunefleet_error *error) {
+  return run_with(session, NULL, inputs, NULL, clock, error);
+}
+
+/* For the profile that a job takes of its own library, and so free to change. */
+__attribute__((visibility("default"))) const struct {
+  const int32_t *step_count, *value_count;
+  typeof(run_timed) *run;
+} tunefleet_clock = {&program.step_count, &program.value_count, run_timed};
 
 static void close_session(void *state) {
   Session *session = state;
@@ -149,7 +166,7 @@ static const tunefleet_tensors *run_state(void *own, const tunefleet_tensors *in
     *error = (tunefleet_error){TUNEFLEET_INVALID_ARGUMENT, "another thread is running this state; give each its own"};
     return NULL;
   }
-  const tunefleet_tensors *outputs = run_with(state->session, state, inputs, NULL, error);
+  const tunefleet_tensors *outputs = run_with(state->session, state, inputs, NULL, NULL, error);
   for (int32_t n = 0; outputs && n < program.cache_count; n++) state->caches[n].length = state->caches[n].next_length;
   state->is_running = false;
   return outputs;

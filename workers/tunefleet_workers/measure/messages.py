@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from tunefleet.core.conditions import Conditions, Tolerance
+from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
+from tunefleet.core.profiles import Profile
 from tunefleet.core.ranged_functions import Probe
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.protocol.children import Step
@@ -105,6 +107,8 @@ class ModelCheck:
     on_gpu: bool = False
     rounded: frozenset[str] = frozenset()
     """The ONNX names of the products whose operands the library rounds to bfloat16."""
+    hardware: Hardware | None = None
+    """Without it, no profile is taken."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,7 @@ class ModelReply:
     notes: tuple[str, ...] = ()
     suspects: tuple[str, ...] = ()
     """The kernels that may be behind the mismatch. None if that is not known."""
+    profile: Profile | None = None
 
 
 SET_UP = Step[Setup, None](_RUNNER, "set_up")

@@ -10,11 +10,12 @@ from fastapi import APIRouter, Path
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
+from tunefleet.core.profiles import WHEN_THERE_IS_ONE, Profile
 from tunefleet.errors import Conflict, NotFound, TokenRefused, TunefleetError, suggest
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
 from tunefleet.protocol.views import JobSummary, KernelView, TaskProgress
-from tunefleet_db.queries import histories, job_plugins, jobs, records
+from tunefleet_db.queries import histories, job_models, job_plugins, jobs, records
 from tunefleet_db.tables import Task, Trial
 from tunefleet_scheduler.api import insights
 from tunefleet_scheduler.api.callers import Reader
@@ -68,6 +69,18 @@ def summarise_job(context: Context, job_id: str) -> JobSummary:
     """Its failures by cause, and the time that each stage spent on it."""
     with context.database.read() as session:
         return insights.summary_of(session, jobs.find(session, job_id))
+
+
+@router.get("/jobs/{job_id}/profile")
+def profile_job(context: Context, job_id: str) -> Profile:
+    """The time of each call inside a run of its model, as the library's check measured it."""
+    with context.database.read() as session:
+        job = jobs.find(session, job_id)
+        if profile := job_models.profile_of(session, job.model):
+            return profile
+        if job.model is not None and job.finished_at is None:
+            raise Conflict(f"job {job.id} has no checked library yet; ask again in a moment")
+        raise Conflict(f"job {job.id} has no profile; {WHEN_THERE_IS_ONE}")
 
 
 @router.get("/jobs/{job_id}/tasks/{name}/progress")

@@ -74,6 +74,28 @@ function tasksByShare(job, nameOf) {
   return table("Tasks", columns, byShare(job));
 }
 
+const NODES_SHOWN = 4;
+
+function nodesOf({ nodes }) {
+  const more = nodes.length > NODES_SHOWN ? ` and ${count(nodes.length - NODES_SHOWN)} more` : "";
+  return h("span", { class: "muted" }, nodes.slice(0, NODES_SHOWN).join(", ") + more);
+}
+
+function kernelsInARun({ latency_s: whole, unaccounted_s: rest, kernels }) {
+  const columns = [
+    ["Kernel", (each) => each.kernel, "wraps"],
+    ["Share of a run", (each) => bar(each.share, percent(each.share))],
+    ["Calls", (each) => count(each.runs), "number"],
+    ["Time", (each) => latency(each.latency_s), "number"],
+    ["Share of the limit", (each) => (each.bound ? `${percent(each.share_of_limit)} of ${each.bound}` : "–"), "number"],
+    ["ONNX nodes", nodesOf, "wraps"],
+  ];
+  return [
+    muted(`Timed inside runs of ${latency(whole)}. No kernel accounts for ${latency(rest)} of that, or ${percent(rest / whole)}.`),
+    table("Profile", columns, kernels),
+  ];
+}
+
 function stages(summary) {
   const rows = Object.entries(STAGES).filter(([stage]) => summary.stages_s[stage]);
   if (!rows.length) return empty("Nothing has been done for this job yet.");
@@ -102,10 +124,13 @@ export function jobSections(nameOf, onSelect) {
   const [top, tasks, time, failed, progressNote, predictionNote] = Array.from({ length: 6 }, () => h("div"));
   const [progressChart, predictionChart] = [chart(), chart()];
   const picker = h("select", { "aria-label": "Task to plot", onchange: onSelect, hidden: true });
+  const calls = h("div");
+  const profile = h("section", { hidden: true }, h("h2", {}, "Inside a run of the model"), calls);
   const details = h(
     "div",
     { hidden: true },
     h("section", {}, h("div", { class: "title" }, h("h2", {}, "Best latency over time"), picker), progressNote, progressChart),
+    profile,
     section("Tasks", tasks),
     h(
       "div",
@@ -133,6 +158,11 @@ export function jobSections(nameOf, onSelect) {
     showSummary(summary) {
       update(time, stages(summary));
       update(failed, failures(summary));
+    },
+
+    showProfile(taken) {
+      profile.hidden = !taken;
+      if (taken) update(calls, kernelsInARun(taken));
     },
 
     async showProgress(job, progress) {

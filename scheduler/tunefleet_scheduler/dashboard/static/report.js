@@ -7,6 +7,7 @@ const shown = jobSections((task) => task.name, plot);
 document.getElementById("results").replaceChildren(...shown.elements);
 shown.showJob(report.job, (task) => task.name in report.progress);
 shown.showSummary(report.summary);
+shown.showProfile(report.profile);
 
 const packed = Uint8Array.from(atob(document.getElementById("library").textContent), (c) => c.charCodeAt(0));
 const unpacked = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));

@@ -50,6 +50,7 @@ def _check(station: Station, job_id: str) -> ModelReply:
             limit_s=limit_s,
             timing_s=_FINAL_TIMING_S if model.draft.recipe.is_final else _FIRST_TIMING_S,
             rounded=model.plan.rounded_products(model.draft.recipe.choices),
+            hardware=model.job.device_class.hardware,
         )
     files = Files(station.database)
     try:
@@ -86,4 +87,4 @@ def _record(reply: ModelReply, seconds: float, session: Session, batch: leases.H
         job_models.record_failure(session, batch, reply.mismatch, reply.suspects)
         return
     found = reply.relative_error, reply.latency_s, reply.onnxruntime_latency_s, reply.is_disturbed
-    job_models.record_check(session, batch, job_models.Checked(*found, reply.notes))
+    job_models.record_check(session, batch, job_models.Checked(*found, reply.notes, reply.profile))

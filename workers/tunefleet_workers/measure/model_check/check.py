@@ -15,6 +15,7 @@ from tvm.runtime.vm import VirtualMachine
 from tunefleet.compiler.patches.thread_pool import start_thread_pool
 from tunefleet.core import model_files, tensors
 from tunefleet.core.model_plan import Landmark
+from tunefleet.core.profiles import Profile
 from tunefleet.core.tensors import Array
 from tunefleet.formats import onnx_files
 from tunefleet.models.preparation import declare_shapes, prepared
@@ -25,11 +26,14 @@ from tunefleet_workers.measure.messages import ModelCheck, ModelReply
 from tunefleet_workers.measure.model_check import bfloat16, timing
 from tunefleet_workers.measure.model_check.by_kernel import KernelCheck
 from tunefleet_workers.measure.model_check.peer import Peer
+from tunefleet_workers.measure.model_check.profiling import take_profile
 from tunefleet_workers.measure.model_check.reference import Reference
 from tunefleet_workers.measure.model_check.whole import WholeCheck
 from tunefleet_workers.measure.runner.gpu.cuda_runtime import runtime
 
 _Feed = dict[str, Array]
+
+_TIMINGS_TO_A_PROFILE = 3
 
 
 class _Wrong(Exception):
@@ -83,13 +87,23 @@ class _Check:
             if (self._folder / model_files.SESSION_LIBRARY).exists():
                 session = self._checked_session()
         timings = self._race(partial(session.run, None, self._samples[0])) if session else None
+        profile = self._profile(session)
         if loading is not None:
             timings = self._check_stock_library(loading.result(), device, timings)
         assert timings is not None
         if loss := self._loss:
-            return ModelReply(None, loss.relative_error, *timings, notes=tuple(loss.notes))
+            return ModelReply(
+                None, loss.relative_error, *timings, notes=tuple(loss.notes), profile=profile
+            )
         notes = (*self._notes, *(self._whole.note or ())[1:])
-        return ModelReply(None, self._whole.relative_error, *timings, notes=notes)
+        return ModelReply(None, self._whole.relative_error, *timings, notes=notes, profile=profile)
+
+    def _profile(self, session: Session | None) -> Profile | None:
+        """A library that an older worker built has no listing."""
+        hardware, budget_s = self._request.hardware, self._request.timing_s / _TIMINGS_TO_A_PROFILE
+        if not (session and hardware and (self._folder / model_files.LISTING).exists()):
+            return None
+        return take_profile(session, self._folder, self._samples[0], hardware, budget_s)
 
     def _checked_session(self) -> Session:
         open_session = partial(Session, self._folder, threads=len(os.sched_getaffinity(0)))

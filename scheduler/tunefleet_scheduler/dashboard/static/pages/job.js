@@ -44,7 +44,8 @@ export async function showJob(page, id) {
 
   async function refreshPlots() {
     const wasActive = isActive(job);
-    await Promise.all([loadCharts(), plot(), get(`${path}/summary`).then(sections.showSummary)]);
+    const profiled = job.model?.has_profile && get(`${path}/profile`).then(sections.showProfile);
+    await Promise.all([loadCharts(), plot(), get(`${path}/summary`).then(sections.showSummary), profiled]);
     return wasActive;
   }
 

@@ -1,0 +1,80 @@
+"""Times each call inside whole runs of a model, and sets it against the device's limits."""
+
+import time
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import tvm
+
+from tunefleet.compiler.signatures import bind_variables
+from tunefleet.core import model_files, profiles
+from tunefleet.core.hardware import Hardware
+from tunefleet.core.model_program import Function
+from tunefleet.core.profiles import Listing, Profile, Spent
+from tunefleet.core.tensors import Array
+from tunefleet.search.analysis.blocks import Unrecognised
+from tunefleet.search.analysis.work import Work, work_of
+from tunefleet_runtime import Session
+from tunefleet_runtime.observing import run_timed
+from tunefleet_workers.measure.runner.limits import Limits
+
+_MOST_RUNS = 101
+
+
+def take_profile(
+    session: Session, folder: Path, feed: Mapping[str, Array], hardware: Hardware, budget_s: float
+) -> Profile:
+    """The mean of the faster half of the runs, so that the parts add up to the whole."""
+    listing = Listing.model_validate_json((folder / model_files.LISTING).read_bytes())
+    steps, deadline = [call.step for call in listing.calls], time.monotonic() + budget_s
+    runs = [run_timed(session, feed, steps)]
+    while len(runs) < _MOST_RUNS and time.monotonic() < deadline:
+        runs.append(run_timed(session, feed, steps))
+    runs = sorted(runs, key=lambda run: run.seconds)[: (len(runs) + 1) // 2]
+    total_s = float(np.mean([run.seconds for run in runs]))
+    times_s = np.mean([run.step_seconds for run in runs], 0)
+    limits, weight_bytes = Limits(hardware), (folder / model_files.SESSION_WEIGHTS).stat().st_size
+
+    @cache
+    def least(name: str, sizes: tuple[int, ...]) -> tuple[float, profiles.Bound] | None:
+        work = _work_at(listing.functions[name], sizes) if name in listing.functions else None
+        return limits.least_s(work, weight_bytes) if work else None
+
+    calls = []
+    for call, seconds, count in zip(listing.calls, times_s, runs[0].step_counts, strict=True):
+        if count and seconds:
+            found = least(call.kernel, tuple(runs[0].integers[[*call.sizes]].tolist()))
+            spent = Spent(
+                kernel=call.kernel,
+                nodes=call.nodes,
+                runs=count,
+                latency_s=seconds,
+                share=seconds / total_s,
+                share_of_limit=min(1, count * found[0] / seconds) if found else None,
+                bound=found[1] if found else None,
+            )
+            calls.append(spent)
+    return Profile(
+        latency_s=total_s,
+        unaccounted_s=total_s - sum(call.latency_s for call in calls),
+        input_shapes={name: array.shape for name, array in feed.items()},
+        peak_flops=limits.peak_flops,
+        weight_bytes_per_s=limits.bytes_per_s(weight_bytes),
+        calls=calls,
+        kernels=profiles.by_kernel(calls),
+    )
+
+
+def _work_at(function: Function, sizes: tuple[int, ...]) -> Work | None:
+    """None for a kernel with nothing to do, or one that is not made of plain loops."""
+    if 0 in sizes:
+        return None
+    main = tvm.ir.load_json(function.module_json)["main"]
+    if sizes:
+        main = bind_variables(main, dict(zip(main.params[-len(sizes) :], sizes, strict=True)))
+    try:
+        return work_of(tvm.IRModule({"main": main}), function.constants)
+    except Unrecognised:
+        return None
