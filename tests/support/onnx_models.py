@@ -127,9 +127,14 @@ def first_guesses(parsed):
                 function.module_json, HARDWARE.target, proposal.trace, function.constants
             )
     for name, function in functions.items():
-        if tuned := tuple(map(steps.TunedSize, function.tasks.values())):
+        if (tuned := tuple(map(steps.TunedSize, function.tasks.values()))) or function.writer:
             guesses[name] = steps.RangedBuild(
-                function.module_json, HARDWARE, function.ranges, tuned, function.constants
+                function.module_json,
+                HARDWARE,
+                function.ranges,
+                tuned,
+                function.constants,
+                function.writer,
             )
     return guesses
 

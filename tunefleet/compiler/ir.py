@@ -1,11 +1,12 @@
 """Small helpers for reading TIR."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import s_tir
+from tvm import s_tir, tirx
 
 
 def find_all(root: Any, *node_types: type) -> list[Any]:
@@ -13,6 +14,11 @@ def find_all(root: Any, *node_types: type) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (node_types, found.append), order="post")
     return found
+
+
+def substituted(root: Any, values: Mapping[Any, Any]) -> Any:
+    """With these values in place of their variables."""
+    return tvm_ffi.structural_map(root, (tirx.Var, lambda each: values.get(each, each)))
 
 
 def block_names(module: tvm.IRModule) -> list[str]:

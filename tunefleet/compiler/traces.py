@@ -9,6 +9,8 @@ from tunefleet.compiler.patches import (
     byte_dot,
     cuda_intrinsics,
     intrinsics_package,
+    prefetching,
+    repeated_rows,
     trace_json,
 )
 from tunefleet.core.traces import TraceJson
@@ -29,7 +31,8 @@ def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
 
 def scheduled(module: tvm.IRModule, trace: TraceJson) -> tvm.IRModule:
     """What is compiled for a trace."""
-    return byte_dot.accumulating(bfloat16_dot.tensorize_marked(replay(module, trace).mod))
+    module = byte_dot.accumulating(bfloat16_dot.tensorize_marked(replay(module, trace).mod))
+    return repeated_rows.without_tests(prefetching.with_prefetches(module))
 
 
 def for_main(trace: TraceJson) -> TraceJson:

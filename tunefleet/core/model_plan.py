@@ -54,6 +54,8 @@ class Plan(BaseModel, frozen=True):
     guessed_s: dict[str, float]
     """Stands in for a kernel's time until it has been measured."""
     gains_from_bfloat16: bool = False
+    written: tuple[str, ...] = ()
+    """The kernels that have a writer, and no task."""
 
     @property
     def winograd_kernels(self) -> set[str]:

@@ -20,6 +20,9 @@ OPERATIONS: dict[Operation, Callable[[int, int], int]] = {
     "broadcast": lambda a, b: b if a == 1 else a,
 }
 
+Writer = Literal["attention", "few_bits"]
+"""The kernels whose loops are written for each CPU, and not searched for."""
+
 RESHAPE = "reshape"
 """The action whose result shares its input's memory."""
 
@@ -69,6 +72,7 @@ class Function(BaseModel, frozen=True):
     """Of its last parameters."""
     tasks: dict[str, tuple[int, ...]] = {}
     """The values of those parameters that make it each task. The usual ones are first."""
+    writer: Writer | None = None
 
 
 class Use(BaseModel, frozen=True):

@@ -15,7 +15,7 @@ from tvm import s_tir, tirx
 
 from tunefleet.compiler.signatures import bind_variables
 from tunefleet.core import dtypes
-from tunefleet.core.model_program import Function
+from tunefleet.core.model_program import Function, Writer
 from tunefleet.core.ranges import SizeRange
 from tunefleet.models import sizes
 from tunefleet.models.kernels import Kernel
@@ -48,6 +48,7 @@ class Entry:
     ranges: tuple[tuple[int, int], ...] = ()
     twins: dict[Task, tuple[int, ...]] = field(default_factory=dict)
     """The usual one is first."""
+    writer: Writer | None = None
 
 
 class Catalogue:
@@ -69,7 +70,9 @@ class Catalogue:
         key = self._identity(kernel.function), constants, ranges, *twins.items()
         if key not in self._entries:
             name = self._unused(f"{usual.name}_ranged") if ranges else usual.name
-            self._entries[key] = Entry(name, kernel.function, constants, ranges, twins)
+            self._entries[key] = Entry(
+                name, kernel.function, constants, ranges, twins, kernel.writer
+            )
         return self._entries[key]
 
     def add_routine(self, name: str, function: tirx.PrimFunc) -> Entry:
@@ -109,7 +112,7 @@ class Catalogue:
             name = self._unused(f"{kernel.stem}_{shape or 1}".replace("-", ""))
             self._tasks[key] = Task(name, function, constants, _guess_s(function))
         task = self._tasks[key]
-        task.can_be_tuned &= not is_empty
+        task.can_be_tuned &= not (is_empty or kernel.writer)
         return task, values
 
     def _identity(self, function: tirx.PrimFunc) -> tuple[int, int]:
@@ -129,7 +132,7 @@ class Catalogue:
 def _stored(entry: Entry, tuned: Collection[Task]) -> Function:
     text = tvm.ir.save_json(tvm.IRModule({"main": entry.function}))
     are_lengths = all(low >= 0 for low, _ in entry.ranges)
-    if not (entry.ranges and are_lengths and next(iter(entry.twins)) in tuned):
+    if not (are_lengths and (entry.writer or (entry.ranges and next(iter(entry.twins)) in tuned))):
         return Function(module_json=text, constants=entry.constants)
     return Function(
         module_json=text,
@@ -138,6 +141,7 @@ def _stored(entry: Entry, tuned: Collection[Task]) -> Function:
             SizeRange(min=low, max=min(high, sizes.LARGEST)) for low, high in entry.ranges
         ),
         tasks={task.name: values for task, values in entry.twins.items() if task in tuned},
+        writer=entry.writer,
     )
 
 

@@ -110,6 +110,8 @@ class Stages:
         self.flat = flat
         self.order_of_sums: tuple[int, ...] | None = None
         """For a matmul whose result is transposed."""
+        self.facts: dict[str, Any] = {}
+        """What the function's writer needs to know, if it has one."""
         self._names: Counter[str] = Counter()
 
     def storage(self, shape: Shape) -> Storage:
@@ -125,8 +127,9 @@ class Stages:
         return self.compute(name, storage.extents, lambda *place: formula.at(storage.index(place)))
 
     def store(self, name: str, formula: Formula, storage: Storage | None = None) -> Formula:
-        if formula.is_stored:
-            return formula
+        return formula if formula.is_stored else self.copy(name, formula, storage)
+
+    def copy(self, name: str, formula: Formula, storage: Storage | None = None) -> Formula:
         storage = storage or self.storage(formula.shape)
         return storage.read(self.write(name, formula, storage))
 

@@ -1,17 +1,16 @@
 """Groups a graph's nodes into kernels. Only a group's last node is read from outside it."""
 
-import re
 from dataclasses import dataclass
 
-from tunefleet.models.graph import Computed, Graph, Tensor
+from tunefleet.core.model_program import Writer
+from tunefleet.models.attention_patterns import Attention, attention_from
+from tunefleet.models.graph import Computed, Graph, Tensor, is_number
 from tunefleet.models.primitives import caches
+from tunefleet.models.primitives.few_bits import FewBits
 from tunefleet.models.primitives.movement import axes_of, matching_axes
 
 _LARGEST_GROUP = 24
 _CORES = ("matmul", "window")
-_NEVER_MULTIPLY = re.compile(
-    "add|subtract|maximum|minimum|clip|where|eq|[lg][te]|pad|expand|concat"
-)
 _VIEWS = ("transpose", "expand", "reshape")
 
 
@@ -20,6 +19,13 @@ class Group:
     nodes: list[Computed]
     core: Computed | None = None
     """Its convolution, matmul or pooling."""
+    attention: Attention | None = None
+
+    @property
+    def writer(self) -> Writer | None:
+        if self.attention:
+            return "attention"
+        return "few_bits" if self.core and isinstance(self.core.detail, FewBits) else None
 
     @property
     def output(self) -> Tensor:
@@ -41,21 +47,16 @@ class Group:
 _Owners = dict[Computed, Group]
 
 
-def is_number(tensor: Tensor) -> bool:
-    """Not a float 0 in a product: TVM would make the product 0, even that of a NaN."""
-    if tensor.constant is None or tensor.constant.size != 1 or tensor.is_data:
-        return False
-    is_factor = not all(_NEVER_MULTIPLY.fullmatch(user.name) for user in tensor.users)
-    return not (is_factor and tensor.is_float and tensor.constant.item() == 0)
-
-
 def group_nodes(graph: Graph) -> list[Group]:
     """In an order in which they can run. A reshape that is in none costs nothing."""
     nodes = [node for node in graph.nodes if isinstance(node, Computed)]
     position = {node: number for number, node in enumerate(nodes)}
     owners: _Owners = {}
+    for node in nodes if graph.for_cpu else ():
+        if node not in owners and (found := attention_from(node, position, owners)):
+            owners |= dict.fromkeys(found.nodes, Group(found.nodes, node, found))
     for node in nodes:
-        if node.kind in _CORES:
+        if node.kind in _CORES and node not in owners:
             views = {view for x in node.inputs for view in _views_behind(x, node, owners)}
             group = Group([*sorted(views, key=position.__getitem__), node], node)
             group.nodes += _epilogue(node, position, owners)
@@ -77,7 +78,7 @@ def group_nodes(graph: Graph) -> list[Group]:
 def _views_behind(x: Tensor, core: Computed, owners: _Owners) -> list[Computed]:
     """What a matmul can do by reading in another order: a transpose, or any view of a cache."""
     chain: list[Computed] = []
-    while core.kind == "matmul" and x.only_user and isinstance(node := x.producer, Computed):
+    while core.name == "matmul" and x.only_user and isinstance(node := x.producer, Computed):
         if node.name not in _VIEWS or node in owners:
             break
         chain.append(node)
@@ -88,8 +89,8 @@ def _views_behind(x: Tensor, core: Computed, owners: _Owners) -> list[Computed]:
 def _epilogue(core: Computed, position: dict[Computed, int], owners: _Owners) -> list[Computed]:
     """The most elementwise nodes after the core that leave only one tensor to store."""
     follower = core.output.only_user
-    if core.kind == "matmul" and follower and (axes := axes_of(follower.output)):
-        return [follower] if axes[-1] == core.output.rank - 1 else []
+    if core.name == "matmul" and follower and (axes := axes_of(follower.output)):
+        return [follower] if axes[-1] == core.output.rank - 1 and follower not in owners else []
     taken, best = [core], []
     waiting = set(core.output.users)
     while waiting and len(taken) < _LARGEST_GROUP and not taken[-1].output.escapes:
@@ -112,7 +113,7 @@ def _only_reader(tensor: Tensor, owners: _Owners) -> Group | None:
 def _epilogue_that_reads(node: Computed, owners: _Owners) -> Group | None:
     """It can work out its other operands too, such as a residual that is stored in bytes."""
     tensor, group = node.output, _only_reader(node.output, owners)
-    if not (group and group.core) or node.kind != "elementwise":
+    if not (group and group.core) or group.attention or node.kind != "elementwise":
         return None
     epilogue = group.nodes[group.nodes.index(group.core) + 1 :]
     fits = tensor.shape == group.core.output.shape and len(group.nodes) < _LARGEST_GROUP

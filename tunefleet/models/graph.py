@@ -1,5 +1,6 @@
 """A model as tensors, and the nodes that compute them. Primitives add to the open graph."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,10 @@ from tunefleet.core import dtypes, tensors
 from tunefleet.core.tensors import Array
 from tunefleet.models.formulas import Formula, Stages
 from tunefleet.models.sizes import Atom, Dim, Shape, follows_inputs
+
+_NEVER_MULTIPLY = re.compile(
+    "add|subtract|maximum|minimum|clip|where|eq|[lg][te]|pad|expand|concat"
+)
 
 
 class Unsupported(Exception):
@@ -81,7 +86,7 @@ class Computed(Node):
     copies: int = 1
     """How often its formula writes out that of an operand."""
     detail: Any = None
-    """A transpose's axes, or a convolution's `Convolution`."""
+    """A transpose's or a reduction's axes, a `Convolution`, or a `FewBits`."""
     may_round: list[str] = field(default_factory=list)
     """For a product that may multiply in bfloat16, the names of its result in the ONNX file."""
 
@@ -133,6 +138,8 @@ class Graph:
     """Names the ONNX node that is being converted, for errors at run time."""
     origins: tuple[str, ...] = ()
     """For the nodes that are added next."""
+    for_cpu: bool = True
+    """If so, some kernels are written and not tuned."""
     expected: list[tuple[Dim, Dim]] = field(default_factory=list)
     """Pairs of sizes that are equal in ordinary use."""
 
@@ -145,9 +152,12 @@ def current() -> Graph:
 
 
 @contextmanager
-def opened(parameters: Sequence[Tensor] = ()) -> Iterator[Graph]:
-    outer = _open.get(Graph())
-    graph = Graph([*parameters], [], [], dict(outer.remembered), outer.place, outer.origins)
+def opened(parameters: Sequence[Tensor] = (), for_cpu: bool = True) -> Iterator[Graph]:
+    """One inside another is for the same device."""
+    outer = _open.get(Graph(for_cpu=for_cpu))
+    graph = Graph(
+        [*parameters], [], [], dict(outer.remembered), outer.place, outer.origins, outer.for_cpu
+    )
     token = _open.set(graph)
     try:
         yield graph
@@ -189,6 +199,14 @@ def constant(values: Any, dtype: str | None = None) -> Tensor:
     with np.errstate(all="ignore"):
         array = np.asarray(values, dtype and tensors.numpy_type(dtype))
     return Tensor(array.shape, str(array.dtype), array)
+
+
+def is_number(tensor: Tensor) -> bool:
+    """Not a float 0 in a product: TVM would make the product 0, even that of a NaN."""
+    if tensor.constant is None or tensor.constant.size != 1 or tensor.is_data:
+        return False
+    is_factor = not all(_NEVER_MULTIPLY.fullmatch(user.name) for user in tensor.users)
+    return not (is_factor and tensor.is_float and tensor.constant.item() == 0)
 
 
 def graphs_in(graph: Graph) -> Iterator[Graph]:

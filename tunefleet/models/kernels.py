@@ -8,6 +8,7 @@ from tvm import te, tirx
 
 from tunefleet.compiler.ir import find_all
 from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
+from tunefleet.core.model_program import Writer
 from tunefleet.models import sizes
 from tunefleet.models.formulas import (
     VARIABLES,
@@ -55,12 +56,15 @@ class Kernel:
     function: tirx.PrimFunc
     shapes: Sequence[Shape]
     atoms: Sequence[Atom] = ()
+    writer: Writer | None = None
 
 
 def write_kernel(group: Group, variant: Variant) -> Kernel:
     flat = variant.algorithm == "im2col"
     stages = Stages(variant.writes if group.core else _main_layout(variant), flat)
-    if group.core and group.core.kind == "matmul":
+    if group.attention:
+        stages.facts["order"] = axes_of(group.output) or tuple(range(group.output.rank))
+    elif group.core and group.core.kind == "matmul":
         stages.order_of_sums = axes_of(group.output)
     inputs, shapes = group.inputs, [x.shape for x in group.inputs]
     if tile := variant.winograd_tile:
@@ -78,6 +82,8 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
                 is_image = n == 0 and variant.algorithm
                 operands[n] = rounded(operands[n]) if is_image else _factor(operands[n], stages)
         unrounded = set() if node is group.core else unrounded
+        if names := _names_of_operands(group, node):
+            operands = [stages.copy(*pair) for pair in zip(names, operands, strict=True)]
         result = _apply(node, operands, stages, variant)
         # A formula is written out once for each use, which could double it at every step.
         most = _MOST_REPEATED_IN_AN_EPILOGUE if group.core else _MOST_REPEATED_LOADS
@@ -89,7 +95,16 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
     output = group.output
     storages.append(Storage.of(output.shape, variant.writes, flat))
     parameters.append(stages.write("y", converted(formulas[output], output.dtype), storages[-1]))
-    return _kernel(_stem(group, variant), output.shape, parameters, storages)
+    kernel = _kernel(_stem(group, variant), output.shape, parameters, storages)
+    function = kernel.function.with_attr(stages.facts) if stages.facts else kernel.function
+    return replace(kernel, function=function, writer=group.writer)
+
+
+def _names_of_operands(group: Group, node: Computed) -> tuple[str, str] | None:
+    """The writer of attention finds them by these."""
+    if found := group.attention:
+        return {found.scores: ("queries", "keys"), found.mix: ("shares", "values")}.get(node)
+    return None
 
 
 def write_layout_change(tensor: Tensor, layout: Layout) -> Kernel:
@@ -118,6 +133,8 @@ def _kernel(stem: str, output: Shape, tensors: list[te.Tensor], storages: list[S
 
 def _stem(group: Group, variant: Variant) -> str:
     """Such as `conv3x3_winograd_add_relu`."""
+    if group.attention:
+        return "attention"
     nodes = [n for n in group.nodes if n.name not in ("transpose", "reshape")] or group.nodes
     words = list(dict.fromkeys(node.name for node in nodes))[:_LONGEST_NAME]
     if group.core and variant.algorithm:

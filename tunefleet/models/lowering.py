@@ -39,17 +39,19 @@ def lower(graph: Graph, weights: WeightsFile, smallest: Point, is_decoder: bool)
         # A job needs a task, even if its model only reshapes or sorts, or its tensors are empty.
         stand_in = kernels.write_layout_change(Tensor((1, 2, 2), "float32"), "channels_last")
         catalogue.add(stand_in, (), [({}, 1)])
+    functions = catalogue.functions
     plan = Plan(
         sites=tuple(planner.sites),
         layout_changes={n: {k: name for k, (name, _) in c.items()} for n, c in changes.items()},
         other_calls=planner.other_twins,
         guessed_s=catalogue.guessed_s,
         gains_from_bfloat16=planner.gains_from_bfloat16,
+        written=tuple(name for name, function in functions.items() if function.writer),
     )
     program = Program(
         sizes=tuple(numbers.sizes),
         tensors=tuple(numbers.tensors),
-        functions=catalogue.functions,
+        functions=functions,
         main=main,
         layout_changes={n: {k: use for k, (_, use) in c.items()} for n, c in changes.items()},
     )
@@ -100,7 +102,7 @@ class _Planner:
         self, group: Group, variants: list[kernels.Variant], is_read_plain: bool, calls: int
     ) -> stored.Choice:
         points: list[tuple[Point, int]] = [({}, calls)]
-        if group.core and group.core.kind == "matmul" and self._may_have_few_rows(group.core):
+        if not group.writer and group.core and self._may_have_few_rows(group.core):
             points.append((self._smallest, calls * self._smallest_calls))
         uses, implementations, rivals = [], [], ""
         for variant in variants:
@@ -135,8 +137,10 @@ class _Planner:
         nodes = dict.fromkeys(name for node in group.nodes for name in node.origins)
         return stored.Choice(site=len(self.sites) - 1, uses=tuple(uses), nodes=tuple(nodes))
 
-    def _may_have_few_rows(self, matmul: Computed) -> bool:
-        rows = matmul.output.shape[-2]
+    def _may_have_few_rows(self, core: Computed) -> bool:
+        if core.kind != "matmul":
+            return False
+        rows = core.output.shape[-2]
         return sizes.value_at(rows, dict(self._smallest)) < FEW_ROWS <= sizes.usual(rows)
 
     def _use(self, entry: Entry, kernel: kernels.Kernel) -> Use:

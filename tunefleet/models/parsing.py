@@ -40,7 +40,7 @@ def parse_model(request: ModelRequest) -> Parsed:
     inputs = preparation.bind_inputs(model, workload.shapes, dims, label)
     preparation.declare_shapes(model, {name: x.shape for name, x in inputs.tensors.items()})
     with WeightsFile(files.model.with_name("computed.weights")) as computed:
-        importer = Importer(model, files.model.parent, computed.keep, label)
+        importer = Importer(model, files.model.parent, computed.keep, label, request.for_cpu)
         imported, warnings = _imported(importer, inputs.tensors, given, label)
     if request.precision == "bf16":
         precision.mark_products(model.graph, imported.values)

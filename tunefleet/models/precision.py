@@ -33,7 +33,11 @@ def mark_products(graph: onnx.GraphProto, values: Mapping[str, Value]) -> None:
 
 
 def gains_from_rounding(group: Group) -> bool:
-    if (core := group.core) is None or {x.dtype for x in core.inputs} != {"float32"}:
+    if (
+        (core := group.core) is None
+        or group.writer
+        or {x.dtype for x in core.inputs} != {"float32"}
+    ):
         return False
     if isinstance(layer := core.detail, Convolution):
         return layer.groups == 1 and layer.depth >= _SHORTEST_SUM and layer.depth % 2 == 0

@@ -9,6 +9,7 @@ from tunefleet.core.dtypes import Precision
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
 from tunefleet.core.model_plan import CompiledKernel, Plan
+from tunefleet.core.model_program import Writer
 from tunefleet.core.ranges import SizeRange
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.core.traces import TraceJson
@@ -80,6 +81,7 @@ class ModelRequest:
     weights: Path
     """Where to write the weights that the lowered module names."""
     precision: Precision = "model"
+    for_cpu: bool = True
 
 
 Extents = list[tuple[int, int]]
@@ -172,6 +174,8 @@ class RangedBuild:
     tuned: tuple[TunedSize, ...]
     """The usual sizes first. Without any, the function is compiled as it is."""
     constants: tuple[int, ...] = ()
+    writer: Writer | None = None
+    """If there is one, it decides the loops."""
 
 
 @dataclass(frozen=True)

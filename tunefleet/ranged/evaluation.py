@@ -103,6 +103,9 @@ class Evaluator:
             return self.read(term.detail, at, lanes)
         if kind == "if":
             return self._branch(term, point, lanes)
+        if kind == "Add" and (erf := _erf_beside_one(term)):
+            value = self._erf(self.value(erf.operands[0], point, lanes), is_beside_one=True)
+            return operation(kind, dtype, value, number(1, dtype))
         operands = [self._operand(kind, operand, point, lanes) for operand in term.operands]
         if kind == "Cast":
             result = rounded(code, operands[0], term.dtype)
@@ -161,14 +164,15 @@ class Evaluator:
         code.add(tirx.IfThenElse(test.expression, *(scope.as_statement() for scope, _ in written)))
         return result.get()
 
+    def _erf(self, x: Value, is_beside_one: bool = False) -> Value:
+        function = vector_math.vector_erf(x.lanes, is_beside_one)
+        result = self.code.call(function, vector_type(x.dtype, x.lanes), x.expression)
+        return Value(result, x.dtype, x.lanes)
+
     def _call(self, operator: Any, dtype: str, operands: list[Value]) -> Value:
         name, lanes = str(operator.name), max((each.lanes for each in operands), default=1)
         if name == "tirx.erf" and dtype in ("float16", "float32"):
-            wide = operands[0].cast("float32").expression
-            result = self.code.call(
-                vector_math.vector_erf(lanes), vector_type("float32", lanes), wide
-            )
-            return Value(result, "float32", lanes).cast(dtype)
+            return self._erf(operands[0].cast("float32")).cast(dtype)
         if lanes > 1 and not operator.get_attr("TVectorizable"):
             each = [
                 self._call(operator, dtype, [lanes_at(x, [n % x.lanes]) for x in operands])
@@ -193,6 +197,14 @@ def lanes_at(value: Value, positions: Sequence[int]) -> Value:
     if value.lanes == 1:
         return value
     return Value(tirx.Shuffle([value.expression], list(positions)), value.dtype, len(positions))
+
+
+def _erf_beside_one(total: Term) -> Term | None:
+    for call, other in (total.operands, total.operands[::-1]):
+        is_erf = call.kind == "call" and call.detail.name == "tirx.erf" and call.dtype == "float32"
+        if is_erf and other.kind == "number" and other.detail == 1:
+            return call
+    return None
 
 
 def _decided_conjunction(operands: list[Value]) -> Value | None:

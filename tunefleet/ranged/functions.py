@@ -64,13 +64,21 @@ class Kernel:
     """With a new parameter for each."""
 
 
+def begin(
+    program: Program, function: Any, sizes: Sequence[Any]
+) -> tuple[Code, dict[Tensor, Stored]]:
+    """A kernel's first statements, which name its sizes and its tensors."""
+    code = Code()
+    for size, variable in zip(program.sizes, sizes, strict=True):
+        code.name(Value(variable, str(variable.ty.dtype)).cast("int64"), size.name)
+    return code, {t: view(code, function.params[n], t.shape) for n, t in program.parameters.items()}
+
+
 def write_kernel(
     tuning: Tuning, ranges: Sequence[SizeRange], variants: Variants, dispatch: Dispatch
 ) -> Kernel:
-    code, program, parameters = Code(), variants.program, tuning.function.params
-    for size, variable in zip(program.sizes, tuning.sizes, strict=True):
-        code.name(Value(variable, str(variable.ty.dtype)).cast("int64"), size.name)
-    given = {t: view(code, parameters[n], t.shape) for n, t in program.parameters.items()}
+    program = variants.program
+    code, given = begin(program, tuning.function, tuning.sizes)
     layouts = next(iter(variants.by_tuned.values())).layouts
     forms = [Packed(*pair) for pair in layouts]
     forms += [Packed(block.output, None) for block in variants.ahead]

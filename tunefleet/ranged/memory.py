@@ -137,6 +137,15 @@ def dense(shape: Sequence[Index], origin: Sequence[Index] | None = None) -> Plac
     return lambda at: place(at) - first
 
 
+def unravelled(position: Index, shape: Sequence[Index]) -> list[Index]:
+    """The index that `dense` puts at a position."""
+    at = []
+    for size in reversed(shape[1:]):
+        at.append(position % size)
+        position //= size
+    return [position, *reversed(at)][: len(shape)]
+
+
 def temporary(
     code: Code, dtype: str, count: Index, place: Place, is_padded: bool = False
 ) -> Stored:

@@ -21,6 +21,7 @@ from tunefleet.ranged import functions, lowering
 from tunefleet.ranged.program import Program
 from tunefleet.ranged.reading import read_program
 from tunefleet.ranged.variants import Tuning, find_variants
+from tunefleet.ranged.writers.every import written
 from tunefleet.search.analysis.blocks import Unrecognised
 
 
@@ -34,6 +35,9 @@ def compile_ranged(request: RangedBuild) -> CompiledKernel:
         program = read_program(function, sizes, request.ranges)
     except Unrecognised:
         built = build_as_it_is({symbol: with_empty_sums(function)}, target)
+        return CompiledKernel(symbol=symbol, code=_object(built), kept=tuple(range(len(inputs))))
+    if request.writer:
+        built = lowering.build_written({symbol: written(function, program, sizes, request)}, target)
         return CompiledKernel(symbol=symbol, code=_object(built), kept=tuple(range(len(inputs))))
     tuning, kernel = _write(function, program, request)
     dropped = set(request.constants) - kernel.used if kernel.packed else set()

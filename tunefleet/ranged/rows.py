@@ -41,7 +41,7 @@ def write_rows(values: Evaluator, stage: Rows) -> None:
             for block, lanes, count in zip(stage.blocks, stage.lanes, stage.vectors, strict=True):
                 box = [*rows, *boxes.whole(block.extents[depth:])]
                 if block.combiner:
-                    _Reduction(inner, block, lanes, count).write(box, tile)
+                    Reduction(inner, block, lanes, count).write(box, tile)
                 else:
                     write_elements(inner, block, box, lanes)
 
@@ -68,6 +68,20 @@ def last_long_axis(extents: Sequence[Index]) -> int | None:
     return max((axis for axis, extent in enumerate(extents) if extent != 1), default=None)
 
 
+def folded(code: Code, kind: str, vectors: Sequence[Value]) -> Value:
+    """All their lanes, combined."""
+
+    def combined(first: Value, second: Value) -> Value:
+        return code.name(operation(kind, first.dtype, first, second))
+
+    while len(vectors) > 1:
+        vectors = [*vectors[2:], combined(*vectors[:2])]
+    total = code.name(vectors[0])
+    while (half := total.lanes // 2) > 0:
+        total = combined(lanes_at(total, range(half)), lanes_at(total, range(half, 2 * half)))
+    return total
+
+
 def copy_of(tensor: Tensor) -> Block:
     """A block that gives each element as it is. Its output is the tensor itself."""
     axes = tuple(Atom(f"copy{n}", 0, size.high) for n, size in enumerate(tensor.shape))
@@ -88,15 +102,15 @@ def _write_in_chunks(values: Evaluator, stage: Rows) -> None:
             box = boxes.whole(block.extents)
             count = code.settle((extent - chunk * length).min(length).max(0), 0, length.high)
             box[axis] = Span(chunk * length, count, length)
-            (total,) = _Reduction(values, block, lanes, stage.vectors[0]).totals([at], box)
+            (total,) = Reduction(values, block, lanes, stage.vectors[0]).totals([at], box)
             results.store(code, [*at, chunk], total, Lanes())
     rest = replace(
         copy_of(partial), output=block.output, combiner=block.combiner, start=block.start
     )
-    _Reduction(values.with_sources({partial: results}), rest, 1, 1).write(boxes.whole(shape), ())
+    Reduction(values.with_sources({partial: results}), rest, 1, 1).write(boxes.whole(shape), ())
 
 
-class _Reduction:
+class Reduction:
     def __init__(self, values: Evaluator, block: Block, lanes: int, vectors: int) -> None:
         assert block.combiner and block.start
         self._values, self._code, self._block = values, values.code, block
@@ -146,7 +160,7 @@ class _Reduction:
             rest = Span(span.start + steps * width, left, left)
             for (piece,) in boxes.pieces(code, [rest], [lanes], [0]):
                 add(at, piece.start, 0, Lanes.first(code, piece.count, lanes))
-        return [self._fold([register.get() for register in registers]) for registers in partial]
+        return [folded(code, self._kind, [each.get() for each in row]) for row in partial]
 
     def _add(self, register: Register, at: Sequence[Index], lanes: Lanes) -> None:
         block, before = self._block, register.get()
@@ -155,15 +169,6 @@ class _Reduction:
         if lanes.mask:
             after = operation("Select", after.dtype, lanes.mask, after, before)
         register.set(after)
-
-    def _fold(self, vectors: list[Value]) -> Value:
-        while len(vectors) > 1:
-            vectors = [*vectors[2:], self._combine(*vectors[:2])]
-        total = self._code.name(vectors[0])
-        while (half := total.lanes // 2) > 0:
-            halves = lanes_at(total, range(half)), lanes_at(total, range(half, 2 * half))
-            total = self._combine(*halves)
-        return total
 
     def _combine(self, first: Value, second: Value) -> Value:
         return self._code.name(operation(self._kind, first.dtype, first, second))

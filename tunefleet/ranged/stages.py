@@ -61,6 +61,8 @@ class Tiles:
     dot_axis: int | None
     packs: tuple[Pack, ...]
     producers: tuple[tuple[Block, Placement], ...]
+    prefetches: bool = False
+    """Whether it fetches the next strip of its packed constant while it reads one."""
 
     @property
     def factors(self) -> list[Term]:

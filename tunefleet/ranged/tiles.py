@@ -35,10 +35,10 @@ def write_tiles(
     values: Evaluator, stage: Tiles, inlined: frozenset[Block], packed: Mapping[Tensor, Stored]
 ) -> None:
     """Producers that run up front have run."""
-    _Writer(stage, inlined).write(replace(values, copies=packed))
+    TileWriter(stage, inlined).write(replace(values, copies=packed))
 
 
-class _Writer:
+class TileWriter:
     def __init__(self, stage: Tiles, inlined: frozenset[Block]) -> None:
         self.stage, self.block, self.tile = stage, stage.block, stage.panels.tile
         self.loads = stage.block.loads(inlined)
@@ -60,10 +60,10 @@ class _Writer:
         spatial, reduction = block.extents[: block.rank], boxes.whole(block.extents[block.rank :])
         values = values.with_sources({b.output: b for b in self._producers(Placement.INLINED)})
         everything = boxes.whole(block.extents)
-        values = self._prepare(values, Placement.UP_FRONT, everything, stage.panels.cores)
+        values = self.prepare(values, Placement.UP_FRONT, everything, stage.panels.cores)
         for panel in stage.panels.each(code, spatial):
             if stage.blocking is None:
-                self._write_panel(values, [*panel, *reduction], None)
+                self.write_panel(values, [*panel, *reduction], None)
                 continue
             sums, (axis, size) = self._sums(values, panel), stage.blocking
             assert block.start
@@ -71,7 +71,7 @@ class _Writer:
             for at, lanes in vector_points(code, panel, stage.vector_axis, stage.lanes):
                 sums.store(code, at, start, lanes)
             for box in boxes.pieces(code, [*panel, *reduction], [size] * len(block.axes), [axis]):
-                self._write_panel(values, box, sums)
+                self.write_panel(values, box, sums)
             self._finish(values, panel, sums)
 
     def _producers(self, placement: Placement) -> list[Block]:
@@ -80,7 +80,7 @@ class _Writer:
     def _loads_of(self, tensor: Tensor) -> list[Load]:
         return [load for load in self.loads if load.tensor is tensor]
 
-    def _prepare(self, values: Evaluator, place: Placement, box: Box, cores: int = 0) -> Evaluator:
+    def prepare(self, values: Evaluator, place: Placement, box: Box, cores: int = 0) -> Evaluator:
         """Computes and copies the parts of the operands that a box reads."""
         code = values.code
         for producer in self._producers(place):
@@ -123,11 +123,11 @@ class _Writer:
         for at, lanes in vector_points(code, box, self.output_axis, self.stage.lanes):
             target.store(code, at, values.element(self.last, at, lanes), lanes)
 
-    def _write_panel(self, values: Evaluator, box: Box, earlier: Stored | None) -> None:
+    def write_panel(self, values: Evaluator, box: Box, earlier: Stored | None) -> None:
         code, rank = values.code, self.block.rank
-        values = self._prepare(values, Placement.IN_PANEL, box)
+        values = self.prepare(values, Placement.IN_PANEL, box)
         for tile in boxes.pieces(code, box, self.tile, self.stage.tile_order):
-            inner = self._prepare(values, Placement.IN_TILE, tile)
+            inner = self.prepare(values, Placement.IN_TILE, tile)
             whole = [
                 Span(span.start, Index.of(size), span.room)
                 for span, size in zip(tile, self.tile, strict=False)

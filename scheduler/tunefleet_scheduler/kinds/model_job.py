@@ -178,9 +178,10 @@ class ModelJob(JobKind):
                 f"which have the search's first guesses: {verdict.names_of(untried)}"
             )
         if recipe and recipe.failures:
-            shunned = [link for link, name in self._kernels.items() if name in recipe.shunned]
+            links = self._model.links
+            shunned = verdict.listed([links[n].name if n in links else n for n in recipe.shunned])
             notes.append(
-                f"the {self._subject} does without the schedules of {verdict.names_of(shunned)}, "
+                f"the {self._subject} does without the schedules of {shunned}, "
                 f"and may be slow, because with them {recipe.failures[0]}"
             )
         if self._precision() == "bf16" and not self._has_bfloat16():

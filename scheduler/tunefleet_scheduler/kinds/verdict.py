@@ -64,5 +64,9 @@ def disturbances(links: Iterable[Link]) -> list[str]:
 
 
 def names_of(links: Sequence[Link]) -> str:
-    more = len(links) - _NAMED_LINKS
-    return ", ".join(link.name for link in links[:_NAMED_LINKS]) + f" and {more} more" * (more > 0)
+    return listed([link.name for link in links])
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMED_LINKS
+    return ", ".join(names[:_NAMED_LINKS]) + f" and {more} more" * (more > 0)

@@ -57,10 +57,15 @@ class Imported:
 
 class Importer:
     def __init__(
-        self, model: onnx.ModelProto, folder: Path, keep: Callable[[Array], Array], label: str
+        self,
+        model: onnx.ModelProto,
+        folder: Path,
+        keep: Callable[[Array], Array],
+        label: str,
+        for_cpu: bool = True,
     ) -> None:
         """`keep` moves a constant that was computed here out of memory."""
-        self._model, self._keep, self._label = model, keep, label
+        self._model, self._keep, self._label, self._for_cpu = model, keep, label, for_cpu
         self._weights, self._runner = onnx_files.Weights(folder), NodeRunner(model, folder)
         self._opsets = {_domain(each.domain): each.version for each in model.opset_import}
         self._copied = {
@@ -70,7 +75,7 @@ class Importer:
 
     def run(self, inputs: Mapping[str, Tensor], pinned: Mapping[str, Array]) -> Imported:
         """A pinned input counts as a constant, and a run checks that it has those values."""
-        with opened([*inputs.values()]) as graph:
+        with opened([*inputs.values()], self._for_cpu) as graph:
             scope: _Scope = ChainMap({**inputs})
             for name, values in pinned.items():
                 scope[name] = fixed = constant(values)

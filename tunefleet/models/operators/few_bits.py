@@ -5,23 +5,23 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from tunefleet.core.few_bits import LARGEST_BYTE, WORD_BITS
 from tunefleet.core.tensors import Array
 from tunefleet.models import sizes
 from tunefleet.models.formulas import Formula, Index, Stages, over
-from tunefleet.models.graph import Tensor, Unsupported, compute, constant
+from tunefleet.models.graph import Tensor, Unsupported, compute, constant, current
 from tunefleet.models.operators.indexing import checked_indices
 from tunefleet.models.operators.registry import converts
 from tunefleet.models.operators.source import Source
 from tunefleet.models.primitives import elementwise as op
 from tunefleet.models.primitives import movement as move
 from tunefleet.models.primitives.actions import kept, require_equal
+from tunefleet.models.primitives.few_bits import multiply_in_bytes
 from tunefleet.models.primitives.reductions import summed
 
 _BITS = (2, 4, 8)
-_WORD_BITS = 32
 _IN_BYTES = 4
 """The accuracy level at which onnxruntime rounds each block of the input to bytes."""
-_LARGEST_BYTE = 127
 
 
 @converts(
@@ -35,15 +35,21 @@ def _matmul(source: Source) -> Tensor:
     require_equal(x.shape[-1], depth)
     rounds = source.get("accuracy_level") == _IN_BYTES and bits > 2
     x = kept(x) if rounds else x
-    a = move.pad(move.reshape(x, [rows, depth]), [(0, 0), (0, blocks * block - depth)])
-    a = move.reshape(a, [rows, blocks, block])
-    if rounds:
-        a = _rounded_to_bytes(a)
     words = np.ascontiguousarray(source.required(1)).reshape(columns, blocks, -1).view("int32")
     scales = source.required(2).reshape(columns, blocks).astype("float32")
     zeros = _zero_points(source.stored(3), bits, columns, blocks)
-    weights = [constant(np.moveaxis(each, 0, -1)) for each in (words, scales, zeros) if each.ndim]
-    result = _product(a, weights, bits, None if zeros.ndim else float(zeros))
+    if rounds and current().for_cpu:
+        result = multiply_in_bytes(
+            move.reshape(x, [*x.shape[:-1], depth]), words, scales, zeros, bits
+        )
+    else:
+        a = move.pad(move.reshape(x, [rows, depth]), [(0, 0), (0, blocks * block - depth)])
+        a = move.reshape(a, [rows, blocks, block])
+        a = _rounded_to_bytes(a) if rounds else a
+        weights = [
+            constant(np.moveaxis(each, 0, -1)) for each in (words, scales, zeros) if each.ndim
+        ]
+        result = _product(a, weights, bits, None if zeros.ndim else float(zeros))
     result = op.add(result, bias) if (bias := source.operand(5)) else result
     return move.reshape(result, [*x.shape[:-1], columns])
 
@@ -68,7 +74,7 @@ def _rounded_to_bytes(a: Tensor) -> Tensor:
         return tirx.abs(values(*index, *taps))
 
     def at(index: Index, values: Formula, peaks: Formula) -> Any:
-        peak, most = peaks(*index[:2]), tirx.const(_LARGEST_BYTE, values.dtype)
+        peak, most = peaks(*index[:2]), tirx.const(LARGEST_BYTE, values.dtype)
         factor = tirx.Select(peak > 0, most / peak, peak)
         return tirx.nearbyint(values.at(index) * factor) * (peak / most)
 
@@ -78,7 +84,7 @@ def _rounded_to_bytes(a: Tensor) -> Tensor:
 
 def _product(a: Tensor, weights: list[Tensor], bits: int, zero: float | None) -> Tensor:
     """`a` goes by row, block and element. The weights are words, scales and perhaps zero points."""
-    (blocks, words, columns), in_a_word = weights[0].shape, _WORD_BITS // bits
+    (blocks, words, columns), in_a_word = weights[0].shape, WORD_BITS // bits
     shape = a.shape[0], columns
 
     def write(inputs: list[Formula], stages: Stages) -> Formula:

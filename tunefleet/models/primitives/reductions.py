@@ -53,7 +53,7 @@ def reduce(operator: str, x: Tensor, axes: Collection[int], keeps_axes: bool = T
         result = apply(operator, inputs[0], chosen, stages)
         return result if keeps_axes else _without(result, chosen)
 
-    return compute(operator, "reduction", shape, x.dtype, [x], write)
+    return compute(operator, "reduction", shape, x.dtype, [x], write, detail=tuple(chosen))
 
 
 def summed(
@@ -80,8 +80,10 @@ def summed(
 
 
 def softmax(x: Tensor, axes: Collection[int]) -> Tensor:
+    chosen = tuple(axis % x.rank for axis in axes)
+
     def write(inputs: list[Formula], stages: Stages) -> Formula:
-        logits, chosen = stages.store("logits", inputs[0]), [axis % x.rank for axis in axes]
+        logits = stages.store("logits", inputs[0])
         # A NaN that the peak loses still reaches the sum.
         peak, dtype = reduced("max", logits, chosen, stages), logits.dtype
         exponential = Formula(x.shape, dtype, lambda i: tirx.exp(logits.at(i) - peak.broadcast(i)))
@@ -90,7 +92,7 @@ def softmax(x: Tensor, axes: Collection[int]) -> Tensor:
         scale = stages.store("scale", Formula(total.shape, dtype, lambda i: one / total.at(i)))
         return Formula(x.shape, dtype, lambda i: power.at(i) * scale.broadcast(i), loads=2)
 
-    return compute("softmax", "reduction", x.shape, x.dtype, [x], write)
+    return compute("softmax", "reduction", x.shape, x.dtype, [x], write, detail=chosen)
 
 
 def normalize(

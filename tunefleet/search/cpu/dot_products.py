@@ -54,9 +54,14 @@ def tensorize(
 
 
 def _multiplies_bytes(hardware: Hardware) -> bool:
-    if hardware.architecture == "x86_64" and hardware.vector_bits == _AVX2_BITS:
-        return "avx2" in codegen.llvm_get_cpu_features(Target(hardware.target))
-    return BYTE_DOT in hardware.features
+    return (
+        has_avx2(hardware) if hardware.vector_bits == _AVX2_BITS else BYTE_DOT in hardware.features
+    )
+
+
+def has_avx2(hardware: Hardware) -> bool:
+    is_x86 = hardware.architecture == "x86_64"
+    return is_x86 and "avx2" in codegen.llvm_get_cpu_features(Target(hardware.target))
 
 
 def _byte_dot(block: Block, vector_axis: int) -> Dot | None:

@@ -9,7 +9,7 @@ import math
 from tunefleet.search.analysis.blocks import Access
 from tunefleet.search.choices import ceil_div, imbalance
 from tunefleet.search.cpu.dot_products import DOT_LANES
-from tunefleet.search.cpu.tiles import Contraction, Placement, Tiling
+from tunefleet.search.cpu.tiles import Contraction, Placement, Tiling, reads_whole_strips
 from tunefleet.search.loops import LAUNCH_CYCLES
 
 _MULTIPLIES_PER_CYCLE = 2
@@ -17,7 +17,12 @@ _LOADS_PER_CYCLE = 2
 _INTEGER_OPERATIONS_PER_CYCLE = 3
 _MULTIPLY_LATENCY = 4
 _L2_BYTES_PER_CYCLE = 32
-_FAR_BYTES_PER_CYCLE = 12
+_FAR_BYTES_PER_CYCLE = 16
+_COLD_BYTES_PER_CYCLE = 10
+_UNHIDDEN_SHARE = 0.1
+"""Of the lesser of the arithmetic and the reading."""
+_L1_WAYS = 8
+_CYCLES_TO_START_A_LOOP = 6
 _CYCLES_PER_PRODUCED_VECTOR = {
     Placement.UP_FRONT: 4,
     Placement.IN_PANEL: 3,
@@ -83,14 +88,19 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         step *= 1.3
     padded = {axis for axis, size in enumerate(tiling.extents) if size != block.extents[axis]}
     guarded = any(r.axes & padded and not p for r, p in zip(block.reads, tiling.packs, strict=True))
-    if guarded:
-        step += 0.5 * min(tiling.unroll, 4)
+    # Each row takes an address, and rows far apart compete for one set of the cache.
+    step += 0.5 * max(0, rows - _L1_WAYS) / vectors
+    nested = [tiling.panel[axis] // tiling.steps_at_once(axis) for axis in block.reduced]
+    if len(nested := [count for count in nested if count > 1]) > 1 and nested[-1] > tiling.unroll:
+        step += _CYCLES_TO_START_A_LOOP / nested[-1]
     scatters = vector_axis != work.output.plain[-1]
     store = rows * width if scatters else accumulators * (3 if padded else 1)
     compute = tiles * (reduction / at_once * step + store + 8 + (passes - 1) * 3 * accumulators)
     memory = near_bytes / _L2_BYTES_PER_CYCLE + far_bytes / _FAR_BYTES_PER_CYCLE
     uneven = imbalance(panels, tiling.cores)
-    cycles = (max(compute, memory) + 0.3 * min(compute, memory) + copying) * uneven / tiling.cores
+    waiting = sum(_cold_cycles(work, tiling, n) for n in range(len(block.reads)))
+    busy = max(compute, memory) + _UNHIDDEN_SHARE * min(compute, memory)
+    cycles = (busy + copying + waiting) * uneven / tiling.cores
     if tiling.cores > 1:
         copies = [
             p for r, p in zip(block.reads, tiling.packs, strict=True) if not work.is_constant(r)
@@ -108,6 +118,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         "padding": outputs * reduction / block.size,
         "scatters": scatters,
         "guarded": guarded,
+        "prefetches": tiling.prefetched is not None,
         "panels": panels,
         "imbalance": uneven,
         "panel_width": tiling.panel[vector_axis],
@@ -125,6 +136,22 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         "cores": tiling.cores,
     }
     return cycles, features
+
+
+def _cold_cycles(work: Contraction, tiling: Tiling, position: int) -> float:
+    """The wait for weights that are too large to have stayed in the core's caches."""
+    read = work.block.reads[position]
+    if not work.is_cold(read):
+        return 0.0
+    share: float = 1 if reads_whole_strips(work, tiling, position) else 2
+    if position == tiling.prefetched:
+        one_column = tiling.panel[tiling.vector_axis] == tiling.tile[tiling.vector_axis]
+        is_spread = tiling.vector_tiles_first or one_column
+        passes = math.prod(
+            tiling.panel[a] // tiling.tile[a] for a in work.long_axes if a not in read.axes
+        )
+        share = 0.7 / passes if is_spread else 0.7
+    return share * math.prod(read.shape) * read.item_size / _COLD_BYTES_PER_CYCLE
 
 
 def _step_in_avx2(rows: int, vectors: int, registers: int) -> float:
@@ -155,7 +182,7 @@ def _copy_cycles(
     copied = read.footprint(tiling.panel) * panel_passes if in_panel else math.prod(read.shape)
     vector_axis = tiling.vector_axis
     transposes = work.streams(read, vector_axis) and read.stride(vector_axis) != 1
-    per_byte = (1 if in_panel else 2) / _L2_BYTES_PER_CYCLE
+    per_byte = (2 if in_panel else 4) / _L2_BYTES_PER_CYCLE
     return copied * (read.item_size * per_byte + (1 if transposes else 0))
 
 

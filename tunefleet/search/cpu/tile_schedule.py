@@ -4,12 +4,14 @@ Every buffer is in the `global` scope. On a CPU that is the only one that TVM pu
 when it is small; `local` always costs a call to the allocator.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import s_tir
 
+from tunefleet.compiler.patches import prefetching, repeated_rows
 from tunefleet.search import loops as rewrite
 from tunefleet.search.analysis.blocks import Access, Block
 from tunefleet.search.choices import Chooser
@@ -103,6 +105,26 @@ class _Scheduler:
             schedule.unroll(vectors)
             update = schedule.get_sblock(f"{self.block.name}_update")
             dot_products.tensorize(schedule, update, lanes, tiling.dot, self.work.lanes)
+        elif self._is_guarded():
+            real = {a: self.block.extents[a] for a in sorted(self.padded)}
+            repeated_rows.mark(schedule, schedule.get_sblock(f"{self.block.name}_update"), real)
+        if tiling.prefetched is not None:
+            self._prefetch(self.block.reads[tiling.prefetched], loops)
+
+    def _is_guarded(self) -> bool:
+        placed = zip(self.block.reads, self.tiling.packs, strict=True)
+        return any(read.axes & self.padded and not placement for read, placement in placed)
+
+    def _prefetch(self, read: Access, loops: _Loops) -> None:
+        schedule = self.schedule
+        rolled = [loop for loop in loops.reduction if not any(map(loop.same_as, loops.unrolled))]
+        if rolled:
+            turns = math.prod(rewrite.extent_of(schedule, loop) for loop in rolled)
+            strip_bytes = self.width * read.item_size
+            strip_bytes *= math.prod(self.tiling.panel[axis] for axis in self.block.reduced)
+            prefetching.mark(
+                schedule, rolled[-1], f"{read.name}_", len(rolled), strip_bytes // turns
+            )
 
     def _clear_by_rows(self, init: Any, loops: _Loops) -> None:
         """LLVM unrolls a panel's columns into thousands of stores, which take seconds to emit."""

@@ -90,6 +90,11 @@ class Contraction:
     def is_constant(self, read: Access) -> bool:
         return read.buffer in self.constants
 
+    def is_cold(self, read: Access) -> bool:
+        """Whether it is a constant too large to stay in a core's caches from call to call."""
+        size = math.prod(read.shape) * read.item_size
+        return self.is_constant(read) and size > self.hardware.l2_bytes // 2
+
     def can_pack(self, read: Access, axis: int) -> bool:
         """Whether a copy can put the axis last, and would be used more than once."""
         same_buffer = [other for other in self.block.reads if other.buffer.same_as(read.buffer)]
@@ -126,6 +131,8 @@ class Tiling:
     """For each of the block's reads."""
     producers: list[Placement]
     dot: Dot | None
+    prefetched: int | None = None
+    """The read whose next strip is fetched ahead."""
 
     def steps_at_once(self, axis: int) -> int:
         return _steps_at_once(self.dot, axis)
@@ -188,7 +195,26 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
     for n, producer in enumerate(work.producers):
         places = _producer_placements(work, tiling, producer)
         tiling.producers.append(Placement(chooser.choose(f"producer{n}", places)))
+    streams = [
+        n
+        for n in range(len(block.reads))
+        if work.is_cold(block.reads[n]) and reads_whole_strips(work, tiling, n)
+    ]
+    if chooser.flag("prefetch", bool(streams)):
+        tiling.prefetched = streams[0]
     return tiling
+
+
+def reads_whole_strips(work: Contraction, tiling: Tiling, position: int) -> bool:
+    """Whether each pass of a tile reads one unbroken run of this operand's copy."""
+    read, reduced = work.block.reads[position], work.block.reduced
+    long_axes = [axis for axis in reduced if work.block.extents[axis] > 1]
+    return (
+        tiling.packs[position] is Placement.UP_FRONT
+        and tiling.vector_axis in read.plain
+        and [axis for axis in read.plain if axis in long_axes] == long_axes
+        and tiling.blocked_axis in (None, *long_axes[:1])
+    )
 
 
 def _steps_at_once(dot: Dot | None, axis: int) -> int:

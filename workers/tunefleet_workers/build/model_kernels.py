@@ -44,6 +44,7 @@ def kernels_of(
     ]
     if program is not None and terms.cuda is None:
         kernels += _ranged(program.functions, model, scheduled)
+        kernels += _written(program.functions, model, recipe)
     stored = job_models.stored_kernels(session, [kernel.key for kernel in kernels])
     lacking = [
         replace(k, search=_first_search(session, links[k.name])) if k.name in recipe.guessed else k
@@ -88,6 +89,17 @@ def _ranged(
             request = _ranged_build(function, model, scheduled)
             facts = [function.model_dump_json(), [*map(asdict, request.tuned)]]
             yield Kernel(name, tasks, _key(model.links[tasks[0]], facts), request)
+
+
+def _written(functions: dict[str, Function], model: Model, recipe: Recipe) -> Iterator[Kernel]:
+    """They have no tasks, so any of the model's will do to keep them under."""
+    hardware, link = model.job.device_class.hardware, next(iter(model.links.values()))
+    for name, function in functions.items():
+        if function.writer and name not in recipe.shunned:
+            request = steps.RangedBuild(
+                function.module_json, hardware, function.ranges, (), writer=function.writer
+            )
+            yield Kernel(name, (name,), _key(link, function.model_dump_json()), request)
 
 
 def _ranged_build(

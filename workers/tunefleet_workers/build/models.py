@@ -152,7 +152,7 @@ class ModelBuilder:
                 request = replace(request, trace=proposals[0].trace)
             try:
                 if isinstance(request, steps.RangedBuild):
-                    return child.run(steps.COMPILE_RANGED, request, limit_s * len(request.tuned))
+                    return child.run(steps.COMPILE_RANGED, request, limit_s * len(kernel.tasks))
                 return child.run(steps.COMPILE_KERNEL, request, limit_s)
             except Fault as fault:
                 raise _Failed(fault, limit_s, *kernel.tasks) from None

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from tunefleet.core.conditions import Conditions
-from tunefleet.core.dtypes import Precision
 from tunefleet.core.limits import MAX_PLUGIN_BYTES, MAX_READ_BYTES, MAX_TASKS
 from tunefleet.errors import BadInput, PluginFailed, suggest
 from tunefleet.protocol import steps
@@ -59,7 +58,7 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
     parameters: set[str] = set()
     for position, workload in enumerate(spec.workloads):
         label = workload.filename or workload.name or workload.op or f"workloads[{position}]"
-        parsed, model = _parse_workload(context, child, workload, label, spec.precision)
+        parsed, model = _parse_workload(context, child, workload, label, spec)
         groups: dict[str | int, int] = {}
         for number, function in enumerate(parsed.functions, start=len(contents.entries)):
             conditions = function.conditions(workload.inputs_id, spec.flush_cache)
@@ -102,7 +101,7 @@ def check_plugins(child: Child, contents: Contents) -> None:
 
 
 def _parse_workload(
-    context: Services, child: Child, workload: WorkloadSpec, label: str, precision: Precision
+    context: Services, child: Child, workload: WorkloadSpec, label: str, spec: JobSpec
 ) -> tuple[steps.Parsed, ReadModel | None]:
     samples = [
         read_upload(context, key, f"{label}: 'inputs'", ".npz") for key in workload.input_ids
@@ -117,7 +116,7 @@ def _parse_workload(
         upload_size(context, workload.onnx, f"{label}: 'onnx'", ".onnx")
         for key in workload.external_data.values():
             upload_size(context, key, f"{label}: 'external_data'", "weights")
-        return read_model(Files(context.database), child, workload, label, samples, precision)
+        return read_model(context.database, child, workload, label, samples, spec)
     except Fault as fault:
         limit = (
             f"it ran for over {PARSE_LIMIT_S} s" if workload.onnx is None else "it took too long"

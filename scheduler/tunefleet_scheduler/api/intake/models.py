@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
-from tunefleet.core.dtypes import Precision
 from tunefleet.core.limits import MAX_UPLOAD_BYTES, MODEL_COPIES
 from tunefleet.errors import TooLarge
 from tunefleet.protocol import steps
-from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.protocol.spec import JobSpec, WorkloadSpec
 from tunefleet.service.children.handle import Child
+from tunefleet_db.engine import Database
 from tunefleet_db.files import Files, Stored
 from tunefleet_db.model_folders import fetch_onnx, scratch_folder, store_tensors
 from tunefleet_db.queries import job_models
 from tunefleet_db.tables import Model
+from tunefleet_scheduler.api.intake.devices import resolve_class
 
 _LIMIT_S = 400
 _SLOWEST_BYTES_PER_S = 10 << 20
@@ -37,15 +38,15 @@ class ReadModel:
 
 
 def read_model(
-    files: Files,
+    database: Database,
     child: Child,
     workload: WorkloadSpec,
     label: str,
     samples: list[bytes],
-    precision: Precision,
+    spec: JobSpec,
 ) -> tuple[steps.Parsed, ReadModel]:
     """Its uploads must be there. Raises `Fault` too."""
-    started, upload = time.monotonic(), workload.onnx or ""
+    started, upload, files = time.monotonic(), workload.onnx or "", Files(database)
     if (
         size := sum(map(files.size, {upload, *workload.external_data.values()}))
     ) > MAX_UPLOAD_BYTES:
@@ -53,10 +54,14 @@ def read_model(
             f"{label} and its weights take over {MAX_UPLOAD_BYTES >> 30} GiB, which is the limit; "
             "tune a part of it, cut out with onnx.utils.extract_model"
         )
+    with database.read() as session:
+        for_cpu = resolve_class(session, spec.device).kind == "cpu"
     with scratch_folder() as folder:
         onnx = fetch_onnx(files, upload, workload.external_data, folder)
         source = folder / "source.weights"
-        request = steps.ModelRequest(workload, label, samples, onnx, source, precision)
+        request = steps.ModelRequest(
+            workload, label, samples, onnx, source, spec.precision, for_cpu
+        )
         with child.with_room(MODEL_COPIES * (size + sum(map(len, samples)))):
             parsed = child.run(steps.PARSE_MODEL, request, _LIMIT_S + size / _SLOWEST_BYTES_PER_S)
         assert parsed.model is not None
