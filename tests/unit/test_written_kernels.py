@@ -1,4 +1,4 @@
-"""Attention and weights of a few bits: one kernel each, and right at every size on every CPU."""
+"""The kernels that are written and not tuned are right at every size, for every CPU."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from tests.support import onnx_models
 from tests.support.kernels import HARDWARE
 from tests.support.onnx_models import model
 from tunefleet.core.hardware import BYTE_DOT
+from tunefleet.core.model_plan import choose
 from tunefleet.protocol import steps
 from tunefleet.ranged.objects import compile_ranged
 from tunefleet.session_library.instructions import needed_features
@@ -32,14 +33,17 @@ def numbers(*values, dtype="int64"):
 def written(parsed, hardware=HARDWARE):
     functions = onnx_models.program_of(parsed).functions
     return {
-        name: steps.RangedBuild(each.module_json, hardware, each.ranges, (), writer=each.writer)
+        name: steps.RangedBuild(
+            each.module_json, hardware, each.ranges, (), each.constants, each.writer
+        )
         for name, each in functions.items()
         if each.writer
     }
 
 
 def assert_right(source, parsed, feeds, hardware=HARDWARE, error=2e-6):
-    session = Session(onnx_models.build(parsed, kernels=written(parsed, hardware)))
+    choices = choose(parsed.model.plan, {}).implementations
+    session = Session(onnx_models.build(parsed, choices, written(parsed, hardware)))
     for feed in feeds:
         ours, theirs = session.run(None, feed), onnx_models.unoptimised(source).run(None, feed)
         for mine, exact in zip(ours, theirs, strict=True):
@@ -206,3 +210,39 @@ def test_a_cpu_with_vnni_gets_its_instruction(tmp_path):
     )
 
     assert "avx512_vnni" in {each.name for each in needed_features([path], target)}
+
+
+def residual_layer(depth, channels, pads):
+    return model(
+        f"(float[n,{depth},h,w] x) => (float[n,{channels},oh,ow] y)",
+        f"c = Conv <pads = {pads}> (x, w0, b) s = Sigmoid (c) m = Mul (c, s) y = Add (m, c)",
+        w0=(channels, depth, 3, 3),
+        b=(channels,),
+    )
+
+
+@pytest.mark.parametrize(
+    ("layer", "hardware"),
+    [
+        ((16, 24, [1, 1, 1, 1]), HARDWARE),
+        ((19, 37, [0, 2, 1, 0]), HARDWARE),
+        ((20, 80, [1] * 4), WIDE),
+    ],
+)
+def test_winograd_is_right_for_images_of_any_size(layer, hardware):
+    source, sides = residual_layer(*layer), {"min": 2, "max": 90}
+    parsed = onnx_models.parse(source, dims={"n": {"min": 1, "max": 3}, "h": sides, "w": sides})
+    shapes = ((1, 2, 2), (3, 5, 9), (1, 32, 32), (2, 45, 70))
+
+    assert [each.writer for each in written(parsed).values()] == ["winograd"]
+    feeds = ({"x": normal(n, layer[0], h, w)} for n, h, w in shapes)
+    assert_right(source, parsed, feeds, hardware, error=2e-5)
+
+
+def test_a_written_convolution_gives_way_only_if_it_is_avoided():
+    plan = onnx_models.parse(onnx_models.two_convolutions(size=30)).model.plan
+    others = {one.kernel: 1e-9 for site in plan.sites for one in site.implementations[:1]}
+
+    assert len(plan.written) == 2
+    assert {*plan.written} <= choose(plan, others).calls.keys()
+    assert others.keys() <= choose(plan, {}, plan.written).calls.keys()

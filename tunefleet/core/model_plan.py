@@ -145,7 +145,7 @@ def choose(plan: Plan, measured_s: Mapping[str, float], avoided: Collection[str]
         following: dict[_Held, Choice] = {}
         for held, so_far in best.items():
             at_hand = held | {(t, _PLAIN) for t in site.inputs if t not in made}
-            for number in _contenders(site, measured_s, avoided):
+            for number in _contenders(site, plan.written, measured_s, avoided):
                 option = site.implementations[number]
                 produced = at_hand | {(site.output, option.writes)}
                 wanted = set(zip(site.inputs, option.reads, strict=True))
@@ -164,7 +164,12 @@ def choose(plan: Plan, measured_s: Mapping[str, float], avoided: Collection[str]
     return next(iter(best.values()))
 
 
-def _contenders(site: Site, measured_s: Mapping[str, float], avoided: Collection[str]) -> list[int]:
-    """A guess never beats a measurement."""
+def _contenders(
+    site: Site, written: Collection[str], measured_s: Mapping[str, float], avoided: Collection[str]
+) -> list[int]:
+    """A written kernel beats any other, and a guess never beats a measurement."""
     allowed = [n for n, one in enumerate(site.implementations) if one.kernel not in avoided]
-    return [n for n in allowed if site.implementations[n].kernel in measured_s] or allowed
+    for names in (written, measured_s):
+        if found := [n for n in allowed if site.implementations[n].kernel in names]:
+            return found
+    return allowed

@@ -70,9 +70,15 @@ class Catalogue:
         key = self._identity(kernel.function), constants, ranges, *twins.items()
         if key not in self._entries:
             name = self._unused(f"{usual.name}_ranged") if ranges else usual.name
-            self._entries[key] = Entry(
-                name, kernel.function, constants, ranges, twins, kernel.writer
-            )
+            self._entries[key] = Entry(name, kernel.function, constants, ranges, twins)
+        return self._entries[key]
+
+    def add_written(self, kernel: Kernel, constants: tuple[int, ...]) -> Entry:
+        """It has no task."""
+        ranges = tuple((atom.low, atom.high) for atom in kernel.atoms)
+        if (key := (self._identity(kernel.function), constants, ranges)) not in self._entries:
+            name = self._unused(_name_at(kernel, {}))
+            self._entries[key] = Entry(name, kernel.function, constants, ranges, {}, kernel.writer)
         return self._entries[key]
 
     def add_routine(self, name: str, function: tirx.PrimFunc) -> Entry:
@@ -82,7 +88,9 @@ class Catalogue:
 
     @property
     def guessed_s(self) -> dict[str, float]:
-        return {task.name: task.guessed_s for task in self._tasks.values()}
+        """A kernel that is written has no rival to be weighed against."""
+        written = {entry.name: 0.0 for entry in self._entries.values() if entry.writer}
+        return written | {task.name: task.guessed_s for task in self._tasks.values()}
 
     @property
     def tasks(self) -> list[Task]:
@@ -108,11 +116,10 @@ class Catalogue:
             variables = list(function.params)[-len(values) :]
             function = bind_variables(function, dict(zip(variables, values, strict=True)))
         if (key := (self._identity(function), constants)) not in self._tasks:
-            shape = "x".join(str(sizes.value_at(size, known)) for size in kernel.output)
-            name = self._unused(f"{kernel.stem}_{shape or 1}".replace("-", ""))
+            name = self._unused(_name_at(kernel, point))
             self._tasks[key] = Task(name, function, constants, _guess_s(function))
         task = self._tasks[key]
-        task.can_be_tuned &= not (is_empty or kernel.writer)
+        task.can_be_tuned &= not is_empty
         return task, values
 
     def _identity(self, function: tirx.PrimFunc) -> tuple[int, int]:
@@ -127,6 +134,11 @@ class Catalogue:
         taken = {t.name for t in self._tasks.values()} | {e.name for e in self._entries.values()}
         names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
         return next(each for each in names if each not in taken)
+
+
+def _name_at(kernel: Kernel, point: Point) -> str:
+    shape = "x".join(str(sizes.value_at(size, dict(point))) for size in kernel.output)
+    return f"{kernel.stem}_{shape or 1}".replace("-", "")
 
 
 def _stored(entry: Entry, tuned: Collection[Task]) -> Function:

@@ -44,6 +44,7 @@ class Variant:
     rounds: bool = False
     """Whether the core multiplies in bfloat16."""
     rounded_weights: tuple[int, ...] = ()
+    writer: Writer | None = None
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
     parameters.append(stages.write("y", converted(formulas[output], output.dtype), storages[-1]))
     kernel = _kernel(_stem(group, variant), output.shape, parameters, storages)
     function = kernel.function.with_attr(stages.facts) if stages.facts else kernel.function
-    return replace(kernel, function=function, writer=group.writer)
+    return replace(kernel, function=function, writer=variant.writer)
 
 
 def _names_of_operands(group: Group, node: Computed) -> tuple[str, str] | None:

@@ -70,7 +70,7 @@ class _Planner:
         parameters, groups = self.numbers.each(graph.parameters), group_nodes(graph)
         owners = {node: group for group in groups for node in group.nodes}
         self.gains_from_bfloat16 |= any(map(precision.gains_from_rounding, groups))
-        plausible, steps = plausible_variants(groups), list[Step]()
+        plausible, steps = plausible_variants(groups, graph.for_cpu), list[Step]()
         for node in graph.nodes:
             if not isinstance(node, Computed) or node not in owners:
                 steps.append(self._step(node, calls))
@@ -101,24 +101,29 @@ class _Planner:
     def _choice(
         self, group: Group, variants: list[kernels.Variant], is_read_plain: bool, calls: int
     ) -> stored.Choice:
+        # Beside a written kernel, the others are there only in case it fails the check.
+        calls *= not any(variant.writer for variant in variants)
         points: list[tuple[Point, int]] = [({}, calls)]
-        if not group.writer and group.core and self._may_have_few_rows(group.core):
+        if group.core and self._may_have_few_rows(group.core):
             points.append((self._smallest, calls * self._smallest_calls))
-        uses, implementations, rivals = [], [], ""
+        uses, implementations, tasks = [], [], list[Task]()
         for variant in variants:
             read = enumerate(zip(group.inputs, variant.reads, strict=True))
             constants = tuple(n for n, (x, k) in read if x.constant is not None and k == "plain")
             kernel = kernels.write_kernel(group, variant)
-            usual, *others = (entry := self.catalogue.add(kernel, constants, points)).twins
-            usual.rivals = usual.rivals or rivals or usual.name
-            rivals = rivals or usual.rivals
-            for task in others:
-                task.rivals = task.rivals or task.name
-                self.other_twins[task.name] += 1
+            if kernel.writer:
+                name = (entry := self.catalogue.add_written(kernel, constants)).name
+            else:
+                usual, *others = (entry := self.catalogue.add(kernel, constants, points)).twins
+                tasks.append(usual)
+                name, usual.rivals = usual.name, usual.rivals or tasks[0].rivals or usual.name
+                for task in others:
+                    task.rivals = task.rivals or task.name
+                    self.other_twins[task.name] += 1
             uses.append(self._use(entry, kernel))
             implementations.append(
                 Implementation(
-                    kernel=usual.name,
+                    kernel=name,
                     reads=variant.reads,
                     writes=variant.writes,
                     winograd_tile=variant.winograd_tile,

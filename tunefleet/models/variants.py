@@ -21,7 +21,7 @@ def has_two_layouts(tensor: Tensor) -> bool:
     return tensor.rank > 2 and 1 not in (tensor.shape[1], sizes.count(tensor.shape[2:]))
 
 
-def plausible_variants(groups: Sequence[Group]) -> dict[Group, list[Variant]]:
+def plausible_variants(groups: Sequence[Group], for_cpu: bool) -> dict[Group, list[Variant]]:
     """Channels go last from each convolution or pooling on, for as long as readers can follow."""
     owners = {node: group for group in groups for node in group.nodes}
     images: set[Tensor] = set()
@@ -32,7 +32,7 @@ def plausible_variants(groups: Sequence[Group]) -> dict[Group, list[Variant]]:
         )
         core, plain = group.core, tuple[Layout, ...]("plain" for _ in reads)
         if _reads_only_plain(group):
-            variants[group] = [Variant(plain, "plain")]
+            variants[group] = [Variant(plain, "plain", writer=group.writer)]
             continue
         if core is None and not _keeps_an_image(group, images):
             variants[group] = [Variant(reads, "plain")]
@@ -43,7 +43,7 @@ def plausible_variants(groups: Sequence[Group]) -> dict[Group, list[Variant]]:
             group.output.escapes or any(g is None or _reads_only_plain(g) for g in readers)
         )
         if core is not None and isinstance(core.detail, Convolution):
-            variants[group] = _convolutions(core, reads, ends_plain)
+            variants[group] = _convolutions(core, reads, ends_plain, for_cpu)
         else:
             variants[group] = [Variant(reads, "channels_last")]
             variants[group] += [Variant(plain, "plain")] * (ends_plain and "plain" in reads[:1])
@@ -70,7 +70,9 @@ def _keeps_an_image(group: Group, images: set[Tensor]) -> bool:
     return reads_one and all(node.name != "transpose" for node in group.nodes)
 
 
-def _convolutions(node: Computed, reads: tuple[Layout, ...], ends_plain: bool) -> list[Variant]:
+def _convolutions(
+    node: Computed, reads: tuple[Layout, ...], ends_plain: bool, for_cpu: bool
+) -> list[Variant]:
     layer: Convolution = node.detail
     window, groups, channels = layer.window, layer.groups, sizes.low(layer.shape[1])
     is_pointwise, is_shallow = max(window.size) == 1, layer.depth < _NARROWEST_VECTOR
@@ -82,6 +84,8 @@ def _convolutions(node: Computed, reads: tuple[Layout, ...], ends_plain: bool) -
     variants = [Variant(last, "channels_last", algorithm) for algorithm in algorithms]
     if node.inputs[WINOGRAD_WEIGHTS].constant is not None and (tile := winograd.tile_for(layer)):
         variants.append(Variant(last, "channels_last", "winograd", tile))
+        if for_cpu and winograd.is_better_written(layer):
+            return [variants[0], replace(variants[-1], writer="winograd")]
     starts_plain = reads[0] == "plain" and has_two_layouts(node.inputs[0])
     is_depthwise = groups == channels and layer.depth == 1
     # A dot product of bytes needs the channels side by side.

@@ -64,21 +64,21 @@ class Kernel:
     """With a new parameter for each."""
 
 
-def begin(
-    program: Program, function: Any, sizes: Sequence[Any]
-) -> tuple[Code, dict[Tensor, Stored]]:
+def begin(program: Program, tuning: Tuning) -> tuple[Code, dict[Tensor, Stored]]:
     """A kernel's first statements, which name its sizes and its tensors."""
     code = Code()
-    for size, variable in zip(program.sizes, sizes, strict=True):
+    for size, variable in zip(program.sizes, tuning.sizes, strict=True):
         code.name(Value(variable, str(variable.ty.dtype)).cast("int64"), size.name)
-    return code, {t: view(code, function.params[n], t.shape) for n, t in program.parameters.items()}
+    return code, {
+        t: view(code, tuning.function.params[n], t.shape) for n, t in program.parameters.items()
+    }
 
 
 def write_kernel(
     tuning: Tuning, ranges: Sequence[SizeRange], variants: Variants, dispatch: Dispatch
 ) -> Kernel:
     program = variants.program
-    code, given = begin(program, tuning.function, tuning.sizes)
+    code, given = begin(program, tuning)
     layouts = next(iter(variants.by_tuned.values())).layouts
     forms = [Packed(*pair) for pair in layouts]
     forms += [Packed(block.output, None) for block in variants.ahead]
@@ -89,17 +89,30 @@ def write_kernel(
     in_strips = {form: stored for form, (_, stored) in packed.items() if form.strips}
     for number in dispatch(code, program.sizes, list(variants.by_tuned)):
         _write_variant(Evaluator(code, sources | given), variants.by_tuned[number], in_strips)
-    used = frozenset(n for n, tensor in program.parameters.items() if given[tensor].is_used)
     kept = {form: parameter for form, (parameter, stored) in packed.items() if stored.is_used}
-    views = [*given.values(), *(stored for _, stored in packed.values())]
-    unused = {stored.buffer for stored in views if not stored.is_used}
+    unread = [stored for _, stored in packed.values() if not stored.is_used]
+    return end(code, program, tuning, ranges, given, kept, unread)
+
+
+def end(
+    code: Code,
+    program: Program,
+    tuning: Tuning,
+    ranges: Sequence[SizeRange],
+    given: Mapping[Tensor, Stored],
+    packed: dict[Packed, Any],
+    unread: Sequence[Stored] = (),
+) -> Kernel:
+    """What it never reads is not declared, so that it need not be passed."""
+    used = frozenset(n for n, tensor in program.parameters.items() if given[tensor].is_used)
+    unused = {stored.buffer for stored in (*given.values(), *unread) if not stored.is_used}
     statements = [
         each
         for each in code.scopes[0].statements
         if not (isinstance(each, tirx.DeclBuffer) and each.buffer in unused)
     ]
     body = tirx.stmt_seq(*range_checks(tuning.sizes, ranges), *statements, tirx.Evaluate(0))
-    return Kernel(llvm_imports.around(body, code.imports), used, kept)
+    return Kernel(llvm_imports.around(body, code.imports), used, packed)
 
 
 def write_packer(program: Program, tuning: Tuning, forms: Sequence[Packed]) -> tirx.PrimFunc:

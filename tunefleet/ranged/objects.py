@@ -36,9 +36,6 @@ def compile_ranged(request: RangedBuild) -> CompiledKernel:
     except Unrecognised:
         built = build_as_it_is({symbol: with_empty_sums(function)}, target)
         return CompiledKernel(symbol=symbol, code=_object(built), kept=tuple(range(len(inputs))))
-    if request.writer:
-        built = lowering.build_written({symbol: written(function, program, sizes, request)}, target)
-        return CompiledKernel(symbol=symbol, code=_object(built), kept=tuple(range(len(inputs))))
     tuning, kernel = _write(function, program, request)
     dropped = set(request.constants) - kernel.used if kernel.packed else set()
     kept = tuple(n for n in range(len(inputs)) if n not in dropped)
@@ -85,8 +82,10 @@ def build_library(request: RangedLibraryBuild) -> dict[str, bytes]:
 def _write(
     function: Any, program: Program, request: RangedBuild
 ) -> tuple[Tuning, functions.Kernel]:
-    sizes = list(function.params)[-len(request.ranges) :]
+    sizes = list(function.params)[len(function.params) - len(request.ranges) :]
     tuning = Tuning(function, sizes, request.hardware, request.constants, request.tuned)
+    if request.writer:
+        return tuning, written(request.writer, program, tuning, request.ranges)
     dispatch = functions.nearest([tuned.sizes for tuned in request.tuned])
     return tuning, functions.write_kernel(
         tuning, request.ranges, find_variants(program, tuning), dispatch

@@ -205,7 +205,7 @@ class Planner:
             dot_axis=None,
             packs=(),
             producers=(),
-            prefetches=tiling.prefetched is not None,
+            prefetch=None if tiling.prefetched is None else "next strip",
         )
         stage = replace(stage, packs=tuple(self._packs(stage, packs)))
         return _with_dot(stage, ours[tiling.dot.axis]) if tiling.dot else stage

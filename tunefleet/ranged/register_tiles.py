@@ -10,6 +10,7 @@ from tunefleet.ranged.boxes import Box, Span
 from tunefleet.ranged.code import Code, Value, number, vector_type
 from tunefleet.ranged.evaluation import Evaluator, operation
 from tunefleet.ranged.indices import Index
+from tunefleet.ranged.lookahead import Cursor
 from tunefleet.ranged.memory import Lanes, Register, Stored, reinterpreted
 from tunefleet.ranged.stages import Tiles
 
@@ -29,6 +30,7 @@ def sum_cells(
     reduction: Box,
     unroll: int,
     earlier: Stored | None,
+    ahead: Cursor | None = None,
 ) -> list[Value]:
     """The sums, continued from earlier ones if there are any."""
     values = values.with_sources(values.copies)
@@ -42,6 +44,8 @@ def sum_cells(
     at_once = 1 if stage.dot_axis is None else IN_A_WORD[stage.factors[0].dtype]
     steps = [at_once if axis == stage.dot_axis else 1 for axis in block.reduced]
     for spans in _steps(code, reduction, steps, unroll):
+        if ahead:
+            ahead.advance()
         for cell, register in zip(cells, registers, strict=True):
             at = [*cell.at, *(span.start for span in spans)]
             if stage.dot_axis is None:

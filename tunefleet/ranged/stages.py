@@ -1,6 +1,7 @@
 """How a program is run at one tuned size: its stages, in terms of its own blocks and axes."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tunefleet.ranged.panels import Panels
 from tunefleet.ranged.program import Block, Tensor, Term
@@ -61,8 +62,8 @@ class Tiles:
     dot_axis: int | None
     packs: tuple[Pack, ...]
     producers: tuple[tuple[Block, Placement], ...]
-    prefetches: bool = False
-    """Whether it fetches the next strip of its packed constant while it reads one."""
+    prefetch: Literal["next strip", "rest of the strip"] | None = None
+    """What it fetches of its packed constant while it makes its passes over one part of it."""
 
     @property
     def factors(self) -> list[Term]:

@@ -10,11 +10,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from tunefleet.compiler.patches.prefetching import CACHE_LINE
+from tunefleet.core.dtypes import IN_A_WORD
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Box, Span
 from tunefleet.ranged.evaluation import Evaluator, Source
 from tunefleet.ranged.indices import Index, product_of
-from tunefleet.ranged.memory import Lanes, Stored, dense, temporary, working_type
+from tunefleet.ranged.lookahead import Cursor
+from tunefleet.ranged.memory import Lanes, Stored, dense, item_bytes, temporary, working_type
 from tunefleet.ranged.padding import interior_of
 from tunefleet.ranged.program import Block, Load, Tensor
 from tunefleet.ranged.register_tiles import Cell, sum_cells
@@ -137,7 +140,8 @@ class TileWriter:
             sums = earlier or self._sums(inner, tile)
             for is_usual in code.cases(conditions):
                 if is_usual:
-                    self._write_usual(inner.with_sources(interior), tile, sums)
+                    ahead = self._cursor(inner, box, tile)
+                    self._write_usual(inner.with_sources(interior), tile, sums, ahead)
                 else:
                     self._write_unusual(inner, tile, sums, at_border=bool(interior))
                 if self.stores_directly and not is_usual:
@@ -154,14 +158,43 @@ class TileWriter:
                 sources[producer.output] = replace(producer, value=found[1])
         return conditions, sources
 
-    def _write_usual(self, values: Evaluator, tile: Box, sums: Stored) -> None:
+    def _cursor(self, values: Evaluator, panel: Box, tile: Box) -> Cursor | None:
+        stage, block = self.stage, self.block
+        pack = next((each for each in stage.packs if each.placement is None), None)
+        if not (stage.prefetch and pack):
+            return None
+        (load,), packed = self._loads_of(pack.tensor), values.copies[pack.tensor]
+
+        def offset(columns_on: int) -> Index:
+            corner = {axis: span.start for axis, span in zip(block.axes, tile, strict=True)}
+            corner[block.axes[stage.vector_axis]] += columns_on
+            place = packed.place([index.substitute(corner) for index in load.at])
+            return place * item_bytes(packed.dtype)
+
+        passes, number = Index.of(1), Index.of(0)
+        for axis in stage.tile_order[stage.tile_order.index(stage.vector_axis) + 1 :]:
+            count = panel[axis].count.ceil_div(self.tile[axis])
+            number = number * count + (tile[axis].start - panel[axis].start) // self.tile[axis]
+            passes *= count
+        step_bytes = self.width * item_bytes(packed.dtype)
+        at_once = 1 if stage.dot_axis is None else IN_A_WORD[pack.tensor.dtype]
+        steps = product_of(span.count for span in tile[block.rank :]).ceil_div(at_once)
+        share = Index.of(step_bytes).ceil_div(passes).min(CACHE_LINE)
+        start = (
+            offset(self.width) if stage.prefetch == "next strip" else offset(0) + steps * step_bytes
+        )
+        return Cursor(values.code, packed, start + number * steps * share, share)
+
+    def _write_usual(
+        self, values: Evaluator, tile: Box, sums: Stored, ahead: Cursor | None
+    ) -> None:
         stage, code = self.stage, values.code
         columns = self._columns(values, tile[stage.vector_axis].start, self.width)
         if not self.stores_directly:
-            self._sum(values, tile, None, columns, sums, stage.unroll)
+            self._sum(values, tile, None, columns, sums, stage.unroll, ahead)
             return
         cells, target = self._cells(tile, None, columns), values.stored(self.last.output)
-        totals = sum_cells(values, stage, cells, tile[self.block.rank :], stage.unroll, None)
+        totals = sum_cells(values, stage, cells, tile[self.block.rank :], stage.unroll, None, ahead)
         for cell, total in zip(cells, totals, strict=True):
             finishing = values.with_sources({self.block.output: total})
             target.store(
@@ -240,8 +273,11 @@ class TileWriter:
         columns: Columns,
         sums: Stored,
         unroll: int,
+        ahead: Cursor | None = None,
     ) -> None:
         cells, earlier = self._cells(tile, rows, columns), sums if self.stage.blocking else None
-        totals = sum_cells(values, self.stage, cells, tile[self.block.rank :], unroll, earlier)
+        totals = sum_cells(
+            values, self.stage, cells, tile[self.block.rank :], unroll, earlier, ahead
+        )
         for cell, total in zip(cells, totals, strict=True):
             sums.store(values.code, cell.at, total, cell.lanes)

@@ -121,7 +121,10 @@ def _next_to_try(job: Job, untried: list[Link]) -> Link:
     """Every operator's leanest implementation comes before any of its rivals; heavy ones first."""
     begun = {link.alternatives for link in job.links if link.trials_reserved}
     leanest = {link.alternatives: link for link in sorted(untried, key=_flops, reverse=True)}
-    return max(leanest.values(), key=lambda k: (k.alternatives not in begun, k.weight * _flops(k)))
+    return max(
+        leanest.values(),
+        key=lambda k: (k.weight > 0, k.alternatives not in begun, k.weight * _flops(k)),
+    )
 
 
 def _with_most_to_gain(snapshot: Snapshot, job: Job, links: list[Link]) -> Link:

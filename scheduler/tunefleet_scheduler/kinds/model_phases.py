@@ -64,7 +64,7 @@ def _retreat(session: Session, model: Model, draft: Draft) -> Recipe | None:
     """Without the suspects' schedules or, if there are none, all that no trial has verified."""
     failed, winograd = draft.recipe, model.plan.winograd_kernels
     open_to_doubt = {*failed.guessed, *(winograd & failed.calls.keys())}
-    open_to_doubt |= {*model.plan.written} - {*failed.shunned}
+    open_to_doubt |= {*model.plan.written} & failed.calls.keys() - {*failed.shunned}
     suspects = (
         {*draft.suspects} & {*open_to_doubt, *failed.trials} if draft.suspects else open_to_doubt
     )

@@ -24,6 +24,8 @@ _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 _FEWEST_CHANNELS = 16
 _FEWEST_TILES = 9
 """With fewer, reading the enlarged weights takes longer than the multiplications saved."""
+_FEWEST_WRITTEN_TILES = 32
+_MOST_WRITTEN_WEIGHTS = 256 * 256
 
 
 def tile_for(layer: Convolution) -> int:
@@ -38,6 +40,12 @@ def tile_for(layer: Convolution) -> int:
         return 0
     tiles = {tile: sizes.usual(sizes.count(_grid(layer, tile))) for tile in _POINTS}
     return max((tile for tile, count in tiles.items() if count >= _FEWEST_TILES), default=0)
+
+
+def is_better_written(layer: Convolution) -> bool:
+    """Whether the transformed image outweighs the weights, and so should stay in the caches."""
+    has_many_tiles = sizes.usual(sizes.count(_grid(layer, max(_POINTS)))) >= _FEWEST_WRITTEN_TILES
+    return has_many_tiles and layer.depth * sizes.low(layer.shape[1]) <= _MOST_WRITTEN_WEIGHTS
 
 
 def weights_shape(shape: Sequence[Any], tile: int) -> tuple[Any, ...]:

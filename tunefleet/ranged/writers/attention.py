@@ -7,7 +7,6 @@ The function's blocks say what is computed. Each row of a block needs only that 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from tunefleet.core.hardware import Hardware
 from tunefleet.ranged import boxes
@@ -20,6 +19,7 @@ from tunefleet.ranged.program import Block, Program, Tensor
 from tunefleet.ranged.rows import Reduction, write_elements
 from tunefleet.ranged.stages import Pack, Strips, Tiles
 from tunefleet.ranged.tiles import TileWriter
+from tunefleet.ranged.writers.job import Job
 from tunefleet.search.choices import ceil_div
 from tunefleet.search.cpu.tiles import Placement
 
@@ -31,10 +31,8 @@ _PARTIAL_RESULTS = 4
 _UNROLL = 4
 
 
-def write_attention(
-    values: Evaluator, program: Program, facts: Mapping[str, Any], hardware: Hardware
-) -> None:
-    _Attention(program, [*map(int, facts["order"])], hardware).write(values)
+def write_attention(job: Job) -> None:
+    _Attention(job.program, [*map(int, job.facts["order"])], job.hardware).write(job.values)
 
 
 class _Attention:

@@ -1,29 +1,29 @@
 """Writes a kernel that has a writer."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
 
-from tvm import tirx
-
-from tunefleet.compiler.patches import llvm_imports
-from tunefleet.protocol.steps import RangedBuild
+from tunefleet.core.model_program import Writer
+from tunefleet.core.ranges import SizeRange
 from tunefleet.ranged import functions
 from tunefleet.ranged.evaluation import Evaluator
 from tunefleet.ranged.program import Program
+from tunefleet.ranged.variants import Tuning
 from tunefleet.ranged.writers.attention import write_attention
 from tunefleet.ranged.writers.few_bits import write_few_bits
+from tunefleet.ranged.writers.job import Job
+from tunefleet.ranged.writers.winograd import write_winograd
 
-_WRITERS = {"attention": write_attention, "few_bits": write_few_bits}
+_WRITERS: dict[Writer, Callable[[Job], None]] = {
+    "attention": write_attention,
+    "few_bits": write_few_bits,
+    "winograd": write_winograd,
+}
 
 
-def written(function: Any, program: Program, sizes: Sequence[Any], request: RangedBuild) -> Any:
-    """A function with the same parameters and the same result."""
-    assert request.writer
-    code, given = functions.begin(program, function, sizes)
-    # What a writer does not store is computed where it is read.
+def written(
+    writer: Writer, program: Program, tuning: Tuning, ranges: tuple[SizeRange, ...]
+) -> functions.Kernel:
+    code, given = functions.begin(program, tuning)
     values = Evaluator(code, {block.output: block for block in program.blocks} | given)
-    _WRITERS[request.writer](values, program, dict(function.attrs), request.hardware)
-    body = tirx.stmt_seq(*functions.range_checks(sizes, request.ranges), *code.scopes[0].statements)
-    return tirx.PrimFunc(
-        function.params, llvm_imports.around(body, code.imports), function.ret_type, function.attrs
-    )
+    _WRITERS[writer](job := Job(program, values, dict(tuning.function.attrs), tuning.hardware))
+    return functions.end(code, program, tuning, ranges, given, job.packed)

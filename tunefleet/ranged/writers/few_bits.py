@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import ir
 
-from tunefleet.compiler.patches import byte_dot, few_bits_dot, prefetching
+from tunefleet.compiler.patches import byte_dot, few_bits_dot
 from tunefleet.core.few_bits import LARGEST_BYTE, STRIP, WORD_BITS
 from tunefleet.core.hardware import BYTE_DOT, Hardware
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Span
-from tunefleet.ranged.code import Code, Value, number, vector_type
+from tunefleet.ranged.code import Value, number, vector_type
 from tunefleet.ranged.evaluation import Evaluator, lanes_at, operation
 from tunefleet.ranged.indices import ZERO, Index, product_of
+from tunefleet.ranged.lookahead import prefetch
 from tunefleet.ranged.memory import (
     Lanes,
     Register,
@@ -31,6 +32,7 @@ from tunefleet.ranged.memory import (
 from tunefleet.ranged.panels import Panels, plain_panels
 from tunefleet.ranged.program import Program
 from tunefleet.ranged.rows import folded, vector_points
+from tunefleet.ranged.writers.job import Job
 from tunefleet.search.cpu.dot_products import has_avx2
 
 _LONGEST_RUN = 32
@@ -53,10 +55,8 @@ class _Rounded:
     """Of the steps, which the weights' zero point multiplies. A NaN in the run shows here."""
 
 
-def write_few_bits(
-    values: Evaluator, program: Program, facts: Mapping[str, Any], hardware: Hardware
-) -> None:
-    product = _Product(values, program, facts, hardware)
+def write_few_bits(job: Job) -> None:
+    product = _Product(job.values, job.program, job.facts, job.hardware)
     product.multiply(product.round_input())
 
 
@@ -173,8 +173,10 @@ class _Product:
         sums = [[number(0, "int32")] * len(strips) for _ in runs]
         for word in range(words):
             places = [[strip, block, part * words + word, lane] for strip, lane in strips]
-            if len(runs) == 1:
-                _prefetch(code, self._words, [[*at[:3], ZERO] for at in places])
+            # A decoder's step reads each weight once, so it would otherwise wait for memory.
+            for line in dict.fromkeys((*at[:3], ZERO) for at in places if len(runs) == 1):
+                ahead = self._words.place(line) * (WORD_BITS // 8) + _BYTES_AHEAD
+                prefetch(code, self._words, code.index(ahead))
             packed = [self._words.load(code, at, lanes) for at in places]
             for half in range(8 // self._bits):
                 weights = [code.name(self._unpacked(each, half)) for each in packed]
@@ -217,14 +219,6 @@ class _Product:
 
 def _in_row(sums: Stored, row: Index, first_column: Index, at: Sequence[Index]) -> Index:
     return sums.place([row, at[-1] - first_column])
-
-
-def _prefetch(code: Code, words: Stored, places: Sequence[Sequence[Index]]) -> None:
-    """A decoder's step reads each weight once, so it would otherwise wait for memory."""
-    origin = tirx.address_of(tirx.BufferLoad(words.buffer, [0]))
-    for position in dict.fromkeys(map(words.place, places)):
-        ahead = code.index(position * (WORD_BITS // 8) + _BYTES_AHEAD).expression
-        code.add(tirx.Evaluate(code.call(prefetching.INTO_L2, "int32", origin, ahead)))
 
 
 def _floats(kind: str, *operands: Value) -> Value:

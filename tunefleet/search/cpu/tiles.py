@@ -23,6 +23,7 @@ _MAX_VECTORS = 6
 _MAX_PANEL_BYTES = 1 << 20
 _MAX_UNROLLED_WINDOW = 49
 _MIN_REDUCTION_BLOCK = 8
+_ROWS_FOR_A_CORE = 64
 
 
 class Placement(IntEnum):
@@ -156,8 +157,10 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
         dot = None
 
     panel = list(extents)
+    shared = _axis_for_the_cores(work, vector_axis, cores)
     for axis in work.long_axes:
         counts = divisors(extents[axis] // tile[axis])
+        counts = counts[:-1] if axis == shared and len(counts) > 1 else counts
         panel[axis] = tile[axis] * chooser.choose(f"panel{axis}", counts)
     blocked_axis = None
     longest = max(block.reduced, key=lambda axis: extents[axis])
@@ -177,7 +180,7 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
         tile=tile,
         panel=panel,
         extents=extents,
-        vector_panels_first=chooser.flag("vector_panels_first", has_rows),
+        vector_panels_first=chooser.flag("vector_panels_first", has_rows and shared is None),
         vector_tiles_first=chooser.flag(
             "vector_tiles_first", has_rows and panel[vector_axis] > tile[vector_axis]
         ),
@@ -215,6 +218,21 @@ def reads_whole_strips(work: Contraction, tiling: Tiling, position: int) -> bool
         and [axis for axis in read.plain if axis in long_axes] == long_axes
         and tiling.blocked_axis in (None, *long_axes[:1])
     )
+
+
+def _axis_for_the_cores(work: Contraction, vector_axis: int, cores: int) -> int | None:
+    """The first axis of a layer's rows, if it has enough of them to pay for reading all weights.
+
+    Each core then keeps its rows from layer to layer, which no timing of one layer would show.
+    """
+    rows = [axis for axis in work.long_axes if axis != vector_axis]
+    weights = [read for read in work.block.reads if vector_axis in read.axes]
+    if cores < 2 or not rows or not weights or not all(map(work.is_constant, weights)):
+        return None
+    count = math.prod(work.block.extents[axis] for axis in rows)
+    is_reused = not any(read.axes.intersection(rows) for read in weights)
+    has_enough = count >= _ROWS_FOR_A_CORE * cores and work.block.extents[rows[0]] >= 4 * cores
+    return rows[0] if is_reused and has_enough else None
 
 
 def _steps_at_once(dot: Dot | None, axis: int) -> int:

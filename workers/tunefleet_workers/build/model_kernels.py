@@ -95,9 +95,14 @@ def _written(functions: dict[str, Function], model: Model, recipe: Recipe) -> It
     """They have no tasks, so any of the model's will do to keep them under."""
     hardware, link = model.job.device_class.hardware, next(iter(model.links.values()))
     for name, function in functions.items():
-        if function.writer and name not in recipe.shunned:
+        if function.writer and name in recipe.calls and name not in recipe.shunned:
             request = steps.RangedBuild(
-                function.module_json, hardware, function.ranges, (), writer=function.writer
+                function.module_json,
+                hardware,
+                function.ranges,
+                (),
+                function.constants,
+                function.writer,
             )
             yield Kernel(name, (name,), _key(link, function.model_dump_json()), request)
 
