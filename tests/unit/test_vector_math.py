@@ -87,3 +87,21 @@ def test_other_processors_need_no_library_call_either(triple, cpu):
 
 def test_double_precision_keeps_the_library():
     assert "exp" in build("exp", 4, "float64").inspect_source("asm")
+
+
+@pytest.mark.parametrize("lanes", [1, 6, 32])
+def test_gelus_erf_is_right_beside_one_and_has_tails_of_exactly_0_and_2(lanes):
+    values = np.append(np.linspace(-6, 6, SIZE - 3), [np.nan, np.inf, -np.inf]).astype("float32")
+    x = te.placeholder((SIZE,), "float32", "X")
+    y = te.compute((SIZE,), lambda i: te.erf(x[i]) + 1.0, name="Y")
+    schedule = tvm.s_tir.Schedule(module := tvm.IRModule({"main": te.create_prim_func([x, y])}))
+    (loop,) = schedule.get_loops(schedule.get_sblock("Y"))
+    schedule.vectorize(schedule.split(loop, [None, lanes])[1])
+    vector_math.import_definitions(schedule)
+    scheduled = traces.scheduled(module, traces.encode(schedule.trace))
+
+    ours = apply(tvm.tirx.build(scheduled, kernels.HARDWARE.target), values)
+
+    assert "T.erf" not in scheduled.script()
+    np.testing.assert_allclose(ours, 1 + EXACT["erf"](values.astype("float64")), rtol=0, atol=1e-6)
+    assert set(ours[np.abs(values) > 4]) == {0, 2}

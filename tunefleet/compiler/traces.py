@@ -8,6 +8,7 @@ from tunefleet.compiler.patches import (
     bfloat16_dot,
     byte_dot,
     cuda_intrinsics,
+    gelu,
     intrinsics_package,
     prefetching,
     repeated_rows,
@@ -32,7 +33,7 @@ def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
 def scheduled(module: tvm.IRModule, trace: TraceJson) -> tvm.IRModule:
     """What is compiled for a trace."""
     module = byte_dot.accumulating(bfloat16_dot.tensorize_marked(replay(module, trace).mod))
-    return repeated_rows.without_tests(prefetching.with_prefetches(module))
+    return gelu.spelt_out(repeated_rows.without_tests(prefetching.with_prefetches(module)))
 
 
 def for_main(trace: TraceJson) -> TraceJson:

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from tunefleet.compiler.patches import masked_vectors, vector_math
+from tunefleet.compiler.patches import gelu, masked_vectors, vector_math
 from tunefleet.core import dtypes
 from tunefleet.ranged.code import Code, Value, number, vector_type
 from tunefleet.ranged.indices import Atom, Index
@@ -104,8 +104,12 @@ class Evaluator:
         if kind == "if":
             return self._branch(term, point, lanes)
         if kind == "Add" and (erf := _erf_beside_one(term)):
-            value = self._erf(self.value(erf.operands[0], point, lanes), is_beside_one=True)
-            return operation(kind, dtype, value, number(1, dtype))
+            x = self.value(erf.operands[0], point, lanes)
+
+            def named(part: Any) -> Any:
+                return code.name(Value(part, dtype, x.lanes)).expression
+
+            return Value(gelu.one_plus_erf(x.expression, named, x.lanes), dtype, x.lanes)
         operands = [self._operand(kind, operand, point, lanes) for operand in term.operands]
         if kind == "Cast":
             result = rounded(code, operands[0], term.dtype)
@@ -164,15 +168,14 @@ class Evaluator:
         code.add(tirx.IfThenElse(test.expression, *(scope.as_statement() for scope, _ in written)))
         return result.get()
 
-    def _erf(self, x: Value, is_beside_one: bool = False) -> Value:
-        function = vector_math.vector_erf(x.lanes, is_beside_one)
-        result = self.code.call(function, vector_type(x.dtype, x.lanes), x.expression)
-        return Value(result, x.dtype, x.lanes)
-
     def _call(self, operator: Any, dtype: str, operands: list[Value]) -> Value:
         name, lanes = str(operator.name), max((each.lanes for each in operands), default=1)
         if name == "tirx.erf" and dtype in ("float16", "float32"):
-            return self._erf(operands[0].cast("float32")).cast(dtype)
+            wide = operands[0].cast("float32").expression
+            result = self.code.call(
+                vector_math.vector_erf(lanes), vector_type("float32", lanes), wide
+            )
+            return Value(result, "float32", lanes).cast(dtype)
         if lanes > 1 and not operator.get_attr("TVectorizable"):
             each = [
                 self._call(operator, dtype, [lanes_at(x, [n % x.lanes]) for x in operands])

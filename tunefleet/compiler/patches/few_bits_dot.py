@@ -20,7 +20,9 @@ IN_HALVES = _named(
     f"%w = bitcast {_WORDS} %weights to {_BYTES} %d = bitcast {_WORDS} %data to {_BYTES} "
     f"%pairs = call {_HALVES} @llvm.x86.avx2.pmadd.ub.sw({_BYTES} %w, {_BYTES} %d) "
     f"%s = bitcast {_WORDS} %sums to {_HALVES} %both = add {_HALVES} %s, %pairs "
-    f"%x = bitcast {_HALVES} %both to {_WORDS}",
+    f"%bits = bitcast {_HALVES} %both to {_WORDS} "
+    # Left free to, LLVM regroups the additions and runs out of registers.
+    f'%x = call {_WORDS} asm sideeffect "", "=x,0"({_WORDS} %bits) memory(none)',
 )
 """For AVX2. Each lane keeps two sums of 16 bits, which hold eight steps with weights of 4 bits."""
 

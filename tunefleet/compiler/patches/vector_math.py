@@ -8,7 +8,6 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import permutations
 
 import numpy as np
 import tvm
@@ -27,7 +26,6 @@ _ROUNDER = 1.5 * 2**23 + 126
 _LN2_HEAD = 355 / 512
 """Short enough for its product with n to be exact."""
 _ERF_KNEE, _ERF_SATURATION = 1.0, 4.0
-_SQUARINGS = 3
 
 
 def import_definitions(schedule: s_tir.Schedule) -> None:
@@ -40,18 +38,9 @@ def import_definitions(schedule: s_tir.Schedule) -> None:
         for call in find_all(scope, tvm.ir.Call):
             name, dtype = getattr(call.op, "name", ""), str(getattr(call.ty, "dtype", ""))
             definitions.update(exp_for(name, dtype, lanes))
-    if erfs := list(filter(_is_erf, find_all(body, tvm.ir.Call))):
-        sums = (
-            (x, y) for each in find_all(body, tirx.Add) for x, y in permutations((each.a, each.b))
-        )
-        beside_one = [x for x, y in sums if isinstance(y, tirx.FloatImm) and y.value == 1]
-        is_gelu = all(any(map(erf.same_as, beside_one)) for erf in erfs)
-        definitions.add((_define_erf_beside_one if is_gelu else _define_erf)("erff", 1))
+            if name == "tirx.erf" and dtype == "float32":
+                definitions.add(_define_erf("erff", 1))
     llvm_imports.carry(schedule, definitions)
-
-
-def _is_erf(call: tvm.ir.Call) -> bool:
-    return getattr(call.op, "name", "") == "tirx.erf" and str(call.ty.dtype) == "float32"
 
 
 def exp_for(operation: str, dtype: str, lanes: int) -> list[str]:
@@ -59,10 +48,10 @@ def exp_for(operation: str, dtype: str, lanes: int) -> list[str]:
     return [_define_exp(dtype, lanes)] if operation in _USE_EXP and dtype in _LLVM_TYPES else []
 
 
-def vector_erf(lanes: int, is_beside_one: bool) -> tuple[str, str]:
+def vector_erf(lanes: int) -> tuple[str, str]:
     """A name to call on float32, and its definition."""
-    name = f"tunefleet_erf_{lanes}{'_beside_one' * is_beside_one}"
-    return name, (_define_erf_beside_one if is_beside_one else _define_erf)(name, lanes)
+    name = f"tunefleet_erf_{lanes}"
+    return name, _define_erf(name, lanes)
 
 
 def _widths(loop: tirx.For) -> set[int]:
@@ -103,31 +92,6 @@ def _define_erf(name: str, lanes: int) -> str:
     rest = _exp(code, code.polynomial(tail, past_knee))
     far = code.add(f"fsub {floats} {code.constant('float', '1.0')}, {rest}")
     value = code.choose(f"olt {floats} {size}, {code.number(_ERF_KNEE)}", near, far)
-    signed = code.add(f"call {floats} @llvm.copysign.{suffix}({floats} {value}, {floats} %x)")
-    return llvm_imports.function(name, floats, {"x": floats}, code.returning(floats, signed))
-
-
-@cache
-def _define_erf_beside_one(name: str, lanes: int) -> str:
-    """For GELU's `1 + erf(x)`, where only the absolute error counts. It is a third of the work.
-
-    erfc(x) is close to a polynomial's power of -8.
-    """
-    code = _Code(lanes)
-    floats, suffix = code.floats, f"v{lanes}f32" if lanes > 1 else "f32"
-    size = code.add(f"call {floats} @llvm.fabs.{suffix}({floats} %x)")
-    limit, one = code.number(_ERF_SATURATION), code.number(1)
-    size = code.choose(f"ogt {floats} {size}, {limit}", limit, size)
-    points = np.linspace(0, _ERF_SATURATION, 200)[1:]
-    rests = np.vectorize(math.erfc)(points)
-    roots = rests ** -(0.5**_SQUARINGS)
-    slope = np.polynomial.polynomial.polyfit(
-        points, (roots - 1) / points, 7, w=points * rests / roots
-    )
-    power = code.polynomial([1, *slope], size)
-    for _ in range(_SQUARINGS):
-        power = code.times(power, power)
-    value = code.add(f"fsub {floats} {one}, {code.add(f'fdiv {floats} {one}, {power}')}")
     signed = code.add(f"call {floats} @llvm.copysign.{suffix}({floats} {value}, {floats} %x)")
     return llvm_imports.function(name, floats, {"x": floats}, code.returning(floats, signed))
 

@@ -41,6 +41,7 @@ def _attention(source: Source) -> _Outputs:
     )
     keys, values = map(_after, new, (source.operand(4), source.operand(5)))
     mask = source.operand(3)
+    mask = None if mask is None or _hides_nothing(mask, keys.shape[2]) else mask
 
     def adjust(scores: Tensor) -> Tensor:
         scores = capped(scores, source.get("softcap", 0))
@@ -69,6 +70,13 @@ def _attention(source: Source) -> _Outputs:
 
     result = attend(queries, keys, values, source.get("scale"), adjust, shares_of)
     return join_heads(result) if source.x.rank == 3 else result, keys, values
+
+
+def _hides_nothing(mask: Tensor, length: Dim) -> bool:
+    """PyTorch exports such a mask for a model that has none."""
+    if mask.constant is None or mask.shape[-1] != length:
+        return False
+    return bool(mask.constant.all() if mask.dtype == "bool" else not mask.constant.any())
 
 
 def _after(new: Tensor, past: Tensor | None) -> Tensor:
