@@ -56,7 +56,7 @@ def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(
         query = """SELECT onnx_blob FROM models WHERE job_id = %(id)s UNION
             SELECT blob FROM model_files WHERE job_id = %(id)s"""
         files = [key for (key,) in connection.execute(query, again)]
-        assert len(files) == 5
+        assert len(files) == 6
         assert user.http.delete(f"/v1/jobs/{again['id']}").status_code == 204
         assert not connection.execute("SELECT 1 FROM blobs WHERE key = ANY(%s)", [files]).rowcount
 
@@ -143,3 +143,23 @@ def test_a_job_that_is_cancelled_in_its_search_exports_a_checked_library(cluster
     assert running["model"]["phases_s"].keys() >= {"reading", "linking", "checking"}
     image = np.random.default_rng(0).random((1, 16, 10, 10), "float32")
     assert_right(cluster.export(job_id), source, x=image)
+
+
+def test_a_job_and_its_export_give_the_same_profile(cluster):
+    body = "[dense] p = MatMul (x, w) [act] r = Relu (p) [shares] y = Softmax (r)"
+    source = onnx_models.model("(float[33,70] x) => (float[33,90] y)", body, w=(70, 90))
+    job, site = cluster.tune(upload(cluster, source), trials=2), cluster.site
+    operator = cluster.tune({"op": "softmax", "params": {"m": 5, "n": 41}}, trials=1)
+    folder = cluster.export(job["id"])
+
+    of_job, of_folder = (
+        json.loads(site.run("profile", each, "--json").stdout) for each in (job["id"], folder)
+    )
+
+    assert of_job == of_folder
+    assert [call["nodes"] for call in of_job["calls"]] == [["dense", "act"], ["shares"]]
+    assert "dense, act" in site.run("profile", folder).stdout
+    assert "has no profile" in site.run("profile", operator["id"], status=2).stderr
+    (folder / "profile.json").write_text("{")
+    assert "is damaged" in site.run("profile", folder, status=2).stderr
+    assert "is not a folder" in site.run("profile", "./nowhere", status=2).stderr

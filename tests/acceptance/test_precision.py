@@ -1,4 +1,4 @@
-"""`--precision bf16`, from the command to the library."""
+"""`--precision`, from the command to the library."""
 
 import json
 
@@ -9,7 +9,7 @@ from tests.acceptance.test_models import upload
 from tests.support import onnx_models
 from tests.support.kernels import HARDWARE
 from tunefleet.core.hardware import BFLOAT16_DOT
-from tunefleet.core.tensors import to_bfloat16
+from tunefleet.core.tensors import norm_of_error, to_bfloat16
 
 HAS_BFLOAT16 = BFLOAT16_DOT in HARDWARE.features
 
@@ -42,3 +42,43 @@ def test_a_model_is_rounded_only_when_asked_and_no_job_answers_for_another_preci
     for folder in (site.folder / "bf16", cluster.export(again["id"])):
         np.testing.assert_allclose(onnx_models.runner_for(folder)(x)[0], exact, rtol=0, atol=2e-5)
     assert "bfloat16" in (site.folder / "bf16" / "lowered.json").read_text()
+
+
+def test_int8_needs_samples_and_a_mix_stays_within_its_error_on_samples_that_it_never_saw(cluster):
+    rng, site = np.random.default_rng(1), cluster.site
+    source = onnx_models.model(
+        "(float[48,128] x) => (float[48,96] y)",
+        "[loud] a = MatMul (x, w0) [quiet] b = MatMul (x, w1) s = Mul (b, little) y = Add (a, s)",
+        w0=(128, 96),
+        w1=(128, 96),
+        little=np.float32(0.05),
+    )
+    onnx.save(source, site.folder / "two.onnx")
+    *samples, unseen = rng.uniform(-1, 1, (3, 48, 128)).astype("float32")
+    for name, x in zip(("a", "b", "far"), (*samples, 30 * unseen), strict=True):
+        np.savez(site.folder / f"{name}.npz", x=x)
+    (exact,) = onnx_models.unoptimised(source).run(None, {"x": unseen})
+
+    def tuned(out, *flags):
+        done = site.run("tune", "two.onnx", "--trials", 6, "--out", out, "--inputs=a.npz", *flags)
+        error = norm_of_error(onnx_models.runner_for(site.folder / out)(unseen)[0], exact)
+        facts = json.loads((site.folder / out / "result.json").read_text())["model"]
+        return done.stdout, error, facts, {x["node"]: x["precision"] for x in facts["layers"]}
+
+    refused = site.run("tune", "two.onnx", "--precision", "int8", status=2)
+    shown, error, _, layers = tuned("int8", "--precision=int8")
+    assert "give --inputs" in refused.stderr
+    assert "Model in int8: " in shown
+    assert 1e-3 < error < 2e-2
+    assert layers == {"loud": "int8", "quiet": "int8"}
+
+    shown, error, facts, layers = tuned(
+        "mix", "--inputs=b.npz", "--precision=auto", "--max-error=1e-3"
+    )
+    assert "of the 0.001 allowed" in shown
+    assert max(error, facts["error"]) <= 1e-3
+    assert layers["loud"] == "model"
+
+    _, _, facts, layers = tuned("far", "--inputs=far.npz", "--precision=auto", "--max-error=0.02")
+    assert facts["error"] <= 0.02
+    assert "int8" not in layers.values()

@@ -67,7 +67,9 @@ class Read(steps.Parsed):
     files: steps.OnnxFiles = None
 
 
-def parse(source, *samples, precision="model", **workload):
+def parse(
+    source, *samples, precision="model", features=HARDWARE.features, max_error=None, **workload
+):
     """A model, its bytes, or its files."""
     if not isinstance(source, steps.OnnxFiles):
         path = Path(tempfile.mkdtemp(dir=_SCRATCH.name), "model.onnx")
@@ -77,7 +79,9 @@ def parse(source, *samples, precision="model", **workload):
         WorkloadSpec(onnx="upload", **workload),
         source.model.with_name("source.weights"),
     )
-    request = steps.ModelRequest(spec, "test.onnx", list(samples), source, weights, precision)
+    request = steps.ModelRequest(
+        spec, "test.onnx", list(samples), source, weights, precision, True, features, max_error
+    )
     parsed = parse_model(request)
     return Read(**vars(parsed), files=source)
 
@@ -159,7 +163,17 @@ def check_request(parsed, folder, rtol=None, choices=None):
     files = steps.OnnxFiles(folder / parsed.files.model.name, external)
     model = parsed.model
     rounded = model.plan.rounded_products(choices or [0] * len(model.plan.sites))
-    return ModelCheck(files, tuple(model.arguments), model.inputs, rtol, 0, 60, 0, rounded=rounded)
+    return ModelCheck(
+        files,
+        tuple(model.arguments),
+        model.inputs,
+        rtol,
+        0,
+        60,
+        0,
+        rounded=rounded,
+        limit=model.plan.limit,
+    )
 
 
 def checked(parsed, folder, rtol=None, choices=None):

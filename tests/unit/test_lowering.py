@@ -13,7 +13,7 @@ from tests.support import kernels, onnx_models
 from tests.support.onnx_models import model
 from tunefleet.compiler import bindings, traces
 from tunefleet.compiler.export import write_database
-from tunefleet.core import model_plan
+from tunefleet.core import model_choice
 from tunefleet.models import stock_forms
 from tunefleet.protocol import steps
 from tunefleet.search.choices import Chooser
@@ -169,7 +169,7 @@ def test_every_implementation_gives_onnxruntimes_result(name):
 
 def test_the_first_guesses_make_a_right_model_with_packed_weights():
     parsed = onnx_models.parse(ATTENTION)
-    choices = model_plan.choose(parsed.model.plan, {}).implementations
+    choices = model_choice.choose(parsed.model.plan, {}).implementations
 
     schedules = {function.name: onnx_models.first_guess(function) for function in parsed.functions}
     library = onnx_models.build(parsed, choices, schedules, for_stock=True)
@@ -249,7 +249,7 @@ def test_chained_operators_each_get_their_own_record_in_any_order(algorithms, tm
         next(one.kernel for one in site.implementations if algorithm in one.kernel)
         for site, algorithm in zip(plan.sites, algorithms, strict=True)
     ]
-    choice = model_plan.choose(
+    choice = model_choice.choose(
         plan, {name: 1 if name in forced else 9 if "to_" in name else 99 for name in functions}
     )
     schedules = {name: onnx_models.first_guess(functions[name]) for name in forced}
@@ -283,3 +283,24 @@ def test_a_module_that_the_user_lowered_is_tuned_as_submitted(tmp_path):
 
     assert {f.name: f.calls for f in functions} == {"fused_matmul_relu": 2, "softmax": 1}
     assert all(applied[function.name].attrs["tirx.is_scheduled"] for function in functions)
+
+
+def test_an_activation_and_a_residual_join_their_matmul_across_a_reshape():
+    source = onnx_models.model(
+        "(float[2,5,16] x) => (float[2,5,16] y)",
+        """
+        flat = Reshape (x, rows) p = Gemm (flat, w, b) h = Reshape (p, back)
+        s = Sigmoid (h) m = Mul (h, s) g = Mul (m, gain) y = Add (x, g)
+        """,
+        rows=np.array([10, 16]),
+        back=np.array([2, 5, 16]),
+        w=(16, 16),
+        b=(16,),
+        gain=(1, 1, 16),
+    )
+    parsed = onnx_models.parse(source)
+    folder = onnx_models.build(parsed)
+
+    assert len(parsed.model.plan.sites) == 1
+    assert onnx_models.checked(parsed, folder).mismatch is None
+    onnx_models.assert_matches_onnxruntime(folder, source, onnx_models.inputs_of(parsed))

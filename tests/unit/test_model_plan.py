@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunefleet.core.model_plan import Implementation, Plan, Site, choose
+from tunefleet.core.model_choice import choose
+from tunefleet.core.model_plan import Implementation, Plan, Site
 
 LAYOUTS = ("plain", "channels_last")
 

@@ -24,13 +24,14 @@ from tunefleet.session_library.instructions import needed_features
 slow = pytest.mark.slow
 
 
-def attention(tokens, depth):
+def attention(tokens, depth, shares="Tanh"):
+    """With a softmax it is one kernel, which stays float32."""
     return model(
         f"(float[1,{tokens},{2 * depth}] x) => (float[1,{tokens},2,{depth}] y)",
-        """
+        f"""
         p = MatMul (x, w) q = Reshape (p, heads)
         rows = Transpose <perm = [0, 2, 1, 3]> (q) columns = Transpose <perm = [0, 2, 3, 1]> (q)
-        scores = MatMul (rows, columns) shares = Softmax (scores)
+        scores = MatMul (rows, columns) shares = {shares} (scores)
         mixed = MatMul (shares, rows) y = Transpose <perm = [0, 2, 1, 3]> (mixed)
         """,
         w=(2 * depth, 2 * depth),
@@ -122,10 +123,11 @@ def test_the_library_and_its_kernels_reference_both_sum_rounded_operands():
     ("source", "products"),
     [
         (ATTENTION, {"p", "scores", "mixed"}),
+        (attention(17, 16, "Softmax"), {"p"}),
         (CONVOLUTIONS, {"wide", "strided", "y"}),
         (ODDITIES, {"square", "scaled", "left", "once", "twice"}),
     ],
-    ids=["attention", "convolutions", "oddities"],
+    ids=["products of inputs", "attention", "convolutions", "oddities"],
 )
 def test_every_implementation_passes_the_check_which_reports_the_loss(source, products):
     parsed = in_bfloat16(source)
@@ -246,10 +248,26 @@ def test_precision_changes_only_when_it_is_asked_for_and_can():
 @pytest.mark.parametrize(
     ("workload", "precision", "message"),
     [
-        ({"onnx": "id"}, "int8", "precision: should be 'model' or 'bf16'"),
+        ({"onnx": "id"}, "int4", "precision: should be 'model', 'bf16', 'int8' or 'auto'"),
+        ({"onnx": "id"}, "int8", "give --inputs"),
+        ({"onnx": "id", "inputs": ["a", "b"]}, "auto", "needs 'max_error'"),
         ({"op": "softmax", "params": {"m": 2, "n": 2}}, "bf16", "goes only with a model"),
     ],
 )
 def test_a_precision_that_cannot_be_had_is_refused(workload, precision, message):
     with pytest.raises(BadInput, match=message):
         parse_job({"workloads": [workload], "precision": precision})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "fields", "message"),
+    [
+        (["a", "a"], {"precision": "auto", "max_error": 0.01}, "at least two that differ"),
+        (["a", "b"], {"precision": "int8", "max_error": 0.01}, "goes only with precision 'auto'"),
+        (["a", "b"], {"precision": "auto", "max_error": 0}, "max_error"),
+        (["a", "b"], {"precision": "auto", "max_error": float("nan")}, "max_error"),
+    ],
+)
+def test_a_limit_on_the_error_that_cannot_be_kept_is_refused(inputs, fields, message):
+    with pytest.raises(BadInput, match=message):
+        parse_job({"workloads": [{"onnx": "id", "inputs": inputs}], **fields})

@@ -1,5 +1,7 @@
 """A file with QuantizeLinear and DequantizeLinear around its layers runs on bytes."""
 
+import subprocess
+
 import numpy as np
 import onnx
 import pytest
@@ -61,15 +63,22 @@ def sums_in(parsed):
     return {function.signature.arguments[1].dtype for function in products}
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_convolutions_multiply_bytes_and_store_no_floats_between_them(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "features", "weights"),
+    [
+        ("int8", (BYTE_DOT,), {"int8"}),
+        ("uint8", (BYTE_DOT,), {"int8"}),
+        ("uint8", (), {"int8", "int16"}),
+    ],
+)
+def test_convolutions_multiply_bytes_and_store_no_floats_between_them(dtype, features, weights):
     source = residual_network(dtype)
-    parsed = onnx_models.parse(source)
+    parsed = onnx_models.parse(source, features=features)
     sites, inputs = parsed.model.plan.sites, onnx_models.inputs_of(parsed)
     guesses, tensors = onnx_models.first_guesses(parsed), onnx_models.program_of(parsed).tensors
     (exact,) = onnx_models.unoptimised(source).run(None, inputs)
 
-    assert sums_in(parsed) == {"int8"}
+    assert sums_in(parsed) == weights
     assert {tensors[site.output].dtype for site in sites[:-1]} == {"uint8"}
     pointwise = [
         s.implementations[0].kernel for s in sites if "conv1x1" in s.implementations[0].kernel
@@ -119,7 +128,7 @@ def test_a_matmul_takes_bytes_unless_a_scale_changes_along_its_sums(call, axis, 
         u=scales(20),
         c=steps(20),
     )
-    parsed, feed = onnx_models.parse(source), {"x": steps(20, 20)}
+    parsed, feed = onnx_models.parse(source, features=(BYTE_DOT,)), {"x": steps(20, 20)}
 
     run = onnx_models.runner_for(onnx_models.build(parsed))
 
@@ -160,3 +169,19 @@ def test_the_largest_bytes_do_not_saturate(hardware, instruction, can_run, in_st
     w = RNG.choice(np.array([-128, -128, -1, 127, 127], "int8"), (64, 256))
     ours = kernels.run(built, x, w, np.empty((12, 64), "int32"))
     np.testing.assert_array_equal(ours, x.astype("int32") @ w.astype("int32").T)
+
+
+@pytest.mark.parametrize("rows", [[12], {"min": 1, "max": 40}], ids=["fixed", "ranged"])
+def test_without_vnni_the_largest_bytes_are_widened_once_and_do_not_saturate(rows):
+    w = RNG.choice(np.array([-128, -128, -1, 127, 127], "int8"), (256, 64))
+    x = RNG.choice(np.array([0, 1, 254, 255, 255], "uint8"), (12, 256))
+    source = model("(uint8[n,256] x) => (int32[n,64] y)", "y = MatMulInteger (x, w)", w=w)
+    parsed = onnx_models.parse(source, features=(), dims={"n": rows})
+
+    folder = onnx_models.build(parsed, kernels=onnx_models.first_guesses(parsed))
+
+    assert sums_in(parsed) == {"int16"}
+    np.testing.assert_array_equal(onnx_models.runner_for(folder)(x)[0], x.astype("int32") @ w)
+    if kernels.HARDWARE.architecture == "x86_64":
+        listing = subprocess.check_output(["objdump", "-d", folder / "model_session.so"], text=True)
+        assert "pmaddwd" in listing or "vpdpwssd" in listing

@@ -9,7 +9,7 @@ from tests.support import onnx_models
 from tests.support.kernels import HARDWARE
 from tests.support.onnx_models import model
 from tunefleet.core.hardware import BYTE_DOT
-from tunefleet.core.model_plan import choose
+from tunefleet.core.model_choice import choose
 from tunefleet.protocol import steps
 from tunefleet.ranged.objects import compile_ranged
 from tunefleet.session_library.instructions import needed_features

@@ -83,9 +83,13 @@ def _tune_or_submit(
     precision: Annotated[
         str | None,
         typer.Option(
-            metavar="model|bf16",
-            help="With bf16, a model's matmuls and convolutions multiply in bfloat16.",
+            metavar="model|bf16|int8|auto",
+            help="What matmuls and convolutions multiply in. int8 and auto need --inputs.",
         ),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(metavar="0.01", help="For auto: how far each output may be from float32's."),
     ] = None,
     plugin: Plugins = None,
     out: Out = None,
@@ -95,7 +99,7 @@ def _tune_or_submit(
 ) -> None:
     fields = {"device": device, "trials": trials, "seconds": seconds, "seed": seed, "name": name}
     fields |= {"isa": isa, "priority": priority, "reuse": False if no_reuse else None}
-    fields |= {"precision": precision}
+    fields |= {"precision": precision, "max_error": max_error}
     submission = job_files.assemble(
         workloads, fields, dim or (), inputs or (), shape or (), plugin or ()
     )

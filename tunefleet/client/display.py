@@ -5,6 +5,7 @@ import io
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -36,6 +37,13 @@ _NUMERIC = {
     "time",
     "share",
     "of limit",
+}
+_TYPE_NAMES = {"model": "float32", "bf16": "bfloat16", "int8": "int8"}
+_IN_PRECISION = {
+    "model": "",
+    "bf16": " in bfloat16",
+    "int8": " in int8",
+    "auto": " in mixed precision",
 }
 _BAR_WIDTH = 24
 _LINES_BESIDE_THE_TABLE = 6
@@ -185,11 +193,18 @@ def _model_lines(job: JobView) -> Iterator[str]:
     if (model := job.model) and model.latency_s:
         rival = f"{duration(model.onnxruntime_latency_s)} ({times(model.speed_up)} as fast)"
         against = f", against onnxruntime's {rival}" if model.onnxruntime_latency_s else ""
-        rounded = " in bfloat16" * (model.precision == "bf16")
+        rounded = _IN_PRECISION[model.precision or "model"]
         yield (
             f"Model{rounded}: {duration(model.latency_s)} end to end{against}; "
             f"relative error {model.relative_error:.1e}"
         )
+        if model.error is not None:
+            counts = Counter(_TYPE_NAMES[layer.precision] for layer in model.layers or ())
+            mix = ", ".join(f"{count} in {name}" for name, count in counts.most_common())
+            yield (
+                f"Layers: {mix or 'none to round'} (--json names them). The error is "
+                f"{model.error:.2g} of the {job.spec['max_error']:g} allowed, on held-out samples."
+            )
         yield from filter(None, [model.hint])
 
 

@@ -5,11 +5,11 @@ from tvm import s_tir, tirx
 
 from tunefleet.compiler.ir import block_names
 from tunefleet.compiler.patches import (
-    bfloat16_dot,
     byte_dot,
     cuda_intrinsics,
     gelu,
     intrinsics_package,
+    pair_dot,
     prefetching,
     repeated_rows,
     trace_json,
@@ -32,7 +32,7 @@ def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
 
 def scheduled(module: tvm.IRModule, trace: TraceJson) -> tvm.IRModule:
     """What is compiled for a trace."""
-    module = byte_dot.accumulating(bfloat16_dot.tensorize_marked(replay(module, trace).mod))
+    module = byte_dot.accumulating(pair_dot.tensorize_marked(replay(module, trace).mod))
     return gelu.spelt_out(repeated_rows.without_tests(prefetching.with_prefetches(module)))
 
 

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Precision = Literal["model", "bf16"]
-"""What a model's matmuls and convolutions multiply in: its own types, or bfloat16."""
+Precision = Literal["model", "bf16", "int8", "auto"]
+"""What a model's matmuls and convolutions multiply in: its own types, fewer bits, or a mix."""
+Narrow = Literal["bf16", "int8"]
 
-IN_A_WORD = {"uint8": 4, "int8": 4, "bfloat16": 2}
+IN_A_WORD = {"uint8": 4, "int8": 4, "bfloat16": 2, "int16": 2}
 """How many values of these types one lane of a dot product takes."""
+LONGEST_SUM_OF_BYTES = 2**31 // 255**2
 
 
 class FloatFormat(NamedTuple):

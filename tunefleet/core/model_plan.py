@@ -1,14 +1,14 @@
-"""The ways to run a lowered model, and the choice of the fastest."""
+"""The ways to run a lowered model, and what a build of it follows."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pydantic import BaseModel
 
+from tunefleet.core.dtypes import Narrow
 from tunefleet.core.signatures import Argument
+from tunefleet.core.steps_of_bytes import Steps
 
 Layout = Literal["plain", "channels_last"]
 """`plain` is the model's own order of axes, which for an image is NCHW."""
@@ -16,10 +16,9 @@ Layout = Literal["plain", "channels_last"]
 WINOGRAD_WEIGHTS = 1
 """Their position among a convolution's inputs."""
 
-_Held = frozenset[tuple[int, Layout]]
+Rounded = Mapping[str, Steps | None]
+"""By the ONNX name of each product that is rounded: its bytes, or None for bfloat16."""
 
-_PLAIN: Layout = "plain"
-_STATES_KEPT = 256
 _BUILT = {"choices", "trials", "guessed", "source_digest"}
 
 
@@ -30,9 +29,14 @@ class Implementation(BaseModel, frozen=True):
     winograd_tile: int = 0
     """If set, the kernel takes its weights transformed for tiles of this size."""
     rounds: tuple[str, ...] = ()
-    """The ONNX names of its product, if the kernel rounds the operands to bfloat16."""
+    """The ONNX names of its product, if the kernel rounds the operands."""
+    rounds_to: Narrow = "bf16"
+    error: float = 0
+    """What that alone does to the model's outputs, if the job limits it."""
     rounded_weights: tuple[int, ...] = ()
-    """The places of the inputs that it takes rounded already."""
+    """The places of the inputs that it takes in bfloat16."""
+    own_constants: dict[int, int] = {}
+    """By place, the tensors that it takes in place of the site's inputs, or after them."""
 
 
 class Site(BaseModel, frozen=True):
@@ -43,6 +47,18 @@ class Site(BaseModel, frozen=True):
     implementations: tuple[Implementation, ...]
     needed_plain: bool = False
     """Whether something other than a site reads the output."""
+    layer: str = ""
+    """Its ONNX node, if that may be given fewer bits."""
+
+
+class ErrorLimit(BaseModel, frozen=True):
+    """On the norm of each output's error, over that output's norm. Samples go by number."""
+
+    max_error: float
+    seen: tuple[int, ...]
+    """The user's samples that the steps and the errors come from."""
+    held_out: tuple[int, ...]
+    """Their others."""
 
 
 class Plan(BaseModel, frozen=True):
@@ -56,14 +72,27 @@ class Plan(BaseModel, frozen=True):
     gains_from_bfloat16: bool = False
     written: tuple[str, ...] = ()
     """The kernels that have a writer, and no task."""
+    steps: dict[str, Steps] = {}
+    """By the ONNX name of each product that may multiply bytes."""
+    limit: ErrorLimit | None = None
 
     @property
     def winograd_kernels(self) -> set[str]:
         return {o.kernel for site in self.sites for o in site.implementations if o.winograd_tile}
 
-    def rounded_products(self, choices: Sequence[int]) -> frozenset[str]:
-        chosen = (site.implementations[n] for site, n in zip(self.sites, choices, strict=True))
-        return frozenset(name for one in chosen for name in one.rounds)
+    def chosen(self, choices: Sequence[int]) -> list[Implementation]:
+        return [site.implementations[n] for site, n in zip(self.sites, choices, strict=True)]
+
+    def rounded_products(self, choices: Sequence[int]) -> Rounded:
+        return {
+            name: self.steps[name] if one.rounds_to == "int8" else None
+            for one in self.chosen(choices)
+            for name in one.rounds
+        }
+
+    def expected_error(self, choices: Sequence[int]) -> float:
+        """Different layers' errors are unrelated, so their squares add up."""
+        return math.hypot(*(one.error for one in self.chosen(choices)))
 
 
 class Recipe(BaseModel, frozen=True):
@@ -84,6 +113,12 @@ class Recipe(BaseModel, frozen=True):
     """What was wrong with the libraries that this one is to make up for."""
     source_digest: str = ""
     """Of the tunefleet that wrote it."""
+    allowed_error: float | None = None
+    """What the choices' errors were allowed to add up to, if a check has lowered that."""
+    tightenings: int = 0
+    """How often one has."""
+    held_out_error: float | None = None
+    """What its own check found."""
 
     def builds_the_same(self, other: "Recipe") -> bool:
         return self.model_dump(include=_BUILT) == other.model_dump(include=_BUILT)
@@ -96,6 +131,8 @@ class Draft(BaseModel, frozen=True):
     error: str | None = None
     suspects: tuple[str, ...] = ()
     """The kernels that may be behind the error. None if that is not known."""
+    excess: float = 0
+    """If all that is wrong is that it is over `max_error`, its error over that."""
 
 
 class Landmark(BaseModel, frozen=True):
@@ -118,58 +155,3 @@ class CompiledKernel(BaseModel, frozen=True, ser_json_bytes="base64", val_json_b
     packed: tuple[Argument, ...] = ()
     packer: bytes = b""
     """A library for the host that compiled it, which makes `packed` from the `constants`."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    implementations: tuple[int, ...] = ()
-    kernels: tuple[str, ...] = ()
-    seconds: float = 0.0
-
-    @property
-    def calls(self) -> dict[str, int]:
-        return dict(Counter(self.kernels))
-
-
-def choose(plan: Plan, measured_s: Mapping[str, float], avoided: Collection[str] = ()) -> Choice:
-    """The least sum of kernels and layout changes.
-
-    Site by site, it keeps the best way to each combination of layouts of the tensors still needed.
-    """
-    seconds = plan.guessed_s | dict(measured_s)
-    last_use = {tensor: n for n, site in enumerate(plan.sites) for tensor in site.inputs}
-    made = {site.output for site in plan.sites}
-    others = tuple(Counter(plan.other_calls).elements())
-    best: dict[_Held, Choice] = {frozenset(): Choice((), others, sum(seconds[k] for k in others))}
-    for position, site in enumerate(plan.sites):
-        following: dict[_Held, Choice] = {}
-        for held, so_far in best.items():
-            at_hand = held | {(t, _PLAIN) for t in site.inputs if t not in made}
-            for number in _contenders(site, plan.written, measured_s, avoided):
-                option = site.implementations[number]
-                produced = at_hand | {(site.output, option.writes)}
-                wanted = set(zip(site.inputs, option.reads, strict=True))
-                wanted |= {(site.output, _PLAIN)} if site.needed_plain else set()
-                changes = [
-                    plan.layout_changes[tensor][layout]
-                    for tensor, layout in sorted(wanted - produced)
-                    if tensor in plan.layout_changes
-                ]
-                total = so_far.seconds + sum(seconds[k] for k in (option.kernel, *changes))
-                kept = frozenset(e for e in produced | wanted if last_use.get(e[0], 0) > position)
-                if total < (following[kept].seconds if kept in following else math.inf):
-                    kernels = (*so_far.kernels, option.kernel, *changes)
-                    following[kept] = Choice((*so_far.implementations, number), kernels, total)
-        best = dict(sorted(following.items(), key=lambda item: item[1].seconds)[:_STATES_KEPT])
-    return next(iter(best.values()))
-
-
-def _contenders(
-    site: Site, written: Collection[str], measured_s: Mapping[str, float], avoided: Collection[str]
-) -> list[int]:
-    """A written kernel beats any other, and a guess never beats a measurement."""
-    allowed = [n for n, one in enumerate(site.implementations) if one.kernel not in avoided]
-    for names in (written, measured_s):
-        if found := [n for n in allowed if site.implementations[n].kernel in names]:
-            return found
-    return allowed

@@ -146,3 +146,17 @@ def _check_integers(
             f"{where} reaches {highest}, but it indexes {argument.index_limit} rows; "
             f"keep it below {argument.index_limit}"
         )
+
+
+def norm_of_error(ours: Array, exact: Array) -> float:
+    """Over the norm of the exact values. Infinite unless shapes, infinities and NaNs agree."""
+    if ours.shape != exact.shape:
+        return math.inf
+    ours, exact = ours.astype("float64"), exact.astype("float64")
+    is_finite = np.isfinite(exact)
+    if not np.array_equal(ours[~is_finite], exact[~is_finite], equal_nan=True):
+        return math.inf
+    error, size = (
+        np.linalg.norm(x) for x in (ours[is_finite] - exact[is_finite], exact[is_finite])
+    )
+    return float(error / size) if size and np.isfinite(error) else math.inf if error else 0.0

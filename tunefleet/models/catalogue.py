@@ -162,7 +162,7 @@ def _guess_s(function: tirx.PrimFunc) -> float:
         flops = max(s_tir.analysis.estimate_tir_flops(function.body), 0)
     except Exception:
         flops = 0
-    flops /= 2 if any(str(each.dtype) == "bfloat16" for each in function.params[:-1]) else 1
+    flops /= max((dtypes.IN_A_WORD.get(str(x.dtype), 1) for x in function.params[:-1]), default=1)
     size = sum(
         math.prod(map(int, each.shape)) * dtypes.item_size(str(each.dtype))
         for each in function.params

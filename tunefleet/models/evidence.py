@@ -22,6 +22,8 @@ class Sample:
     """The session's outputs after the model's own."""
     flaws: dict[str, str]
     """By output."""
+    is_given: bool = False
+    """Whether it is one of the user's."""
 
 
 def most_telling(

@@ -110,6 +110,8 @@ class Stages:
         self.flat = flat
         self.order_of_sums: tuple[int, ...] | None = None
         """For a matmul whose result is transposed."""
+        self.sum_type: str | None = None
+        """For a product whose operands have been made integers."""
         self.facts: dict[str, Any] = {}
         """What the function's writer needs to know, if it has one."""
         self._names: Counter[str] = Counter()
@@ -191,12 +193,12 @@ def select(position: Any, cases: Sequence[Any]) -> Any:
     return chosen
 
 
-def or_zero(image: Formula, index: Index, reach: Sequence[tuple[Dim, Dim]]) -> Any:
-    """A pixel, or 0 outside the image. `reach` has the least and the greatest of each axis."""
+def or_zero(image: Formula, index: Index, reach: Sequence[tuple[Dim, Dim]], zero: int = 0) -> Any:
+    """A pixel, or what stands for 0 outside the image. `reach` has the ends of each axis."""
     inside = []
     for i, size, (least, greatest) in zip(index[2:], image.shape[2:], reach, strict=True):
         inside += [i >= 0] * (sizes.low(least) < 0)
         inside += [i < term(size)] * (not sizes.is_at_most(greatest + 1, size))
     if not inside:
         return image.at(index)
-    return tirx.if_then_else(tirx.all(*inside), image.at(index), tirx.const(0, image.dtype))
+    return tirx.if_then_else(tirx.all(*inside), image.at(index), tirx.const(zero, image.dtype))

@@ -11,6 +11,7 @@ import numpy as np
 from tvm import tirx
 
 from tunefleet.core import dtypes, tensors
+from tunefleet.core.steps_of_bytes import Steps
 from tunefleet.core.tensors import Array
 from tunefleet.models.formulas import Formula, Stages
 from tunefleet.models.sizes import Atom, Dim, Shape, follows_inputs
@@ -86,13 +87,22 @@ class Computed(Node):
     copies: int = 1
     """How often its formula writes out that of an operand."""
     detail: Any = None
-    """A transpose's or a reduction's axes, a `Convolution`, or a `FewBits`."""
+    """Axes that are transposed or reduced, an element's formula, a `Convolution` or a `FewBits`."""
     may_round: list[str] = field(default_factory=list)
-    """For a product that may multiply in bfloat16, the names of its result in the ONNX file."""
+    """For a product that may be given fewer bits, the names of its result in the ONNX file."""
+    offers: list["Offer"] = field(default_factory=list)
 
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A way to round a product's operands: to these bytes, or else to bfloat16."""
+
+    steps: Steps | None = None
+    error: float = 0
 
 
 @dataclass(eq=False)

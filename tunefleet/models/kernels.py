@@ -1,7 +1,7 @@
 """Writes one implementation of a group as a TIR function."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tvm import te, tirx
@@ -9,7 +9,8 @@ from tvm import te, tirx
 from tunefleet.compiler.ir import find_all
 from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
 from tunefleet.core.model_program import Writer
-from tunefleet.models import sizes
+from tunefleet.core.tensors import Array
+from tunefleet.models import precision, sizes
 from tunefleet.models.formulas import (
     VARIABLES,
     Formula,
@@ -21,7 +22,8 @@ from tunefleet.models.formulas import (
     working_type,
 )
 from tunefleet.models.fusion import Group
-from tunefleet.models.graph import Computed, Tensor
+from tunefleet.models.graph import Computed, Offer, Tensor
+from tunefleet.models.integer_operands import IntegerOperands
 from tunefleet.models.primitives import winograd
 from tunefleet.models.primitives.movement import axes_of
 from tunefleet.models.primitives.windows import Convolution
@@ -41,8 +43,10 @@ class Variant:
     writes: Layout
     algorithm: Algorithm | None = None
     winograd_tile: int = 0
-    rounds: bool = False
-    """Whether the core multiplies in bfloat16."""
+    offer: Offer | None = None
+    """How the core rounds its operands, if it does."""
+    operand_type: str | None = None
+    """What the core multiplies, if that is not its input's type."""
     rounded_weights: tuple[int, ...] = ()
     writer: Writer | None = None
 
@@ -58,6 +62,8 @@ class Kernel:
     shapes: Sequence[Shape]
     atoms: Sequence[Atom] = ()
     writer: Writer | None = None
+    own_constants: Mapping[int, Array] = field(default_factory=dict)
+    """By place, what it takes in place of the group's inputs, or after them."""
 
 
 def write_kernel(group: Group, variant: Variant) -> Kernel:
@@ -72,20 +78,33 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
         shapes[WINOGRAD_WEIGHTS] = winograd.weights_shape(shapes[WINOGRAD_WEIGHTS], tile)
     storages = [Storage.of(*pair, flat) for pair in zip(shapes, variant.reads, strict=True)]
     types = ["bfloat16" if n in variant.rounded_weights else x.dtype for n, x in enumerate(inputs)]
+    integers, own = _integer_operands(group, variant)
+    for place, array in own.items():
+        types[place : place + 1] = [str(array.dtype)]
+        storages[place : place + 1] = [Storage.of(array.shape, "plain")]
     parameters = [_parameter(storages[n], dtype, n) for n, dtype in enumerate(types)]
+    others = [storages[n].read(parameters[n]) for n in range(len(inputs), len(types))]
     formulas = {x: storages[n].read(parameters[n]) for n, x in enumerate(inputs)}
     copies: dict[Tensor, int] = {}
-    unrounded = {x for n, x in enumerate(inputs) if variant.rounds and types[n] != "bfloat16"}
+    rounds = variant.operand_type == "bfloat16"
+    unrounded = {x for n, x in enumerate(inputs) if rounds and types[n] != "bfloat16"}
     for node in group.nodes:
         operands = [formulas.get(x) or _number(x) for x in node.inputs]
         for n, x in enumerate(node.inputs):
             if x in unrounded:
                 is_image = n == 0 and variant.algorithm
-                operands[n] = rounded(operands[n]) if is_image else _factor(operands[n], stages)
+                operands[n] = (
+                    rounded(operands[n]) if is_image else _factor(rounded(operands[n]), stages)
+                )
         unrounded = set() if node is group.core else unrounded
         if names := _names_of_operands(group, node):
             operands = [stages.copy(*pair) for pair in zip(names, operands, strict=True)]
-        result = _apply(node, operands, stages, variant)
+        if integers and node is group.core:
+            steps, stages.sum_type = integers.input(operands[0], others), "int32"
+            operands[0] = steps if variant.algorithm else _factor(steps, stages)
+            result = integers.result(_apply(node, operands, stages, variant, integers.zero), others)
+        else:
+            result = _apply(node, operands, stages, variant)
         # A formula is written out once for each use, which could double it at every step.
         most = _MOST_REPEATED_IN_AN_EPILOGUE if group.core else _MOST_REPEATED_LOADS
         copied = node.copies * max((copies.get(x, 1) for x in node.inputs), default=1)
@@ -98,7 +117,22 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
     parameters.append(stages.write("y", converted(formulas[output], output.dtype), storages[-1]))
     kernel = _kernel(_stem(group, variant), output.shape, parameters, storages)
     function = kernel.function.with_attr(stages.facts) if stages.facts else kernel.function
-    return replace(kernel, function=function, writer=variant.writer)
+    return replace(kernel, function=function, writer=variant.writer, own_constants=own)
+
+
+def _integer_operands(
+    group: Group, variant: Variant
+) -> tuple[IntegerOperands | None, dict[int, Array]]:
+    """With the constants that it takes, by place."""
+    if variant.operand_type in (None, "bfloat16"):
+        return None, {}
+    steps, place = variant.offer.steps if variant.offer else None, precision.weights_place(group)
+    assert variant.operand_type and place is not None
+    integers = IntegerOperands(variant.operand_type, steps, 1 if variant.algorithm else -1)
+    given = group.inputs[place].constant
+    assert given is not None
+    weights, *others = integers.constants(given)
+    return integers, {place: weights} | dict(enumerate(others, len(group.inputs)))
 
 
 def _names_of_operands(group: Group, node: Computed) -> tuple[str, str] | None:
@@ -141,14 +175,16 @@ def _stem(group: Group, variant: Variant) -> str:
     if group.core and variant.algorithm:
         words[0] = f"conv{'x'.join(map(str, group.core.detail.window.size))}_{variant.algorithm}"
         words += ["nchw"] * (variant.writes == "plain")
-    return "_".join(words + ["bf16"] * variant.rounds)
+    if variant.offer:
+        words.append("int8" if variant.offer.steps else "bf16")
+    return "_".join(words)
 
 
 def _factor(operand: Formula, stages: Stages) -> Formula:
     """Rounded before any transpose. A convolution rounds its image as it pads or gathers it."""
     # The search cannot pad an operand that has a constant index, as a batch of one would be.
     long_axes = tuple(axis for axis, size in enumerate(operand.shape) if size != 1)
-    return stages.store("rounded", rounded(operand), Storage(operand.shape, long_axes))
+    return stages.store("rounded", operand, Storage(operand.shape, long_axes))
 
 
 def _main_layout(variant: Variant) -> Layout:
@@ -162,11 +198,16 @@ def _number(tensor: Tensor) -> Formula:
     return Formula(tensor.shape, dtype, lambda _: value, loads=0, is_stored=True)
 
 
-def _apply(node: Computed, inputs: list[Formula], stages: Stages, variant: Variant) -> Formula:
+def _apply(
+    node: Computed, inputs: list[Formula], stages: Stages, variant: Variant, zero: int = 0
+) -> Formula:
     if not isinstance(layer := node.detail, Convolution):
         return node.write(inputs, stages)
     if variant.winograd_tile:
         return winograd.convolve(layer, inputs[0], inputs[1], stages, variant.winograd_tile)
-    layer = replace(layer, operand_type="bfloat16") if variant.rounds else layer
+    if operand_type := variant.operand_type:
+        layer = replace(
+            layer, operand_type=operand_type, dtype=stages.sum_type or layer.dtype, zero=zero
+        )
     convolve = layer.im2col if variant.algorithm == "im2col" else layer.direct
     return convolve(inputs[0], inputs[1], stages)

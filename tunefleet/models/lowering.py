@@ -9,13 +9,24 @@ from tunefleet.core import model_program as stored
 from tunefleet.core.model_plan import Implementation, Layout, Plan, Site
 from tunefleet.core.model_program import Block, Program, Step, Use
 from tunefleet.core.ranges import FEW_ROWS
+from tunefleet.core.steps_of_bytes import Steps
 from tunefleet.models import kernels, precision, sizes
 from tunefleet.models.catalogue import Catalogue, Entry, Task
 from tunefleet.models.fusion import Group, group_nodes
-from tunefleet.models.graph import Action, Computed, Control, Graph, Node, Read, Routine, Tensor
+from tunefleet.models.graph import (
+    Action,
+    Computed,
+    Control,
+    Graph,
+    Node,
+    Offer,
+    Read,
+    Routine,
+    Tensor,
+)
 from tunefleet.models.numbering import Numbering
 from tunefleet.models.sample_sizes import Point
-from tunefleet.models.variants import has_two_layouts, plausible_variants
+from tunefleet.models.variants import Device, has_two_layouts, plausible_variants
 from tunefleet.models.weights import WeightsFile
 
 _STEPS_A_PROMPT = 16
@@ -30,9 +41,11 @@ class Lowered:
     tasks: list[Task]
 
 
-def lower(graph: Graph, weights: WeightsFile, smallest: Point, is_decoder: bool) -> Lowered:
+def lower(
+    graph: Graph, weights: WeightsFile, smallest: Point, is_decoder: bool, device: Device
+) -> Lowered:
     """The graph must be linked."""
-    planner = _Planner(Numbering(weights), smallest, _STEPS_A_PROMPT if is_decoder else 1)
+    planner = _Planner(Numbering(weights), smallest, _STEPS_A_PROMPT if is_decoder else 1, device)
     main = planner.block(graph, 1)
     changes, catalogue, numbers = planner.layout_changes(), planner.catalogue, planner.numbers
     if not catalogue.tasks:
@@ -46,6 +59,7 @@ def lower(graph: Graph, weights: WeightsFile, smallest: Point, is_decoder: bool)
         other_calls=planner.other_twins,
         guessed_s=catalogue.guessed_s,
         gains_from_bfloat16=planner.gains_from_bfloat16,
+        steps=planner.steps,
         written=tuple(name for name, function in functions.items() if function.writer),
     )
     program = Program(
@@ -59,7 +73,10 @@ def lower(graph: Graph, weights: WeightsFile, smallest: Point, is_decoder: bool)
 
 
 class _Planner:
-    def __init__(self, numbers: Numbering, smallest: Point, smallest_calls: int) -> None:
+    def __init__(
+        self, numbers: Numbering, smallest: Point, smallest_calls: int, device: Device
+    ) -> None:
+        self._device, self.steps = device, dict[str, Steps]()
         self.numbers, self._smallest, self._smallest_calls = numbers, smallest, smallest_calls
         self.catalogue = Catalogue()
         self.sites: list[Site] = []
@@ -70,7 +87,7 @@ class _Planner:
         parameters, groups = self.numbers.each(graph.parameters), group_nodes(graph)
         owners = {node: group for group in groups for node in group.nodes}
         self.gains_from_bfloat16 |= any(map(precision.gains_from_rounding, groups))
-        plausible, steps = plausible_variants(groups, graph.for_cpu), list[Step]()
+        plausible, steps = plausible_variants(groups, self._device), list[Step]()
         for node in graph.nodes:
             if not isinstance(node, Computed) or node not in owners:
                 steps.append(self._step(node, calls))
@@ -111,6 +128,7 @@ class _Planner:
             read = enumerate(zip(group.inputs, variant.reads, strict=True))
             constants = tuple(n for n, (x, k) in read if x.constant is not None and k == "plain")
             kernel = kernels.write_kernel(group, variant)
+            constants = tuple(sorted({*constants, *kernel.own_constants}))
             if kernel.writer:
                 name = (entry := self.catalogue.add_written(kernel, constants)).name
             else:
@@ -121,26 +139,37 @@ class _Planner:
                     task.rivals = task.rivals or task.name
                     self.other_twins[task.name] += 1
             uses.append(self._use(entry, kernel))
-            implementations.append(
-                Implementation(
-                    kernel=name,
-                    reads=variant.reads,
-                    writes=variant.writes,
-                    winograd_tile=variant.winograd_tile,
-                    rounds=tuple(group.core.may_round if group.core and variant.rounds else ()),
-                    rounded_weights=variant.rounded_weights,
-                )
-            )
+            implementations.append(self._implementation(name, group, variant, kernel))
+        is_layer = group.core and group.core.may_round and not group.attention
         self.sites.append(
             Site(
                 inputs=self.numbers.each(group.inputs),
                 output=self.numbers.tensor(group.output),
                 implementations=tuple(implementations),
                 needed_plain=is_read_plain,
+                layer=group.core.origins[0] if group.core and is_layer else "",
             )
         )
         nodes = dict.fromkeys(name for node in group.nodes for name in node.origins)
         return stored.Choice(site=len(self.sites) - 1, uses=tuple(uses), nodes=tuple(nodes))
+
+    def _implementation(
+        self, name: str, group: Group, variant: kernels.Variant, kernel: kernels.Kernel
+    ) -> Implementation:
+        offer, own = variant.offer or Offer(), kernel.own_constants.items()
+        rounds = group.core.may_round if group.core and variant.offer else []
+        self.steps |= dict.fromkeys(rounds, offer.steps) if offer.steps else {}
+        return Implementation(
+            kernel=name,
+            reads=variant.reads,
+            writes=variant.writes,
+            winograd_tile=variant.winograd_tile,
+            rounds=tuple(rounds),
+            rounds_to="int8" if offer.steps else "bf16",
+            error=offer.error,
+            rounded_weights=variant.rounded_weights,
+            own_constants={place: self.numbers.constant(array) for place, array in own},
+        )
 
     def _may_have_few_rows(self, core: Computed) -> bool:
         if core.kind != "matmul":

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from tunefleet.core.model_program import Extents, Polynomial, StoredSize, StoredTensor
-from tunefleet.models import sizes
+from tunefleet.core.tensors import Array
+from tunefleet.models import graph, sizes
 from tunefleet.models.graph import Tensor
 from tunefleet.models.sizes import Atom, Dim
 from tunefleet.models.weights import WeightsFile
@@ -29,6 +30,9 @@ class Numbering:
                 StoredTensor(shape=self.extents(x.shape), dtype=x.dtype, offset=offset, name=x.name)
             )
         return self.by_tensor[x]
+
+    def constant(self, array: Array) -> int:
+        return self.tensor(graph.constant(self._weights.keep(array)))
 
     def extents(self, shape: Iterable[Dim]) -> Extents:
         return tuple(map(self.polynomial, shape))

@@ -10,11 +10,22 @@ import onnx
 
 from tunefleet.compiler.workloads import parse_function
 from tunefleet.core import tensors
+from tunefleet.core.hardware import BYTE_DOT
+from tunefleet.core.model_plan import ErrorLimit
 from tunefleet.core.model_program import Cache, Port, Program
 from tunefleet.core.tensors import Array
 from tunefleet.errors import BadInput
 from tunefleet.formats import onnx_files
-from tunefleet.models import evidence, precision, preparation, rewrites, sampling, sizes
+from tunefleet.models import (
+    calibration,
+    evidence,
+    precision,
+    preparation,
+    rewrites,
+    sampling,
+    sizes,
+    variants,
+)
 from tunefleet.models.catalogue import Task
 from tunefleet.models.formulas import VARIABLES
 from tunefleet.models.graph import Tensor
@@ -29,6 +40,7 @@ _CACHED_MODEL_BYTES = 24 << 20
 """Past this, a kernel's weights have left the last cache by the time that it runs again."""
 _NEGLIGIBLE_WEIGHT_BYTES = 256 << 10
 _LARGEST_PINNED = 64
+_TYPE_NAMES = {"bf16": "bfloat16", "int8": "int8"}
 
 
 def parse_model(request: ModelRequest) -> Parsed:
@@ -42,7 +54,7 @@ def parse_model(request: ModelRequest) -> Parsed:
     with WeightsFile(files.model.with_name("computed.weights")) as computed:
         importer = Importer(model, files.model.parent, computed.keep, label, request.for_cpu)
         imported, warnings = _imported(importer, inputs.tensors, given, label)
-    if request.precision == "bf16":
+    if request.precision != "model":
         precision.mark_products(model.graph, imported.values)
     graph, caches = imported.graph, rewrites.rewrite(imported.graph)
     points, witnesses = Points(inputs, graph, label), Witnesses(imported.values, graph)
@@ -52,13 +64,15 @@ def parse_model(request: ModelRequest) -> Parsed:
     witnesses.learn(samples[0].extras)
     warnings += evidence.warnings_for(samples, label)
     lengths = {graph.parameters[cache.input].shape[cache.axis] for cache in caches}
+    limit = _offer_fewer_bits(model, imported, samples, request)
+    device = variants.Device(request.for_cpu, BYTE_DOT in request.features, limit is not None)
     with WeightsFile(request.weights) as weights:
-        lowered = lower(graph, weights, points.smallest(lengths), bool(caches))
+        lowered = lower(graph, weights, points.smallest(lengths), bool(caches), device)
     rounds = any(one.rounds for site in lowered.plan.sites for one in site.implementations)
-    if request.precision == "bf16" and not rounds:
+    if request.precision in _TYPE_NAMES and not rounds:
         warnings.append(
-            f"{label} has no float32 matmul or convolution that bfloat16 would make faster, "
-            "so its precision is unchanged"
+            f"{label} has no float32 matmul or convolution that {_TYPE_NAMES[request.precision]} "
+            "would make faster, so its precision is unchanged"
         )
 
     functions = []
@@ -75,7 +89,7 @@ def parse_model(request: ModelRequest) -> Parsed:
     parsed = ParsedModel(
         module_json=program.model_dump_json().encode(),
         obstacle=program.obstacle,
-        plan=lowered.plan,
+        plan=lowered.plan.model_copy(update={"limit": limit}),
         arguments=sampling.arguments_at(inputs, points.usual),
         inputs=arrays.getvalue(),
         dims=dims,
@@ -83,6 +97,22 @@ def parse_model(request: ModelRequest) -> Parsed:
         weight_extents=weights.extents,
     )
     return Parsed(functions, [name for sample in given for name in sample], parsed)
+
+
+def _offer_fewer_bits(
+    model: onnx.ModelProto,
+    imported: Imported,
+    samples: Sequence[evidence.Sample],
+    request: ModelRequest,
+) -> ErrorLimit | None:
+    """Under a limit, every second one of the user's samples is held out for the check."""
+    seen, limit = tuple(n for n, sample in enumerate(samples) if sample.is_given), None
+    if request.max_error is not None:
+        limit = ErrorLimit(max_error=request.max_error, seen=seen[::2], held_out=seen[1::2])
+    if request.precision != "model":
+        feeds = [samples[n].inputs for n in (limit.seen if limit else seen)]
+        calibration.make_offers(model, imported, feeds, request)
+    return limit
 
 
 def _imported(

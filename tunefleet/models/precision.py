@@ -1,4 +1,4 @@
-"""Which of a model's matmuls and convolutions round their operands, if it is asked for in bfloat16.
+"""Which of a model's matmuls and convolutions can round their operands, if it is asked to.
 
 The check must round the same values in the user's own graph. So a product is rounded only if it is
 a node of that graph, and is known there by the name of its result.
@@ -6,8 +6,10 @@ a node of that graph, and is known there by the name of its result.
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx
 
+from tunefleet.core.dtypes import IN_A_WORD, LONGEST_SUM_OF_BYTES
 from tunefleet.models import sizes
 from tunefleet.models.fusion import Group
 from tunefleet.models.graph import Computed, Tensor
@@ -19,6 +21,8 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _SHORTEST_SUM = 8
 _FEWEST_USES = 16
 """Of each value, where there are no weights. With fewer, rounding costs more than it saves."""
+_FEWEST_WIDENED_ROWS = 8
+"""With fewer, reading weights of twice the size costs more than it saves."""
 
 
 def mark_products(graph: onnx.GraphProto, values: Mapping[str, Value]) -> None:
@@ -48,6 +52,46 @@ def gains_from_rounding(group: Group) -> bool:
         return False
     has_weights = any(operand.constant is not None for operand in core.inputs)
     return has_weights or min(map(sizes.usual, core.output.shape[-2:])) >= _FEWEST_USES
+
+
+def can_take_bytes(group: Group, node: onnx.NodeProto, values: Mapping[str, Value]) -> bool:
+    """For a group that gains from rounding, and the ONNX node of its product."""
+    assert group.core
+    x, weights = group.core.inputs
+    if node.op_type == "ConvTranspose" or x.rank < 2:
+        return False
+    if weights.constant is None or x.constant is not None or weights_place(group) is None:
+        return False
+    is_whole = x is values.get(node.input[0]) and (node.op_type == "Conv" or weights.rank == 2)
+    depth, columns = weights.constant.shape[-2:]
+    return (
+        is_whole
+        and isinstance(given := values.get(node.input[1]), Tensor)
+        and given.rank == weights.rank
+        and depth % IN_A_WORD["int8"] == 0
+        and weights.constant.size // columns <= LONGEST_SUM_OF_BYTES
+        and bool(np.isfinite(weights.constant).all())
+    )
+
+
+def weights_place(group: Group) -> int | None:
+    """Among its inputs, that of the core's second operand, if that can be changed ahead of time."""
+    assert group.core
+    places = (n for n in weights_of(group) if group.inputs[n] is group.core.inputs[1])
+    return next(places, None)
+
+
+def gains_from_widening(group: Group) -> bool:
+    """Without VNNI, bytes are multiplied as int16, and are best widened only once."""
+    if (core := group.core) is None or [x.dtype for x in core.inputs] != ["uint8", "int8"]:
+        return False
+    if isinstance(layer := core.detail, Convolution) and layer.groups > 1:
+        return False
+    rows = sizes.usual(sizes.count(core.output.shape)) // max(
+        1, sizes.usual(core.inputs[1].shape[-1])
+    )
+    is_even = isinstance(depth := core.inputs[1].shape[-2], int) and depth % 2 == 0
+    return is_even and rows >= _FEWEST_WIDENED_ROWS and weights_place(group) is not None
 
 
 def weights_of(group: Group) -> tuple[int, ...]:

@@ -64,6 +64,8 @@ class _Resolver:
         chosen, output = site.implementations[number], site.output
         wanted = zip(site.inputs, chosen.reads, strict=True)
         inputs = [self._in_layout(*each, held, steps) for each in wanted]
+        for place, tensor in sorted(chosen.own_constants.items()):
+            inputs[place : place + 1] = [tensor]
         if tile := chosen.winograd_tile:
             array = winograd.transform_weights(self.constants[inputs[WINOGRAD_WEIGHTS]], tile)
             inputs[WINOGRAD_WEIGHTS] = self._new_constant(array)

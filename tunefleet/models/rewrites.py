@@ -1,6 +1,7 @@
 """Replaces patterns of nodes with what runs faster."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,6 +37,7 @@ def rewrite(main: Graph) -> list[Cache]:
     for graph in list(graphs_in(main)):
         _apply(_channel_shuffle, graph)
         _apply(_scaled_convolution, graph)
+        _apply(_before_the_reshape, graph)
     _apply(_growing_cache, main)
     link(main)
     found = _keep_caches(main)
@@ -50,7 +52,9 @@ def _apply(rule: _Rewrite, graph: Graph) -> None:
         with opened() as made:
             result = rule(node, graph) if isinstance(node, Computed) else None
         if result is not None:
-            made.nodes[0].origins = _origins_behind(node, {x for n in made.nodes for x in n.inputs})
+            origins = _origins_behind(node, {x for n in made.nodes for x in n.inputs})
+            for new in made.nodes:
+                new.origins = origins
             made.nodes[-1].outputs = node.outputs
             node.outputs[0].producer = made.nodes[-1]
         nodes += [node] if result is None else made.nodes
@@ -122,6 +126,34 @@ def _by_channel(node: Node | None) -> tuple[Tensor, str, Array] | None:
         if is_by_channel and x.dtype == "float32" and (values := other.constant) is not None:
             return (x, node.name, values.reshape(-1)) if np.isfinite(values).all() else None
     return None
+
+
+def _before_the_reshape(node: Computed, _: Graph) -> Tensor | None:
+    """Work on a matmul's rows joins its kernel, though a reshape has numbered them anew."""
+    shape = node.output.shape
+    sources = (x.producer for x in node.inputs if x.shape == shape and node.kind == "elementwise")
+    behind = (each.inputs[0] for each in sources if each and each.name == "reshape")
+    rows = next((x for x in behind if x.shape[-1:] == shape[-1:] and _follows_a_matmul(x)), None)
+    if rows is None or any(x.shape != shape and {*x.shape[:-1]} - {1} for x in node.inputs):
+        return None
+    operands = [
+        move.reshape(x, rows.shape) if x.shape == shape else _as_a_row(x) for x in node.inputs
+    ]
+    result = op.each(node.name, node.detail, *operands, dtype=node.output.dtype, copies=node.copies)
+    return move.reshape(result, shape)
+
+
+def _as_a_row(x: Tensor) -> Tensor:
+    if x.rank < 2:
+        return x
+    row = move.reshape(x, x.shape[-1:])
+    return replace(row, is_data=True) if x.is_data else row
+
+
+def _follows_a_matmul(x: Tensor) -> bool:
+    while isinstance(node := x.producer, Computed) and node.kind == "elementwise":
+        x = next((each for each in node.inputs if each.shape == x.shape), node.inputs[0])
+    return isinstance(node, Computed) and node.name == "matmul" and node.inputs[1].rank == 2
 
 
 def _growing_cache(node: Computed, main: Graph) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import onnx
 
@@ -73,5 +74,6 @@ def tried_samples(
     for made, is_needed in candidates:
         # One that the user did not ask for is no reason to refuse the model.
         with suppress(*[BadInput] * (not is_needed)):
-            samples.append(evidence.most_telling(made, model.graph, session, label))
+            found = evidence.most_telling(made, model.graph, session, label)
+            samples.append(replace(found, is_given=is_needed and bool(given)))
     return samples

@@ -1,12 +1,12 @@
 """Which implementations of each group are plausible enough to tune."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
 from tunefleet.models import precision, sizes
 from tunefleet.models.fusion import Group
-from tunefleet.models.graph import Computed, Tensor
+from tunefleet.models.graph import Computed, Offer, Tensor
 from tunefleet.models.kernels import Algorithm, Variant
 from tunefleet.models.primitives import winograd
 from tunefleet.models.primitives.windows import Convolution
@@ -16,12 +16,20 @@ _SMALL_IMAGE = 16
 """Up to this width, few register tiles divide a row."""
 
 
+@dataclass(frozen=True)
+class Device:
+    is_cpu: bool
+    has_vnni: bool
+    mixes: bool
+    """Whether each product's precision is left for the choice to make."""
+
+
 def has_two_layouts(tensor: Tensor) -> bool:
     """With one channel or one pixel, they are the same bytes."""
     return tensor.rank > 2 and 1 not in (tensor.shape[1], sizes.count(tensor.shape[2:]))
 
 
-def plausible_variants(groups: Sequence[Group], for_cpu: bool) -> dict[Group, list[Variant]]:
+def plausible_variants(groups: Sequence[Group], device: Device) -> dict[Group, list[Variant]]:
     """Channels go last from each convolution or pooling on, for as long as readers can follow."""
     owners = {node: group for group in groups for node in group.nodes}
     images: set[Tensor] = set()
@@ -43,21 +51,42 @@ def plausible_variants(groups: Sequence[Group], for_cpu: bool) -> dict[Group, li
             group.output.escapes or any(g is None or _reads_only_plain(g) for g in readers)
         )
         if core is not None and isinstance(core.detail, Convolution):
-            variants[group] = _convolutions(core, reads, ends_plain, for_cpu)
+            variants[group] = _convolutions(core, reads, ends_plain, device.is_cpu)
         else:
             variants[group] = [Variant(reads, "channels_last")]
             variants[group] += [Variant(plain, "plain")] * (ends_plain and "plain" in reads[:1])
-    return {group: _in_its_precision(group, found) for group, found in variants.items()}
+    return {group: _in_its_precision(group, found, device) for group, found in variants.items()}
 
 
-def _in_its_precision(group: Group, variants: list[Variant]) -> list[Variant]:
-    """Winograd's transforms would magnify the rounding, so it stays float32."""
-    if not (group.core and group.core.may_round and precision.gains_from_rounding(group)):
+def _in_its_precision(group: Group, variants: list[Variant], device: Device) -> list[Variant]:
+    if device.is_cpu and not device.has_vnni and precision.gains_from_widening(group):
+        return [replace(each, operand_type="int16") for each in variants]
+    if not (group.core and (offers := group.core.offers)):
         return variants
-    weights = precision.weights_of(group)
+    # Winograd's transforms would magnify the rounding, so it stays float32.
+    others = [each for each in variants if not each.winograd_tile]
+    if device.mixes:
+        if variants[-1].writer and not device.has_vnni:
+            return variants
+        exact = [replace(each, writer=None) for each in variants]
+        return [*exact, *(x for offer in offers for x in _rounded(group, others, offer, device))]
+    (offer,) = offers
+    exact = [] if offer.steps else [each for each in variants if each.winograd_tile]
+    return [*_rounded(group, others, offer, device), *exact]
+
+
+def _rounded(group: Group, variants: list[Variant], offer: Offer, device: Device) -> list[Variant]:
+    if offer.steps is None:
+        weights = precision.weights_of(group)
+        return [
+            replace(each, offer=offer, operand_type="bfloat16", rounded_weights=weights)
+            for each in variants
+        ]
+    # A dot product of bytes needs the channels side by side.
     return [
-        each if each.winograd_tile else replace(each, rounds=True, rounded_weights=weights)
+        replace(each, offer=offer, operand_type="uint8" if device.has_vnni else "int16")
         for each in variants
+        if not each.algorithm or each.reads[0] == "channels_last"
     ]
 
 

@@ -184,7 +184,10 @@ class JobSpec(PluginFields):
     search: bool = Field(True, description="If false, only the workloads' traces are measured.")
     batch_size: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="A ceiling.")
     precision: Precision = Field(
-        "model", description="With `bf16`, a model's matmuls and convolutions multiply in bfloat16."
+        "model", description="What a model's matmuls and convolutions multiply in."
+    )
+    max_error: Number[float] | None = Field(
+        None, gt=0, le=1, description="For `auto`: the norm of an output's error, over its own."
     )
 
     @property
@@ -230,6 +233,21 @@ class JobSpec(PluginFields):
     def _precision_is_a_models(self) -> Self:
         if self.precision != "model" and all(w.onnx is None for w in self.workloads):
             raise ValueError("'precision' goes only with a model; give an operator dtype=bfloat16")
+        if self.precision == "auto" and self.max_error is None:
+            raise ValueError("precision 'auto' needs 'max_error', as in --max-error 0.01")
+        if self.precision != "auto" and self.max_error is not None:
+            raise ValueError("'max_error' goes only with precision 'auto'; add --precision auto")
+        samples = max((len({*w.input_ids}) for w in self.workloads if w.onnx), default=0)
+        if self.precision == "int8" and not samples:
+            raise ValueError(
+                "precision 'int8' takes each layer's range from samples of your data; "
+                "give --inputs FILE.npz, and better several"
+            )
+        if self.precision == "auto" and samples < 2:
+            raise ValueError(
+                "precision 'auto' chooses on some samples of your data and is checked on others; "
+                "give --inputs FILE.npz for at least two that differ"
+            )
         return self
 
 

@@ -82,6 +82,9 @@ class ModelRequest:
     """Where to write the weights that the lowered module names."""
     precision: Precision = "model"
     for_cpu: bool = True
+    features: tuple[str, ...] = ()
+    """That CPU's."""
+    max_error: float | None = None
 
 
 Extents = list[tuple[int, int]]

@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from tunefleet.core.dtypes import Precision
+from tunefleet.core.dtypes import Narrow, Precision
 from tunefleet.core.measurements import Outcome
 from tunefleet.core.signatures import Argument
 from tunefleet.core.traces import TraceJson
@@ -62,6 +62,16 @@ class TaskView(BaseModel):
     """Whether it is the fastest, if it is one of several implementations of a plugin's operator."""
 
 
+class LayerView(BaseModel):
+    """A matmul or a convolution, in a job that asked for fewer bits."""
+
+    node: str
+    kernel: str
+    precision: Literal["model"] | Narrow
+    error: float | None
+    """For `auto`, what its rounding alone does to the outputs."""
+
+
 class ModelView(BaseModel):
     """From the check of the finished library, end to end. Null until then."""
 
@@ -73,6 +83,9 @@ class ModelView(BaseModel):
     """Against onnxruntime, which keeps the model's own precision."""
     precision: Precision | None = None
     """That of the library. It is `model` if the job's `precision` changed no kernel."""
+    layers: list[LayerView] | None = None
+    error: float | None = None
+    """For `auto`, what `max_error` limits, on the samples that the choice did not use."""
     hint: str | None = None
     """Once the job has succeeded, how another could give a faster library."""
     phases_s: dict[str, float] | None = None

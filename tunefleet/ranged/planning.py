@@ -24,7 +24,11 @@ from tunefleet.search.cpu.tile_schedule import TilePlan
 from tunefleet.search.cpu.tiles import Placement, Tiling
 
 _MOST_PARTIAL_RESULTS = 16
-_DOT_TYPES = (("uint8", "int8", "int32"), ("bfloat16", "bfloat16", "float32"))
+_DOT_TYPES = (
+    ("uint8", "int8", "int32"),
+    ("bfloat16", "bfloat16", "float32"),
+    ("int16", "int16", "int32"),
+)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Checked:
     disturbed: bool
     notes: tuple[str, ...] = ()
     profile: Profile | None = None
+    held_out_error: float | None = None
 
 
 def new_model(session: Session, upload: str | None, parsed: steps.ParsedModel) -> Model:
@@ -86,9 +87,11 @@ def add_draft(session: Session, model: Model, recipe: Recipe) -> None:
     session.add(Batch(link=next(iter(model.links.values())), kind="export", size=1))
 
 
-def fail_draft(model: Model, error: str, suspects: tuple[str, ...] = ()) -> None:
+def fail_draft(model: Model, error: str, suspects: tuple[str, ...] = (), excess: float = 0) -> None:
     if model.draft is not None:
-        model.draft = Draft(recipe=model.draft.recipe, error=error, suspects=suspects)
+        model.draft = Draft(
+            recipe=model.draft.recipe, error=error, suspects=suspects, excess=excess
+        )
 
 
 def drop_draft(session: Session, model: Model) -> None:
@@ -123,8 +126,8 @@ def record_check(session: Session, batch: Held, checked: Checked) -> None:
     model = session.get_one(Model, batch.job_id)
     if model.draft is None:
         raise leases.LeaseLost
-    model.recipe, model.notes = model.draft.recipe, [*checked.notes]
-    model.disturbed = checked.disturbed
+    model.recipe = model.draft.recipe.model_copy(update={"held_out_error": checked.held_out_error})
+    model.notes, model.disturbed = [*checked.notes], checked.disturbed
     model.state, model.relative_error = "checked", checked.relative_error
     model.latency_s, model.onnxruntime_latency_s = checked.latency_s, checked.onnxruntime_latency_s
     drafted = files_of(model, DRAFT).items()
@@ -145,7 +148,7 @@ def copy_library(session: Session, origin: Model, model: Model) -> None:
 
 
 def record_failure(
-    session: Session, batch: Held, error: str, suspects: tuple[str, ...] = ()
+    session: Session, batch: Held, error: str, suspects: tuple[str, ...] = (), excess: float = 0
 ) -> None:
-    fail_draft(session.get_one(Model, batch.job_id), error, suspects)
+    fail_draft(session.get_one(Model, batch.job_id), error, suspects, excess)
     leases.finish(session, batch)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from sqlalchemy.orm import Session
 
-from tunefleet.core import model_plan
+from tunefleet.core import model_choice
 from tunefleet.core.model_plan import Recipe
 from tunefleet.host.versions import source_digest
 from tunefleet_db.queries import standings
@@ -26,7 +26,9 @@ def worth_racing(session: Session, model: Model) -> set[Link]:
     found = standings.of_tasks(session, {link.task_id for link in links}, terms, 2)
     best = {link: found[link.task_id] for link in links if _is_tuned(link, found[link.task_id])}
     timed = {link: ranked[0].latency_s for link, ranked in best.items()}
-    chosen = model_plan.choose(model.plan, {str(k.kernel): s for k, s in timed.items()}).calls
+    measured_s = {str(link.kernel): seconds for link, seconds in timed.items()}
+    allowed_error = model.recipe.allowed_error if model.recipe else None
+    chosen = model_choice.choose(model.plan, measured_s, (), allowed_error).calls
     contenders = {*_contenders(timed), *(link for link in timed if link.kernel in chosen)}
     close = sorted(
         (link for link in contenders if _is_close_call(best[link])),
@@ -44,11 +46,19 @@ def close_rivals(session: Session, model: Model) -> list[list[Link]]:
     return [group for group in groups if any(link.playoff_s is None for link in group)]
 
 
-def recipe_for(session: Session, model: Model, shunned: Collection[str] = ()) -> Recipe:
-    """From the best records so far."""
+def recipe_for(
+    session: Session,
+    model: Model,
+    shunned: Collection[str] = (),
+    allowed_error: float | None = None,
+) -> Recipe:
+    """From the best records so far. By default it allows the error that the last library did."""
+    if allowed_error is None and model.recipe is not None:
+        allowed_error = model.recipe.allowed_error
     best = {k: s for k, s in _best_of(session, model).items() if k.kernel not in shunned}
     measured_s = {str(k.kernel): k.playoff_s or standing.latency_s for k, standing in best.items()}
-    choice = model_plan.choose(model.plan, measured_s, model.plan.winograd_kernels & {*shunned})
+    avoided = model.plan.winograd_kernels & {*shunned}
+    choice = model_choice.choose(model.plan, measured_s, avoided, allowed_error)
     records = {str(k.kernel): s.trial.id for k, s in best.items() if k.kernel in choice.calls}
     guessed = [
         name
@@ -62,6 +72,7 @@ def recipe_for(session: Session, model: Model, shunned: Collection[str] = ()) ->
         guessed=tuple(guessed),
         shunned=tuple(sorted(shunned)),
         source_digest=source_digest(),
+        allowed_error=allowed_error,
     )
 
 

@@ -13,7 +13,7 @@ from tunefleet.core.hardware import BFLOAT16_DOT
 from tunefleet.core.limits import MAX_STOCK_MODEL_BYTES, MODEL_COPIES
 from tunefleet.core.model_program import Program
 from tunefleet.protocol import steps
-from tunefleet.protocol.views import JobError, ModelView, TaskView
+from tunefleet.protocol.views import JobError, LayerView, ModelView, TaskView
 from tunefleet.service.children.handle import Child
 from tunefleet_db.engine import database_of
 from tunefleet_db.files import Files
@@ -66,8 +66,11 @@ class ModelJob(JobKind):
         """Only the sum counts, and no kernel will compute much faster than the best one does."""
         flops = {link: link.task.workload.signature.flop_count for link in timed}
         best_rate = max((flops[link] / seconds for link, seconds in timed.items()), default=0) or 1
-        gains = {}
-        for link, chance in rivalry.chances(timed).items():
+        gains, recipe = {}, self._model.recipe
+        # To keep within `max_error`, a slower implementation may be the one that is used.
+        needed = recipe.calls if recipe and self._job.spec.max_error else {}
+        sure = {link: 1.0 for link in timed if link.kernel in needed}
+        for link, chance in (rivalry.chances(timed) | sure).items():
             room_s = timed[link] - flops[link] / (best_rate * _BEYOND_THE_BEST_RATE)
             gains[link] = link.weight * room_s * chance / math.pow(effort(link), 1.5)
         return gains
@@ -120,6 +123,8 @@ class ModelJob(JobKind):
             speed_up=theirs_s / ours_s if ours_s and theirs_s else None,
             relative_error=self._model.relative_error,
             precision=self._precision(),
+            layers=self._layers(),
+            error=self._model.recipe.held_out_error if self._model.recipe else None,
             hint=_BFLOAT16_HINT if self._could_be_rounded() else None,
             phases_s=self._model.phases_s or None,
             has_profile=model_files.PROFILE in job_models.files_of(self._model, job_models.SERVED),
@@ -128,7 +133,23 @@ class ModelJob(JobKind):
     def _precision(self) -> Precision | None:
         if (recipe := self._model.recipe) is None:
             return None
-        return "bf16" if self._model.plan.rounded_products(recipe.choices) else "model"
+        is_rounded = self._model.plan.rounded_products(recipe.choices)
+        return self._job.spec.precision if is_rounded else "model"
+
+    def _layers(self) -> list[LayerView] | None:
+        if (recipe := self._model.recipe) is None or self._job.spec.precision == "model":
+            return None
+        plan = self._model.plan
+        return [
+            LayerView(
+                node=site.layer,
+                kernel=chosen.kernel,
+                precision=chosen.rounds_to if chosen.rounds else "model",
+                error=chosen.error if plan.limit else None,
+            )
+            for site, chosen in zip(plan.sites, plan.chosen(recipe.choices), strict=True)
+            if site.layer
+        ]
 
     def _could_be_rounded(self) -> bool:
         job = self._job

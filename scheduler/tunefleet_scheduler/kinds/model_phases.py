@@ -8,6 +8,9 @@ from tunefleet_db.tables import Model
 from tunefleet_scheduler.kinds.model_choices import recipe_for
 
 _MOST_RETREATS = 2
+_MOST_TIGHTENINGS = 3
+"""After so many, no layer is rounded."""
+_MARGIN = 0.9
 
 
 def start(session: Session, model: Model) -> None:
@@ -21,7 +24,7 @@ def adopt(session: Session, model: Model, earlier: Model) -> None:
     recipe = earlier.recipe
     if recipe is None or earlier.disturbed or _source_of(model) != _source_of(earlier):
         return
-    if recipe.builds_the_same(recipe_for(session, model)):
+    if recipe.builds_the_same(recipe_for(session, model, (), recipe.allowed_error)):
         job_models.copy_library(session, earlier, model)
 
 
@@ -35,7 +38,7 @@ def settle_failure(session: Session, model: Model) -> None:
     if (draft := model.draft) is None or draft.error is None:
         return
     job_models.drop_draft(session, model)
-    if (retreat := _retreat(session, model, draft)) is not None:
+    if (retreat := (_tightened if draft.excess else _retreat)(session, model, draft)) is not None:
         job_models.add_draft(session, model, retreat)
     elif model.recipe is None:
         model.state, model.error = "failed", draft.error
@@ -72,4 +75,16 @@ def _retreat(session: Session, model: Model, draft: Draft) -> Recipe | None:
         return None
     shunned = {*failed.shunned, *suspects, *(() if draft.suspects else winograd)}
     kept = {"is_final": failed.is_final, "failures": (*failed.failures, draft.error)}
-    return recipe_for(session, model, shunned).model_copy(update=kept)
+    return recipe_for(session, model, shunned, failed.allowed_error).model_copy(update=kept)
+
+
+def _tightened(session: Session, model: Model, draft: Draft) -> Recipe | None:
+    """With as much less rounding as its error was too large."""
+    failed = draft.recipe
+    if not model.plan.rounded_products(failed.choices):
+        return None
+    allowed = _MARGIN * model.plan.expected_error(failed.choices) / draft.excess
+    allowed *= failed.tightenings < _MOST_TIGHTENINGS
+    kept = failed.model_dump(include={"is_final", "failures"})
+    recipe = recipe_for(session, model, failed.shunned, allowed)
+    return recipe.model_copy(update=kept | {"tightenings": failed.tightenings + 1})

@@ -2,6 +2,7 @@
 
 import math
 
+from tunefleet.core.dtypes import LONGEST_SUM_OF_BYTES
 from tunefleet.models.graph import Quantised, Tensor
 from tunefleet.models.operators.layers import WINDOW, scaled, window_of, with_bias
 from tunefleet.models.operators.quantisation import (
@@ -18,8 +19,6 @@ from tunefleet.models.primitives import elementwise as op
 from tunefleet.models.primitives import movement as move
 from tunefleet.models.primitives import windows
 from tunefleet.models.primitives.reductions import matmul
-
-_LONGEST_SUM = 2**31 // 255**2
 
 
 @converts("MatMul")
@@ -67,7 +66,9 @@ def _bytes_behind(x: Tensor, weights: Tensor, outputs: int) -> tuple[Quantised, 
         return None
     length = math.prod(n for axis, n in enumerate(weights.constant.shape) if axis != outputs)
     return (
-        (first, second) if second.axis in (None, outputs) and 0 < length <= _LONGEST_SUM else None
+        (first, second)
+        if second.axis in (None, outputs) and 0 < length <= LONGEST_SUM_OF_BYTES
+        else None
     )
 
 

@@ -52,7 +52,7 @@ def each(
 
         return Formula(shape, working_type(dtype), at, sum(x.loads for x in read))
 
-    return compute(name, "elementwise", shape, dtype, given, write, copies)
+    return compute(name, "elementwise", shape, dtype, given, write, copies, formula)
 
 
 def broadcast(operands: Sequence[Tensor]) -> tuple[Shape, list[Tensor]]:

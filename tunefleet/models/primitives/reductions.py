@@ -144,7 +144,7 @@ def matmul(a: Tensor, b: Tensor, dtype: str | None = None) -> Tensor:
         return filled(shape, 0, dtype)
 
     def write(inputs: list[Formula], stages: Stages) -> Formula:
-        left, right = (converted(each, working_type(dtype)) for each in inputs)
+        left, right = (converted(each, stages.sum_type or working_type(dtype)) for each in inputs)
         k = over(depth, "k")
 
         def element(x: Formula, outer: Index, *last: Any) -> Any:

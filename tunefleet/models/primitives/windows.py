@@ -121,6 +121,8 @@ class Convolution:
     shape: Shape
     dtype: str
     operand_type: str
+    zero: int = 0
+    """What the padding holds."""
 
     def direct(self, image: Formula, weights: Formula, stages: Stages) -> Formula:
         dtype, group_out = working_type(self.dtype), sizes.low(self.shape[1]) // self.groups
@@ -148,7 +150,7 @@ class Convolution:
             *tap, channel = rest
             batch, *pixel = unravel(position, [image.shape[0], *window.counts])
             index = [batch, channel, *(window.source(pixel, tap or corner) if moves else pixel)]
-            return or_zero(image, index, window.bounds_in(image))
+            return or_zero(image, index, window.bounds_in(image), self.zero)
 
         moves = bool(taps) or max(window.strides) > 1 or window.overhangs(image)
         extents = [storage.extents[0], *(window.size if taps else ()), self.depth]
@@ -168,7 +170,7 @@ class Convolution:
 
         def at(index: Index) -> Any:
             pixel = [i - term(before) for i, before in zip(index[2:], window.before, strict=True)]
-            return or_zero(narrow, [*index[:2], *pixel], window.bounds_in(image))
+            return or_zero(narrow, [*index[:2], *pixel], window.bounds_in(image), self.zero)
 
         return stages.store("pad", Formula(shape, narrow.dtype, at))
 

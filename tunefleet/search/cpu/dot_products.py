@@ -1,6 +1,7 @@
 """Instructions that add several products to each of sixteen sums.
 
-VNNI takes four products of bytes, and AVX512-BF16 two of bfloat16. AVX2 stands in for VNNI.
+VNNI takes four products of bytes, AVX512-BF16 two of bfloat16, and any x86 two of int16. AVX2
+stands in for VNNI.
 """
 
 from dataclasses import dataclass
@@ -10,12 +11,12 @@ from tvm import s_tir
 from tvm.target import Target, codegen
 
 from tunefleet.compiler import traces
-from tunefleet.compiler.patches import bfloat16_dot, byte_dot, llvm_imports
+from tunefleet.compiler.patches import byte_dot, llvm_imports, pair_dot
 from tunefleet.core.dtypes import IN_A_WORD
 from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
 from tunefleet.search.analysis.blocks import Block
 
-DOT_LANES, BYTES_AT_ONCE, BFLOAT16_AT_ONCE = 16, IN_A_WORD["uint8"], IN_A_WORD["bfloat16"]
+DOT_LANES, BYTES_AT_ONCE = 16, IN_A_WORD["uint8"]
 _AVX2_BITS = 256
 
 
@@ -24,9 +25,13 @@ class Dot:
     """One operand is a vector of short runs along the reduction. The other's run is broadcast."""
 
     axis: int
-    length: int
+    dtype: str
     vector_operand: int
     """Its position among the block's reads."""
+
+    @property
+    def length(self) -> int:
+        return IN_A_WORD[self.dtype]
 
 
 def find_dot(block: Block, hardware: Hardware, vector_axis: int) -> Dot | None:
@@ -36,7 +41,9 @@ def find_dot(block: Block, hardware: Hardware, vector_axis: int) -> Dot | None:
     if types == ["uint8", "int8", "int32"] and _multiplies_bytes(hardware):
         return _byte_dot(block, vector_axis)
     if BFLOAT16_DOT in hardware.features and types == ["bfloat16", "bfloat16", "float32"]:
-        return _bfloat16_dot(block, vector_axis)
+        return _pair_dot(block, vector_axis, "bfloat16")
+    if types == ["int16", "int16", "int32"] and hardware.architecture == "x86_64":
+        return _pair_dot(block, vector_axis, "int16")
     return None
 
 
@@ -48,9 +55,9 @@ def tensorize(
         schedule.tensorize(lanes, byte_dot.STOCK_INTRINSIC)
         llvm_imports.carry(schedule, byte_dot.swaps(vector_lanes))
     else:
-        bfloat16_dot.mark(schedule, block, dot.vector_operand)
+        pair_dot.mark(schedule, block, dot.dtype, dot.vector_operand)
         # If TVM refuses, it should do so now, and not in a trial's build.
-        bfloat16_dot.tensorize_marked(schedule.mod)
+        pair_dot.tensorize_marked(schedule.mod)
 
 
 def _multiplies_bytes(hardware: Hardware) -> bool:
@@ -73,10 +80,10 @@ def _byte_dot(block: Block, vector_axis: int) -> Dot | None:
         and vector_axis not in data.axes
         and last in weights.plain
     )
-    return Dot(last, BYTES_AT_ONCE, 1) if fits else None
+    return Dot(last, "uint8", 1) if fits else None
 
 
-def _bfloat16_dot(block: Block, vector_axis: int) -> Dot | None:
+def _pair_dot(block: Block, vector_axis: int, dtype: str) -> Dot | None:
     along_lanes = [n for n, read in enumerate(block.reads) if vector_axis in read.axes]
     paired = [
         axis
@@ -86,4 +93,4 @@ def _bfloat16_dot(block: Block, vector_axis: int) -> Dot | None:
     ]
     if len(along_lanes) != 1 or not paired:
         return None
-    return Dot(paired[-1], BFLOAT16_AT_ONCE, along_lanes[0])
+    return Dot(paired[-1], dtype, along_lanes[0])

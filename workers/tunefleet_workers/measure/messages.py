@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from tunefleet.core.conditions import Conditions, Tolerance
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
+from tunefleet.core.model_plan import ErrorLimit, Rounded
 from tunefleet.core.profiles import Profile
 from tunefleet.core.ranged_functions import Probe
 from tunefleet.core.signatures import Argument, Signature
@@ -105,8 +106,8 @@ class ModelCheck:
     timing_s: float
     """About how long to time it for."""
     on_gpu: bool = False
-    rounded: frozenset[str] = frozenset()
-    """The ONNX names of the products whose operands the library rounds to bfloat16."""
+    rounded: Rounded = field(default_factory=dict)
+    limit: ErrorLimit | None = None
     hardware: Hardware | None = None
     """Without it, no profile is taken."""
 
@@ -134,6 +135,9 @@ class ModelReply:
     suspects: tuple[str, ...] = ()
     """The kernels that may be behind the mismatch. None if that is not known."""
     profile: Profile | None = None
+    held_out_error: float | None = None
+    excess: float = 0
+    """As a draft's."""
 
 
 SET_UP = Step[Setup, None](_RUNNER, "set_up")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
+from tunefleet.core import isas
 from tunefleet.core.limits import MAX_UPLOAD_BYTES, MODEL_COPIES
 from tunefleet.errors import TooLarge
 from tunefleet.protocol import steps
@@ -55,12 +56,23 @@ def read_model(
             "tune a part of it, cut out with onnx.utils.extract_model"
         )
     with database.read() as session:
-        for_cpu = resolve_class(session, spec.device).kind == "cpu"
+        offered = resolve_class(session, spec.device)
+        for_cpu, hardware = offered.kind == "cpu", offered.described
+    hardware = isas.restrict(hardware, spec.isa) if hardware and spec.isa else hardware
+    features = hardware.features if hardware else ()
     with scratch_folder() as folder:
         onnx = fetch_onnx(files, upload, workload.external_data, folder)
         source = folder / "source.weights"
         request = steps.ModelRequest(
-            workload, label, samples, onnx, source, spec.precision, for_cpu
+            workload,
+            label,
+            samples,
+            onnx,
+            source,
+            spec.precision,
+            for_cpu,
+            features,
+            spec.max_error,
         )
         with child.with_room(MODEL_COPIES * (size + sum(map(len, samples)))):
             parsed = child.run(steps.PARSE_MODEL, request, _LIMIT_S + size / _SLOWEST_BYTES_PER_S)

@@ -51,10 +51,24 @@ function overview(job) {
   ];
 }
 
-const verdict = (model) =>
-  model.precision === "bf16"
-    ? "The model multiplies in bfloat16, and so differs from onnxruntime"
+const PRECISIONS = { model: "float32", bf16: "bfloat16", int8: "int8", auto: "mixed precision" };
+
+const verdict = ({ precision }) =>
+  precision && precision !== "model"
+    ? `The model multiplies in ${PRECISIONS[precision]}, and so differs from onnxruntime`
     : "The model matches onnxruntime";
+
+function precisionByLayer({ layers, error }) {
+  const columns = [
+    ["ONNX node", (layer) => layer.node, "wraps"],
+    ["Multiplies in", (layer) => PRECISIONS[layer.precision]],
+    ["Its own error", (layer) => small(layer.error), "number"],
+  ];
+  return [
+    error != null && muted(`On the samples that the choice did not use, the outputs' error is ${small(error)}.`),
+    table("Layers", columns, layers),
+  ];
+}
 
 function tasksByShare(job, nameOf) {
   const total = job.tasks.reduce((sum, task) => sum + spent(task), 0);
@@ -124,13 +138,15 @@ export function jobSections(nameOf, onSelect) {
   const [top, tasks, time, failed, progressNote, predictionNote] = Array.from({ length: 6 }, () => h("div"));
   const [progressChart, predictionChart] = [chart(), chart()];
   const picker = h("select", { "aria-label": "Task to plot", onchange: onSelect, hidden: true });
-  const calls = h("div");
+  const [calls, layers] = [h("div"), h("div")];
+  const precision = h("section", { hidden: true }, h("h2", {}, "Precision by layer"), layers);
   const profile = h("section", { hidden: true }, h("h2", {}, "Inside a run of the model"), calls);
   const details = h(
     "div",
     { hidden: true },
     h("section", {}, h("div", { class: "title" }, h("h2", {}, "Best latency over time"), picker), progressNote, progressChart),
     profile,
+    precision,
     section("Tasks", tasks),
     h(
       "div",
@@ -151,6 +167,8 @@ export function jobSections(nameOf, onSelect) {
       update(top, overview(job));
       details.hidden = !job.tasks.length;
       update(tasks, tasksByShare(job, nameOf));
+      precision.hidden = !job.model?.layers?.length;
+      if (!precision.hidden) update(layers, precisionByLayer(job.model));
       if (!picker.options.length) picker.append(...byShare(job).filter(plotted).map(({ name }) => h("option", {}, name)));
       picker.hidden = picker.options.length < 2;
     },

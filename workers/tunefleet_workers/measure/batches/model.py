@@ -50,6 +50,7 @@ def _check(station: Station, job_id: str) -> ModelReply:
             limit_s=limit_s,
             timing_s=_FINAL_TIMING_S if model.draft.recipe.is_final else _FIRST_TIMING_S,
             rounded=model.plan.rounded_products(model.draft.recipe.choices),
+            limit=model.plan.limit,
             hardware=model.job.device_class.hardware,
         )
     files = Files(station.database)
@@ -84,7 +85,9 @@ def _ranged_check(session: Session, model: Model) -> RangedCheck:
 def _record(reply: ModelReply, seconds: float, session: Session, batch: leases.Held) -> None:
     job_models.add_time(session.get_one(Model, batch.job_id), {"checking": seconds})
     if reply.mismatch is not None:
-        job_models.record_failure(session, batch, reply.mismatch, reply.suspects)
+        job_models.record_failure(session, batch, reply.mismatch, reply.suspects, reply.excess)
         return
     found = reply.relative_error, reply.latency_s, reply.onnxruntime_latency_s, reply.is_disturbed
-    job_models.record_check(session, batch, job_models.Checked(*found, reply.notes, reply.profile))
+    job_models.record_check(
+        session, batch, job_models.Checked(*found, reply.notes, reply.profile, reply.held_out_error)
+    )

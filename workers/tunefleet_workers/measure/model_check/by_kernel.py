@@ -15,11 +15,11 @@ from tunefleet.core.model_plan import Landmark
 from tunefleet.core.tensors import Array
 from tunefleet.formats import mapped_files
 from tunefleet.formats.onnx_files import describe
+from tunefleet.models.reference import Reference
 from tunefleet.models.single_nodes import CannotStep, Values
 from tunefleet_runtime import Session
 from tunefleet_runtime.observing import run_observed
 from tunefleet_workers.measure.model_check.differences import unexplained
-from tunefleet_workers.measure.model_check.reference import Reference
 from tunefleet_workers.measure.model_check.rounding import Rounding
 
 _DRAWS = (0, 2, 4, 6, 1, 3, 5, 7, *range(8, 24))

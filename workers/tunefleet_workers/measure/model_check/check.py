@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -19,26 +20,29 @@ from tunefleet.core.profiles import Profile
 from tunefleet.core.tensors import Array
 from tunefleet.formats import onnx_files
 from tunefleet.models.preparation import declare_shapes, prepared
+from tunefleet.models.reference import Reference
+from tunefleet.models.rounded_products import with_rounded_operands
 from tunefleet.models.single_nodes import CannotStep
 from tunefleet.service.children.serve import time_limit
 from tunefleet_runtime import Session
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply
-from tunefleet_workers.measure.model_check import bfloat16, timing
+from tunefleet_workers.measure.model_check import timing
 from tunefleet_workers.measure.model_check.by_kernel import KernelCheck
+from tunefleet_workers.measure.model_check.loss import Loss
 from tunefleet_workers.measure.model_check.peer import Peer
 from tunefleet_workers.measure.model_check.profiling import take_profile
-from tunefleet_workers.measure.model_check.reference import Reference
 from tunefleet_workers.measure.model_check.whole import WholeCheck
 from tunefleet_workers.measure.runner.gpu.cuda_runtime import runtime
 
 _Feed = dict[str, Array]
 
 _TIMINGS_TO_A_PROFILE = 3
+_WHOLLY_WRONG = 1e6
 
 
 class _Wrong(Exception):
-    def __init__(self, message: str, kernels: tuple[str, ...] = ()) -> None:
-        self.reply = ModelReply(message, suspects=kernels)
+    def __init__(self, message: str, kernels: tuple[str, ...] = (), excess: float = 0) -> None:
+        self.reply = ModelReply(message, suspects=kernels, excess=excess)
 
 
 def check_model(request: ModelCheck) -> ModelReply:
@@ -70,8 +74,10 @@ class _Check:
     ) -> None:
         self._request, self._samples, self._peer = request, samples, peer
         self._folder = folder = request.files.model.parent
-        self._reference = Reference(bfloat16.with_rounded_operands(model, request.rounded), folder)
-        self._loss = bfloat16.Loss(Reference(model, folder)) if request.rounded else None
+        self._reference = Reference(with_rounded_operands(model, request.rounded), folder)
+        cause = "int8" if any(request.rounded.values()) else "bfloat16"
+        has_loss = request.rounded or request.limit
+        self._loss = Loss(Reference(model, folder), cause) if has_loss else None
         self._whole = WholeCheck(self._reference, request.rtol, request.atol)
         self._optimised = cache(peer.outputs)
         self._expected: dict[int, Any] = {}
@@ -86,17 +92,32 @@ class _Check:
             loading = beside.submit(tvm.runtime.load_module, str(stock)) if stock.exists() else None
             if (self._folder / model_files.SESSION_LIBRARY).exists():
                 session = self._checked_session()
+        held_out_error = self._error_within_the_limit()
         timings = self._race(partial(session.run, None, self._samples[0])) if session else None
         profile = self._profile(session)
         if loading is not None:
             timings = self._check_stock_library(loading.result(), device, timings)
         assert timings is not None
+        error, notes = self._whole.relative_error, [*self._notes, *(self._whole.note or ())[1:]]
         if loss := self._loss:
-            return ModelReply(
-                None, loss.relative_error, *timings, notes=tuple(loss.notes), profile=profile
+            # With a limit, the user has said how much is too much.
+            error, notes = loss.relative_error, [] if self._request.limit else loss.notes
+        found = ModelReply(None, error, *timings, notes=tuple(notes), profile=profile)
+        return replace(found, held_out_error=held_out_error)
+
+    def _error_within_the_limit(self) -> float | None:
+        """On the samples that the choice did not use. The others must be within it too."""
+        if not ((limit := self._request.limit) and self._loss):
+            return None
+        norms = self._loss.norms
+        error, output = max(norms[number] for number in (*limit.seen, *limit.held_out))
+        if error > limit.max_error:
+            raise _Wrong(
+                f"its output '{output}' has an error of {error:.2g}, and 'max_error' is "
+                f"{limit.max_error:g}",
+                excess=min(error / limit.max_error, _WHOLLY_WRONG),
             )
-        notes = (*self._notes, *(self._whole.note or ())[1:])
-        return ModelReply(None, self._whole.relative_error, *timings, notes=notes, profile=profile)
+        return max(norms[number][0] for number in limit.held_out)
 
     def _profile(self, session: Session | None) -> Profile | None:
         """A library that an older worker built has no listing."""
@@ -115,7 +136,7 @@ class _Check:
             if is_random:
                 raise _Wrong(f"it draws random numbers, and {cause}") from None
             if self._loss:
-                raise _Wrong(f"it cannot be checked in bfloat16, since {cause}") from None
+                raise _Wrong(f"it cannot be checked in {self._loss.cause}, since {cause}") from None
             self._notes.append(f"the model was checked only as a whole, since {cause}")
         # A new session draws the same numbers for the same runs.
         session = open_session() if is_random else session

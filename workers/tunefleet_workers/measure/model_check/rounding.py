@@ -10,8 +10,9 @@ import onnx
 
 from tunefleet.core import dtypes
 from tunefleet.core.tensors import Array
+from tunefleet.models.reference import Run
+from tunefleet.models.rounded_products import ROUND_OPERAND
 from tunefleet.models.single_nodes import Values
-from tunefleet_workers.measure.model_check.reference import TO_BFLOAT16, Run
 
 _EXACT = frozenset(
     [
@@ -136,7 +137,7 @@ class Rounding:
     def __call__(
         self, node: onnx.NodeProto, operands: Values, live: Collection[str], run: Run
     ) -> Values:
-        if node.op_type in _EXACT or node.op_type == TO_BFLOAT16:
+        if node.op_type in _EXACT or node.op_type == ROUND_OPERAND:
             return run(operands)
         # A node from bytes to bytes has no floats to move but its scales.
         moving = operands if node.op_type.startswith(("QLinear", "QGemm")) else live

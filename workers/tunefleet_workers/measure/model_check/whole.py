@@ -10,9 +10,9 @@ import numpy as np
 import tvm
 
 from tunefleet.core.tensors import Array
+from tunefleet.models.reference import Reference
 from tunefleet.models.single_nodes import CannotStep
 from tunefleet_workers.measure.model_check import differences
-from tunefleet_workers.measure.model_check.reference import Reference
 from tunefleet_workers.measure.model_check.rounding import Rounding
 
 _DRAWS = 12

@@ -63,6 +63,8 @@ class Limits:
     def _products_at_once(self, dtype: str) -> float:
         """In the time of one in float32."""
         features = self._hardware.features
+        if dtype == "int16":
+            return 2
         if dtype in ("uint8", "int8"):
             return 4 if BYTE_DOT in features else 2
         return 2 if dtype == "bfloat16" and BFLOAT16_DOT in features else 1

@@ -8,17 +8,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tunefleet.core import tensors
 from tunefleet.formats import onnx_files
 from tunefleet.formats.onnx_graphs import is_random, operands_of
+from tunefleet.models.rounded_products import ROUND_OPERAND, rounded
 from tunefleet.models.single_nodes import CannotStep, NodeRunner, Values
 
 Run = Callable[[Values], Values]
 Disturb = Callable[[onnx.NodeProto, Values, Collection[str], Run], Values]
 """Runs a node on its operands in some other way. It is told which depend on the model's inputs."""
-
-TO_BFLOAT16 = "RoundToBfloat16"
-"""An operator of our own, since the older opsets lack that type."""
 
 _READ_ONLY_SHAPES = ("Shape", "Size")
 _LARGEST_REMEMBERED_BYTES = 1 << 16
@@ -35,7 +32,7 @@ class Reference:
         self._fixed: Values = {}
         self.drawn = {name for node in self._nodes if is_random(node) for name in node.output}
         """The random values, which the caller must give."""
-        self.is_comparable = not self.drawn and all(n.op_type != TO_BFLOAT16 for n in self._nodes)
+        self.is_comparable = not self.drawn and all(n.op_type != ROUND_OPERAND for n in self._nodes)
         """Whether a plain run in onnxruntime computes the same."""
         self._live = self._depending_on([*(value.name for value in model.graph.input), *self.drawn])
 
@@ -119,6 +116,6 @@ class Reference:
     def _run(self, node: onnx.NodeProto, operands: Values) -> Values:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             return {node.output[0]: onnx.numpy_helper.to_array(node.attribute[0].t)}
-        if node.op_type == TO_BFLOAT16:
-            return {node.output[0]: tensors.to_bfloat16(operands[node.input[0]]).astype("float32")}
+        if node.op_type == ROUND_OPERAND:
+            return {node.output[0]: rounded(node, operands[node.input[0]])}
         return self._runner.run(node, operands, self._stored)

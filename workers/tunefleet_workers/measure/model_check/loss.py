@@ -1,48 +1,33 @@
-"""Gives the reference the arithmetic of a model that was built in bfloat16, and finds its cost."""
+"""What fewer bits cost a model in accuracy."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import onnx
-
+from tunefleet.core.tensors import norm_of_error
+from tunefleet.models.reference import Reference
 from tunefleet.models.single_nodes import Values
 from tunefleet_workers.measure.model_check.differences import distance
-from tunefleet_workers.measure.model_check.reference import TO_BFLOAT16, Reference
 from tunefleet_workers.measure.model_check.whole import arrays_of
 
 _LARGE_ERROR = 0.05
 
 
-def with_rounded_operands(model: onnx.ModelProto, products: Collection[str]) -> onnx.ModelProto:
-    """`products` has the names of their results. A bias is not rounded."""
-    if not products:
-        return model
-    changed = onnx.ModelProto()
-    changed.CopyFrom(model)
-    added = []
-    for node in changed.graph.node:
-        for position in range(2) if node.output and node.output[0] in products else ():
-            rounded = f"{node.input[position]}, rounded as operand {position} of {node.output[0]}"
-            added.append(onnx.helper.make_node(TO_BFLOAT16, [node.input[position]], [rounded]))
-            node.input[position] = rounded
-    changed.graph.node.extend(added)
-    return changed
-
-
 @dataclass
 class Loss:
-    """How far the outputs are from those of the model in its own precision. It fails nothing."""
+    """How far the outputs are from those of the model in its own precision."""
 
     unrounded: Reference
-    _seen: set[int] = field(default_factory=set)
+    cause: str
+    """Such as `bfloat16`."""
+    norms: dict[int, tuple[float, str]] = field(default_factory=dict)
+    """By sample, the largest norm of an output's error over that output's, and its name."""
     _errors: dict[str, float] = field(default_factory=dict)
 
     def add(self, sample: int, results: Any, feed: Values) -> None:
-        if sample in self._seen:
+        if sample in self.norms:
             return
-        self._seen.add(sample)
+        self.norms[sample] = 0, ""
         self.unrounded.start_sample()
         expected = self.unrounded.evaluate(names := self.unrounded.outputs, feed)
         for name, result, exact in zip(names, results, expected, strict=True):
@@ -50,6 +35,8 @@ class Loss:
             errors = [each.largest for each in map(distance, ours, theirs)]
             errors += [math.inf] * (len(ours) != len(theirs))
             self._errors[name] = max([self._errors.get(name, 0), *errors])
+            norms = [*map(norm_of_error, ours, theirs), *[math.inf] * (len(ours) != len(theirs))]
+            self.norms[sample] = max(self.norms[sample], (max(norms, default=0), name))
 
     @property
     def relative_error(self) -> float:
@@ -59,8 +46,8 @@ class Loss:
     @property
     def notes(self) -> list[str]:
         return [
-            f"bfloat16 changes output '{name}' {_amount(error)}; try the model on your own data, "
-            "or leave out --precision"
+            f"{self.cause} changes output '{name}' {_amount(error)}; try the model on your own "
+            "data, or leave out --precision"
             for name, error in self._errors.items()
             if error > _LARGE_ERROR
         ]
