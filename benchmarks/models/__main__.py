@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.models import peers, ranges, waiting, zoo
+from benchmarks.models import decoders, peers, ranges, waiting, zoo
 from benchmarks.models.compare import Row, compare
 
 _HEADER = (
@@ -17,7 +17,9 @@ def main() -> None:
     parser.add_argument("models", nargs="*", help=zoo.case_for.__doc__)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--out", type=Path, default=Path("bench-out", "models"))
-    parser.add_argument("--only", choices=("speed", "peers", "waiting", "ranges"), help="a part")
+    parser.add_argument(
+        "--only", choices=("speed", "peers", "decoders", "waiting", "ranges"), help="a part"
+    )
     parser.add_argument("--precision", choices=("model", "bf16"), default="model", help="for peers")
     parser.add_argument("--rounds", type=int, default=3, help=waiting.__doc__)
     options = parser.parse_args()
@@ -29,6 +31,8 @@ def main() -> None:
         names, folder = options.models or zoo.AGAINST_PEERS, options.out.absolute() / "peers"
         for line in peers.report(names, folder, options.seconds, options.precision):
             print(line, flush=True)
+    if options.only in (None, "decoders"):
+        print(*decoders.report(options.out.absolute() / "decoders", options.seconds), sep="\n")
     if options.only in (None, "speed"):
         _report_speed(options)
 

@@ -53,9 +53,12 @@ def _runner(path: str, feeds: list[Feed], openvino_hint: str) -> Callable[[], li
         return _in_openvino(path, feeds, openvino_hint)
     is_theirs = path.endswith(".onnx")
     session = _in_onnxruntime(path, feeds) if is_theirs else Session(path)
-    if (prompt := feeds[0].get("prompt")) is None:
+    part, prompt = next(iter(feeds[0].items()))
+    if part not in decoding.PARTS:
         return lambda: [session.run(None, feed)[0] for feed in feeds]
-    decode = (decoding.in_onnxruntime if is_theirs else decoding.in_session)(session, prompt)
+    longest = prompt.size + decoding.TOKENS
+    step = decoding.in_onnxruntime(session, longest) if is_theirs else decoding.in_session(session)
+    decode = decoding.PARTS[part](step, prompt)
     return lambda: [decode()]
 
 

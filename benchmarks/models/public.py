@@ -22,6 +22,12 @@ model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/
 image = torch.rand(1, 3, 224, 224)
 torch.onnx.export(model, (image,), sys.argv[1], opset_version=18, input_names=["pixel_values"])
 """
+_WHISPER = """
+import sys, torch, transformers
+model = transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder.eval()
+sound = torch.rand(1, 80, 3000)
+torch.onnx.export(model, (sound,), sys.argv[1], opset_version=18, input_names=["input_features"])
+"""
 _CALIBRATION_IMAGES = 4
 
 
@@ -40,6 +46,11 @@ def text_detector(folder: Path) -> Path:
 
 def dinov2(folder: Path) -> Path:
     _run(_TORCH_PYTHON, "-c", _DINOV2, path := folder / "dinov2.onnx")
+    return path
+
+
+def whisper_encoder(folder: Path) -> Path:
+    _run(_TORCH_PYTHON, "-c", _WHISPER, path := folder / "whisper.onnx")
     return path
 
 

@@ -47,6 +47,10 @@ def _image(name: str, rng: np.random.Generator, sides: Sequence[int] = (224, 224
     return [{name: rng.normal(size=(1, 3, *sides)).astype("float32")}]
 
 
+def _spectrogram(rng: np.random.Generator) -> list[Feed]:
+    return [{"input_features": rng.uniform(-1, 1, (1, 80, 3000)).astype("float32")}]
+
+
 def _pages(rng: np.random.Generator) -> list[Feed]:
     """Bars on white, so that it finds some text. Its sides must be multiples of 32."""
     pages = []
@@ -70,11 +74,11 @@ def _minilm(file: str) -> Callable[[Path], Path]:
 
 
 def _smollm2(precision: str) -> Case:
-    lengths = {"": "1..64", "past_": "0..255", "total_": "1..256"}
+    lengths = {"": "1..128", "past_": "0..255", "total_": "1..256"}
     flags = [f"--dim={kind}sequence_length={span}" for kind, span in lengths.items()]
     flags += ["--dim=batch_size=1", "--dim=kv_cache_dim=64"]
     prompt = np.array([_PROMPT.split()], "int64")
-    return Case(partial(public.smollm2, precision), lambda _: [{"prompt": prompt}], flags, True)
+    return Case(partial(public.smollm2, precision), lambda _: [{"greedy": prompt}], flags, True)
 
 
 _LENGTHS = "--dim=batch_size=1", "--dim=sequence_length=1..512"
@@ -84,6 +88,7 @@ _PUBLIC = {
     "minilm_ranged": Case(_minilm("model"), _texts, _LENGTHS),
     "minilm_int8": Case(_minilm("model_quantized"), _texts, _LENGTHS),
     "dinov2": Case(public.dinov2, partial(_image, "pixel_values")),
+    "whisper": Case(public.whisper_encoder, _spectrogram),
     "resnet50_int8": Case(public.resnet50_int8, partial(_image, "pixel_values")),
     "text_detector": Case(public.text_detector, _pages, ["--shape=x=1x3x32..960x32..960"]),
     "piper": Case(
@@ -95,7 +100,7 @@ _PUBLIC = {
     "smollm2_int4": _smollm2("int4"),
 }
 TARGETED = ("squeezenet", "resnet50", *_PUBLIC)
-AGAINST_PEERS = ("squeezenet", "resnet50", "minilm", "dinov2", "text_detector", "piper")
+AGAINST_PEERS = ("squeezenet", "resnet50", "minilm", "dinov2", "whisper", "text_detector", "piper")
 
 
 def case_for(name: str) -> Case:

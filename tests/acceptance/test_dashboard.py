@@ -147,6 +147,7 @@ def test_a_script_and_a_model_are_submitted_and_a_refusal_keeps_the_form(cluster
     page.get_by_label("Input shapes").fill("x = 3x10")
     page.get_by_role("button", name="Start tuning").click()
     expect(page.get_by_text("The model matches onnxruntime")).to_be_visible()
+    expect(page.get_by_role("table", name="Profile")).to_contain_text("Relu -> y")
 
     page.get_by_role("link", name="Database").click()
     page.get_by_role("searchbox").fill("SEVENTEEN 4096 float32")

@@ -1,13 +1,12 @@
 """A file with QuantizeLinear and DequantizeLinear around its layers runs on bytes."""
 
-import subprocess
-
 import numpy as np
 import onnx
 import pytest
 from tvm import tirx
 
 from tests.support import kernels, onnx_models
+from tests.support.instructions import instructions_in
 from tests.support.onnx_models import model
 from tunefleet.compiler import traces
 from tunefleet.core import isas
@@ -183,5 +182,5 @@ def test_without_vnni_the_largest_bytes_are_widened_once_and_do_not_saturate(row
     assert sums_in(parsed) == {"int16"}
     np.testing.assert_array_equal(onnx_models.runner_for(folder)(x)[0], x.astype("int32") @ w)
     if kernels.HARDWARE.architecture == "x86_64":
-        listing = subprocess.check_output(["objdump", "-d", folder / "model_session.so"], text=True)
+        listing = " ".join(instructions_in(folder / "model_session.so"))
         assert "pmaddwd" in listing or "vpdpwssd" in listing

@@ -94,6 +94,7 @@ class _Check:
                 session = self._checked_session()
         held_out_error = self._error_within_the_limit()
         timings = self._race(partial(session.run, None, self._samples[0])) if session else None
+        start_thread_pool()
         profile = self._profile(session)
         if loading is not None:
             timings = self._check_stock_library(loading.result(), device, timings)
@@ -181,7 +182,6 @@ class _Check:
         self, library: Any, device: Any, timings: timing.Timings | None
     ) -> timing.Timings:
         """Where there is a session, this has the same kernels and weights, so one run will do."""
-        start_thread_pool()
         main = VirtualMachine(library, device)["main"]
 
         def bound(feed: _Feed) -> Callable[[], Any]:

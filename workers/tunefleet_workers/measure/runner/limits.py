@@ -10,7 +10,6 @@ import numpy as np
 import tvm
 from tvm import s_tir, te
 
-from tunefleet.compiler.patches.thread_pool import start_thread_pool
 from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
 from tunefleet.core.profiles import Bound
 from tunefleet.search.analysis.work import Work
@@ -25,10 +24,9 @@ _TIMINGS = 7
 
 
 class Limits:
-    """Each is measured when it is first needed, as the best of a few timings."""
+    """Each is measured when it is first needed, on TVM's threads, as the best of a few timings."""
 
     def __init__(self, hardware: Hardware) -> None:
-        start_thread_pool()
         self._hardware, self._lanes = hardware, hardware.vector_bits // 32
         self._read_rate = cache(self._measure_reading)
 
