@@ -30,7 +30,7 @@ def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(
         holder_of(cluster, "submit"),
         np.random.default_rng(0).random((1, 16, 96, 96), "f"),
     )
-    source, retrained = (onnx_models.two_convolutions(96, seed) for seed in (0, 1))
+    source, retrained = (onnx_models.two_convolutions(96, seed, window=5) for seed in (0, 1))
 
     job = user.tune(upload(user, source), trials=2)
     again = user.tune(upload(user, retrained), trials=2)
@@ -159,7 +159,20 @@ def test_a_job_and_its_export_give_the_same_profile(cluster):
     assert of_job == of_folder
     assert [call["nodes"] for call in of_job["calls"]] == [["dense", "act"], ["shares"]]
     assert "dense, act" in site.run("profile", folder).stdout
-    assert "has no profile" in site.run("profile", operator["id"], status=2).stderr
+    assert "has no profile" in site.run("profile", operator["id"], status=1).stderr
     (folder / "profile.json").write_text("{")
     assert "is damaged" in site.run("profile", folder, status=2).stderr
     assert "is not a folder" in site.run("profile", "./nowhere", status=2).stderr
+
+
+def test_a_written_convolution_gives_way_to_a_direct_one_if_it_rounds_too_much(cluster):
+    source, x = onnx_models.two_convolutions(40), np.ones((1, 16, 40, 40), "float32")
+
+    usual = cluster.tune(upload(cluster, source), trials=1)
+    strict = cluster.tune(upload(cluster, source), trials=1, tolerance={"rtol": 1.5e-6})
+
+    for job, algorithm in ((usual, "winograd"), (strict, "direct")):
+        calls = cluster.http.get(f"/v1/jobs/{job['id']}/profile").json()["calls"]
+        assert [c["kernel"].split("_")[1] for c in calls if c["nodes"]] == [algorithm] * 2
+        assert_right(cluster.export(job["id"]), source, x=x)
+    assert any("does without the schedules of conv3x3_winograd" in w for w in strict["warnings"])

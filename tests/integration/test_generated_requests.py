@@ -18,12 +18,17 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from tests.support import kernels, onnx_models
+from tests.support import kernels, onnx_models, rows
 from tests.support.api import measured_job, upload
 from tests.support.program import holder_of, matmul
-from tunefleet.core import catalog, limits
+from tunefleet.core import catalog, limits, model_files
+from tunefleet.core.model_plan import Plan
+from tunefleet.core.profiles import Profile
 from tunefleet.formats import stock_files
 from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol import steps
+from tunefleet_db.queries import blobs, job_models
+from tunefleet_db.tables import Link
 
 EXAMPLES = int(os.environ.get("API_EXAMPLES", "4"))
 PIECE = b"piece"
@@ -47,6 +52,24 @@ VALUES = one_of([0, -1, 1, 2**31, 2**63, 10**400, 1e308, True, "", "\0", "\ud800
 TRACES = st.lists(VALUES.map(lambda v: [[["GetSBlock", [v], [v, "main"], ["b0"]]], [[0, v]]]))
 
 
+def profiled_job(api, database):
+    link_id = rows.add_job(database, "profiled", "matmul:m=9,n=9,k=9")
+    api.http.post("/v1/jobs/profiled/cancel")
+    plan = Plan(sites=[], layout_changes={}, other_calls={}, guessed_s={})
+    amounts = dict.fromkeys(("latency_s", "unaccounted_s", "peak_flops", "weight_bytes_per_s"), 1)
+    profile = Profile(input_shapes={}, calls=[], kernels=[], **amounts).model_dump_json()
+    with database.write() as session:
+        link, parsed = (
+            session.get_one(Link, link_id),
+            steps.ParsedModel(b"m", plan, [], b"", {}, []),
+        )
+        link.kernel = link.name
+        link.job.model = job_models.new_model(session, blobs.put(session, b"onnx"), parsed)
+        files = {model_files.PROFILE: blobs.put(session, profile.encode())}
+        job_models.set_files(session, link.job.model, job_models.SERVED, files)
+    return "profiled"
+
+
 class Things:
     """What exists on the server, as strategies."""
 
@@ -63,6 +86,7 @@ class Things:
         self.uploads = [*self.export, self.samples, self.model, *self.plugins]
         self.ids = {
             "job_id": ["job"],
+            "profiled": [profiled_job(api, database)],
             "trial_id": [trial],
             "workload_id": [1],
             "device_id": [1],
@@ -156,6 +180,7 @@ def try_operation(api, operation, things, answers):
         if data.draw(one_of([True, True, True, False])):
             for name in case.path_parameters or ():
                 known = things.ids["token" if "tokens" in operation.path else name]
+                known = things.ids["profiled"] + known if "profile" in operation.path else known
                 # By a number, since the lists grow, and Hypothesis expects the same choices.
                 case.path_parameters[name] = known[data.draw(st.integers(0, 999)) % len(known)]
             if deep is not None:

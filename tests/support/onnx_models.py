@@ -43,19 +43,20 @@ def model(signature, body, opset=17, seed=0, **weights):
     return made
 
 
-def two_convolutions(size=12, seed=0):
-    """Every implementation of a convolution is plausible for both."""
+def two_convolutions(size=12, seed=0, window=3):
+    """By default, every implementation of a convolution is plausible for both."""
+    pads = [window // 2] * 4
     return model(
         f"(float[1,16,{size},{size}] x) => (float[1,24,{size},{size}] y)",
-        """
-        a = Conv <pads = [1, 1, 1, 1]> (x, w0, b0)
+        f"""
+        a = Conv <pads = {pads}> (x, w0, b0)
         r = Relu (a)
-        y = Conv <pads = [1, 1, 1, 1]> (r, w1)
+        y = Conv <pads = {pads}> (r, w1)
         """,
         seed=seed,
-        w0=(32, 16, 3, 3),
+        w0=(32, 16, window, window),
         b0=(32,),
-        w1=(24, 32, 3, 3),
+        w1=(24, 32, window, window),
     )
 
 

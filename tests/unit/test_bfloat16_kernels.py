@@ -105,8 +105,9 @@ def test_constant_weights_are_packed_in_pairs_ahead_of_time():
 
 def test_a_kernel_that_packs_its_weights_ahead_can_also_pack_them_in_the_call():
     function = with_float32_result(24, 64, 65)
-    request = SearchRequest(function.module_json, TWO_CORES, 1, 0, constants=(1,))
-    scheduled = traces.scheduled(kernels.module_of(function), propose(request)[0].trace)
+    request = SearchRequest(function.module_json, TWO_CORES, 8, 0, constants=(1,))
+    trace = next(p.trace for p in propose(request) if p.point.features.get("vector_pack"))
+    scheduled = traces.scheduled(kernels.module_of(function), trace)
 
     module, packed = split_off_packing(scheduled, (1,))
 

@@ -9,11 +9,11 @@ from tests.support import onnx_models
 from tests.support.onnx_models import model
 from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT
 from tunefleet.core.model_choice import choose
-from tunefleet.core.model_plan import ErrorLimit, Implementation, Plan, Site
-from tunefleet.core.steps_of_bytes import Steps
+from tunefleet.core.model_plan import ErrorLimit, Implementation, Plan, Site, Steps
 from tunefleet.core.tensors import norm_of_error
 from tunefleet.errors import BadInput
 from tunefleet.models.integer_operands import IntegerOperands
+from tunefleet.models.steps_of_bytes import factors_of, of_input, spanning
 
 RNG = np.random.default_rng(0)
 FORMS = pytest.mark.parametrize("features", [(), (BYTE_DOT,)], ids=["int16", "bytes"])
@@ -58,11 +58,11 @@ def error_of(folder, source, x):
 def test_steps_reach_both_ends_of_every_channel(least, greatest, zero):
     ends = (np.array([[least], [greatest]]) * [1, 0.3, 1e-3, 0]).astype("float32")
 
-    steps = Steps.spanning(*ends)
+    steps = spanning(*ends)
 
     assert steps.zero == zero
-    assert np.abs(steps.of_input(ends, 1) - ends * steps.factors).max() <= 0.5
-    assert np.abs(steps.of_input(ends, 1)).max() >= 32
+    assert np.abs(of_input(steps, ends, 1) - ends * factors_of(steps)).max() <= 0.5
+    assert np.abs(of_input(steps, ends, 1)).max() >= 32
     assert steps == Steps.model_validate_json(steps.model_dump_json())
 
 

@@ -195,7 +195,7 @@ def test_a_fault_that_bfloat16_would_hide_is_caught(monkeypatch, fault):
     else:
         plant(monkeypatch, "Softmax", off_by(1.001))
 
-    reply = reply_for(ATTENTION)
+    reply = reply_for(attention(17, 16, "Softmax"))
 
     assert "it first differs from onnxruntime" in reply.mismatch
 

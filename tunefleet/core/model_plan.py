@@ -8,13 +8,21 @@ from pydantic import BaseModel
 
 from tunefleet.core.dtypes import Narrow
 from tunefleet.core.signatures import Argument
-from tunefleet.core.steps_of_bytes import Steps
 
 Layout = Literal["plain", "channels_last"]
 """`plain` is the model's own order of axes, which for an image is NCHW."""
 
 WINOGRAD_WEIGHTS = 1
 """Their position among a convolution's inputs."""
+
+
+class Steps(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):
+    """A product's input becomes `round(x * factor) + zero`, kept within a byte."""
+
+    factors: bytes
+    """A float32 for each channel."""
+    zero: int
+
 
 Rounded = Mapping[str, Steps | None]
 """By the ONNX name of each product that is rounded: its bytes, or None for bfloat16."""

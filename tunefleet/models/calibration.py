@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 
 from tunefleet.core.hardware import BFLOAT16_DOT
-from tunefleet.core.steps_of_bytes import Steps
+from tunefleet.core.model_plan import Steps
 from tunefleet.core.tensors import Array, norm_of_error
 from tunefleet.errors import BadInput
-from tunefleet.models import precision, rounded_products
+from tunefleet.models import precision, rounded_products, steps_of_bytes
 from tunefleet.models.fusion import group_nodes
 from tunefleet.models.graph import Computed, Offer
 from tunefleet.models.importing.importer import Imported
@@ -92,7 +92,9 @@ def _offer_bytes(
         reference.evaluate(reference.outputs, feed, note)
     for product, ends in ranges.items():
         if np.isfinite(ends).all():
-            product.core.offers.append(Offer(Steps.spanning(np.min(ends, 0), np.max(ends, 0))))
+            product.core.offers.append(
+                Offer(steps_of_bytes.spanning(np.min(ends, 0), np.max(ends, 0)))
+            )
 
 
 def _measure_errors(

@@ -11,7 +11,7 @@ import numpy as np
 from tvm import tirx
 
 from tunefleet.core import dtypes, tensors
-from tunefleet.core.steps_of_bytes import Steps
+from tunefleet.core.model_plan import Steps
 from tunefleet.core.tensors import Array
 from tunefleet.models.formulas import Formula, Stages
 from tunefleet.models.sizes import Atom, Dim, Shape, follows_inputs

@@ -6,9 +6,10 @@ from typing import Any
 
 from tvm import tirx
 
-from tunefleet.core.steps_of_bytes import HIGHEST_BYTE, Steps
+from tunefleet.core.model_plan import Steps
 from tunefleet.core.tensors import Array
 from tunefleet.models.formulas import Formula, Index
+from tunefleet.models.steps_of_bytes import HIGHEST_BYTE, factors_of, of_weights
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class IntegerOperands:
         weight_type = "int8" if self.dtype == "uint8" else self.dtype
         if self.steps is None:
             return [weights.astype(weight_type)]
-        steps, units = self.steps.of_weights(weights, -2, -1)
+        steps, units = of_weights(self.steps, weights, -2, -1)
         offsets = steps.astype("int32").reshape(-1, units.size).sum(0, "int32") * self.zero
-        others = self.steps.factors, units.reshape(-1), *[offsets] * bool(self.zero)
+        others = factors_of(self.steps), units.reshape(-1), *[offsets] * bool(self.zero)
         return [steps.astype(weight_type), *others]
 
     def input(self, x: Formula, others: Sequence[Formula]) -> Formula:

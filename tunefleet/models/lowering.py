@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import get_args
 
 from tunefleet.core import model_program as stored
-from tunefleet.core.model_plan import Implementation, Layout, Plan, Site
+from tunefleet.core.model_plan import Implementation, Layout, Plan, Site, Steps
 from tunefleet.core.model_program import Block, Program, Step, Use
 from tunefleet.core.ranges import FEW_ROWS
-from tunefleet.core.steps_of_bytes import Steps
 from tunefleet.models import kernels, precision, sizes
 from tunefleet.models.catalogue import Catalogue, Entry, Task
 from tunefleet.models.fusion import Group, group_nodes

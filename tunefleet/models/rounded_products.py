@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 
 from tunefleet.core import tensors
-from tunefleet.core.model_plan import Rounded
-from tunefleet.core.steps_of_bytes import Steps
+from tunefleet.core.model_plan import Rounded, Steps
 from tunefleet.core.tensors import Array
+from tunefleet.models import steps_of_bytes
 
 ROUND_OPERAND = "RoundOperand"
 """An operator of our own, since the older opsets lack bfloat16."""
@@ -50,7 +50,7 @@ def rounded(node: onnx.NodeProto, operand: Array) -> Array:
     if not node.attribute:
         return tensors.to_bfloat16(operand).astype("float32")
     given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-    steps, axes = Steps(stored_factors=given["stored_factors"], zero=given["zero"]), given["axes"]
+    steps, axes = Steps(factors=given["factors"], zero=given["zero"]), given["axes"]
     if len(axes) == 1:
-        return steps.of_input(operand, *axes)
-    return np.asarray(np.multiply(*steps.of_weights(operand, *axes)))
+        return steps_of_bytes.of_input(steps, operand, *axes)
+    return np.asarray(np.multiply(*steps_of_bytes.of_weights(steps, operand, *axes)))

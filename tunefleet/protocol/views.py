@@ -90,7 +90,7 @@ class ModelView(BaseModel):
     """Once the job has succeeded, how another could give a faster library."""
     phases_s: dict[str, float] | None = None
     """The seconds spent on `reading`, `compiling`, `linking` and `checking` it."""
-    has_profile: bool = False
+    has_profile: bool | None = None
 
 
 class JobView(BaseModel):

@@ -117,6 +117,7 @@ class ModelJob(JobKind):
 
     def model_view(self) -> ModelView | None:
         ours_s, theirs_s = self._model.latency_s, self._model.onnxruntime_latency_s
+        served = job_models.files_of(self._model, job_models.SERVED)
         return ModelView(
             latency_s=ours_s,
             onnxruntime_latency_s=theirs_s,
@@ -127,7 +128,7 @@ class ModelJob(JobKind):
             error=self._model.recipe.held_out_error if self._model.recipe else None,
             hint=_BFLOAT16_HINT if self._could_be_rounded() else None,
             phases_s=self._model.phases_s or None,
-            has_profile=model_files.PROFILE in job_models.files_of(self._model, job_models.SERVED),
+            has_profile=model_files.PROFILE in served if served else None,
         )
 
     def _precision(self) -> Precision | None:

@@ -1,6 +1,6 @@
 """Sums of products of unsigned weights and signed bytes, four to each lane, on any CPU.
 
-Upstream has them only for AVX-512 and for Arm, and only in forms that may saturate.
+Upstream, they exist only for AVX-512 and for Arm, and only in forms that may saturate.
 """
 
 from tunefleet.compiler.patches import llvm_imports

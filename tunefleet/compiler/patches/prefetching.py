@@ -16,7 +16,7 @@ from tunefleet.compiler.ir import find_all, substituted
 from tunefleet.compiler.patches import llvm_imports
 
 CACHE_LINE = 64
-_MARK = "tunefleet.prefetch"
+_MARK = "tunefleet_next_strip"
 _NAME = "tunefleet_prefetch"
 INTO_L2 = (
     _NAME,

@@ -13,7 +13,7 @@ from tvm import s_tir, tirx
 
 from tunefleet.compiler.ir import find_all, substituted
 
-_MARK = "tunefleet.repeat_rows"
+_MARK = "tunefleet_repeated_rows"
 
 
 def mark(schedule: s_tir.Schedule, block: Any, real_extents: dict[int, int]) -> None:
