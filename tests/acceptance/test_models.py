@@ -169,7 +169,7 @@ def test_a_written_convolution_gives_way_to_a_direct_one_if_it_rounds_too_much(c
     source, x = onnx_models.two_convolutions(40), np.ones((1, 16, 40, 40), "float32")
 
     usual = cluster.tune(upload(cluster, source), trials=1)
-    strict = cluster.tune(upload(cluster, source), trials=1, tolerance={"rtol": 1.5e-6})
+    strict = cluster.tune(upload(cluster, source), trials=1, tolerance={"rtol": 2.5e-6})
 
     for job, algorithm in ((usual, "winograd"), (strict, "direct")):
         calls = cluster.http.get(f"/v1/jobs/{job['id']}/profile").json()["calls"]

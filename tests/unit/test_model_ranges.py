@@ -259,3 +259,15 @@ def test_a_state_refuses_what_it_cannot_do_and_keeps_its_rows(decoder, text):
     with pytest.raises(InvalidArgument, match="no cache to keep"):
         text.new_state()
     assert state.length == 3
+
+
+def test_a_row_that_repeats_as_often_as_a_run_says_is_not_read_past_its_end():
+    source = onnx_models.model(
+        "(float[2,3,16] x, int64[3] r) => (float[a,b,c] y)", "y = Tile (x, r)"
+    )
+    feed = {"x": np.arange(96, dtype="float32").reshape(2, 3, 16), "r": np.array([3, 3, 3])}
+    np.savez(sample := io.BytesIO(), **feed)
+
+    folder = onnx_models.build(onnx_models.parse(source, sample.getvalue()), for_stock=True)
+
+    onnx_models.assert_matches_onnxruntime(folder, source, feed)

@@ -9,13 +9,14 @@ from tvm import s_tir, tirx
 
 from tunefleet.compiler import datatypes
 from tunefleet.compiler.ir import find_all
+from tunefleet.compiler.patches import loop_vectors
 
 
 def build_as_it_is(functions: Mapping[str, Any], target: dict[str, Any] | str) -> Any:
     module = datatypes.lower(named_module(functions))
     # It could lift a division by a size of 0 out of a loop that never runs.
     with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}):
-        return tirx.build(module, target=target)
+        return tirx.build(module, target=loop_vectors.target_for(functions.values(), target))
 
 
 def with_empty_sums(function: Any) -> Any:

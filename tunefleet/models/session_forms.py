@@ -6,6 +6,7 @@ from pathlib import Path
 import tvm
 from pydantic import TypeAdapter
 
+from tunefleet.compiler.patches.loop_vectors import has_open_loops
 from tunefleet.compiler.unscheduled import build_as_it_is, with_empty_sums
 from tunefleet.core import model_files
 from tunefleet.core.model_plan import CompiledKernel, Landmark
@@ -78,9 +79,11 @@ def link_library(
         name: with_empty_sums(tvm.ir.load_json(program.functions[name].module_json)["main"])
         for name in sorted(called - symbols.keys())
     }
-    if rest:
-        objects = [*objects, path.with_name("rest.o")]
-        build_as_it_is(rest, request.target).write_to_file(str(objects[-1]))
+    # Apart, so that LLVM still vectorises those of fixed sizes.
+    for is_open in (False, True):
+        if alike := {name: f for name, f in rest.items() if has_open_loops(f) == is_open}:
+            objects = [*objects, path.with_name(f"rest{int(is_open)}.o")]
+            build_as_it_is(alike, request.target).write_to_file(str(objects[-1]))
     symbols |= {name: name for name in rest}
     _, landmarks, calls = link_session(
         program,

@@ -13,6 +13,7 @@ from tvm.support.cc import create_shared
 
 from tunefleet.compiler import bindings
 from tunefleet.compiler.host_tensors import as_array
+from tunefleet.compiler.patches import loop_vectors
 from tunefleet.compiler.patches.cubins import pack_imports
 from tunefleet.compiler.patches.tensor_json import LargeConstants
 from tunefleet.core import model_files
@@ -76,7 +77,9 @@ def link_library(
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as found:
             return _find_all(weights, found)
 
-    linked: Future[Extents] = relax.build(module, tvm.target.Target(request.target)).export_library(
+    kernels = (each for each in module.functions.values() if isinstance(each, tvm.tirx.PrimFunc))
+    target = tvm.target.Target(loop_vectors.target_for(kernels, request.target))
+    linked: Future[Extents] = relax.build(module, target).export_library(
         str(path),
         fcompile=partial(beside.submit, link),
         workspace_dir=str(path.parent),

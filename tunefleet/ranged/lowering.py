@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tunefleet.compiler.patches import loop_vectors
 from tunefleet.compiler.unscheduled import named_module
 
 _PIPELINE = "tunefleet_ranged"
@@ -14,6 +15,7 @@ _PIPELINE = "tunefleet_ranged"
 def build_written(functions: Mapping[str, Any], target: dict[str, Any] | str) -> Any:
     """They are flat and vectorised already, so most of TVM's passes would only take time."""
     tirx.register_tir_pipeline(_PIPELINE, _pipeline)
+    target = loop_vectors.target_for(functions.values(), target)
     return tirx.build(named_module(functions), target=target, pipeline=_PIPELINE)
 
 
