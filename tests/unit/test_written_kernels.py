@@ -246,3 +246,33 @@ def test_a_written_convolution_gives_way_only_if_it_is_avoided():
     assert len(plan.written) == 2
     assert {*plan.written} <= choose(plan, others).calls.keys()
     assert others.keys() <= choose(plan, {}, plan.written).calls.keys()
+
+
+def convolution_of_bytes(weights):
+    depth, channels = weights.shape[1], len(weights)
+    signature = f"(uint8[1,{depth},13,18] x) => (int32[1,{channels},13,18] y)"
+    return model(signature, "y = ConvInteger <pads = [1, 1, 1, 1]> (x, w)", w=weights)
+
+
+@pytest.mark.parametrize(("depth", "hardware"), [(20, HARDWARE), (112, HARDWARE), (20, NARROW)])
+def test_winograd_is_exact_for_the_largest_bytes(depth, hardware):
+    rng = np.random.default_rng(0)
+    weights = rng.choice(numbers(-128, 127, dtype="int8"), (21, depth, 3, 3))
+    weights[0], weights[1] = -128, 127
+    parsed = onnx_models.parse(convolution_of_bytes(weights), features=())
+    choices = choose(parsed.model.plan, {}).implementations
+    session = Session(onnx_models.build(parsed, choices, written(parsed, hardware)))
+
+    assert [each.writer for each in written(parsed).values()] == ["winograd"]
+    for values in ([255], [0, 255], range(256)):
+        x = rng.choice(np.array(values, "uint8"), (1, depth, 13, 18))
+        padded = np.pad(x[0].astype("int64"), [(0, 0), (1, 1), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        exact = np.einsum("chwij,ocij->ohw", windows, weights)
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0][0], exact)
+
+
+def test_bytes_whose_sums_could_need_the_lost_bits_get_no_winograd():
+    weights = np.full((16, 116, 3, 3), -128, "int8")
+
+    assert not written(onnx_models.parse(convolution_of_bytes(weights), features=()))

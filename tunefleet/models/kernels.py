@@ -73,15 +73,16 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
         stages.facts["order"] = axes_of(group.output) or tuple(range(group.output.rank))
     elif group.core and group.core.kind == "matmul":
         stages.order_of_sums = axes_of(group.output)
-    inputs, shapes = group.inputs, [x.shape for x in group.inputs]
-    if tile := variant.winograd_tile:
-        shapes[WINOGRAD_WEIGHTS] = winograd.weights_shape(shapes[WINOGRAD_WEIGHTS], tile)
-    storages = [Storage.of(*pair, flat) for pair in zip(shapes, variant.reads, strict=True)]
+    inputs = group.inputs
+    storages = [Storage.of(x.shape, k, flat) for x, k in zip(inputs, variant.reads, strict=True)]
     types = ["bfloat16" if n in variant.rounded_weights else x.dtype for n, x in enumerate(inputs)]
     integers, own = _integer_operands(group, variant)
     for place, array in own.items():
         types[place : place + 1] = [str(array.dtype)]
         storages[place : place + 1] = [Storage.of(array.shape, "plain")]
+    if tile := variant.winograd_tile:
+        shape = winograd.weights_shape(storages[WINOGRAD_WEIGHTS].shape, tile)
+        storages[WINOGRAD_WEIGHTS] = Storage.of(shape, "plain")
     parameters = [_parameter(storages[n], dtype, n) for n, dtype in enumerate(types)]
     others = [storages[n].read(parameters[n]) for n in range(len(inputs), len(types))]
     formulas = {x: storages[n].read(parameters[n]) for n, x in enumerate(inputs)}

@@ -7,6 +7,7 @@ from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
 from tunefleet.models import precision, sizes
 from tunefleet.models.fusion import Group
 from tunefleet.models.graph import Computed, Offer, Tensor
+from tunefleet.models.integer_operands import IntegerOperands
 from tunefleet.models.kernels import Algorithm, Variant
 from tunefleet.models.primitives import winograd
 from tunefleet.models.primitives.windows import Convolution
@@ -60,10 +61,10 @@ def plausible_variants(groups: Sequence[Group], device: Device) -> dict[Group, l
 
 def _in_its_precision(group: Group, variants: list[Variant], device: Device) -> list[Variant]:
     if device.is_cpu and not device.has_vnni and precision.gains_from_widening(group):
-        return [replace(each, operand_type="int16") for each in variants]
+        return _or_winograd(group, [replace(each, operand_type="int16") for each in variants])
     if not (group.core and (offers := group.core.offers)):
         return variants
-    # Winograd's transforms would magnify the rounding, so it stays float32.
+    # Winograd's transforms would magnify a float's rounding.
     others = [each for each in variants if not each.winograd_tile]
     if device.mixes:
         if variants[-1].writer and not device.has_vnni:
@@ -71,8 +72,22 @@ def _in_its_precision(group: Group, variants: list[Variant], device: Device) -> 
         exact = [replace(each, writer=None) for each in variants]
         return [*exact, *(x for offer in offers for x in _rounded(group, others, offer, device))]
     (offer,) = offers
-    exact = [] if offer.steps else [each for each in variants if each.winograd_tile]
-    return [*_rounded(group, others, offer, device), *exact]
+    rounded = _rounded(group, others, offer, device)
+    if offer.steps:
+        return _or_winograd(group, rounded)
+    return [*rounded, *(each for each in variants if each.winograd_tile)]
+
+
+def _or_winograd(group: Group, variants: list[Variant]) -> list[Variant]:
+    """Bytes that are multiplied as int16 anyway have room for its transforms."""
+    assert group.core
+    first, weights = variants[0], group.core.inputs[WINOGRAD_WEIGHTS].constant
+    if not first.algorithm or first.operand_type != "int16" or weights is None:
+        return variants
+    integers = IntegerOperands("int16", first.offer.steps if first.offer else None, 1)
+    if not (tile := winograd.tile_for_bytes(group.core.detail, integers.constants(weights)[0])):
+        return variants
+    return [first, replace(first, algorithm="winograd", winograd_tile=tile, writer="winograd")]
 
 
 def _rounded(group: Group, variants: list[Variant], offer: Offer, device: Device) -> list[Variant]:
@@ -111,7 +126,8 @@ def _convolutions(
         algorithms.append("im2col")
     last = tuple[Layout, ...](("channels_last", *reads[1:]))
     variants = [Variant(last, "channels_last", algorithm) for algorithm in algorithms]
-    if node.inputs[WINOGRAD_WEIGHTS].constant is not None and (tile := winograd.tile_for(layer)):
+    has_weights = node.inputs[WINOGRAD_WEIGHTS].constant is not None
+    if has_weights and layer.dtype == "float32" and (tile := winograd.tile_for(layer)):
         variants.append(Variant(last, "channels_last", "winograd", tile))
         if for_cpu and winograd.is_better_written(layer):
             return [variants[0], replace(variants[-1], writer="winograd")]

@@ -6,14 +6,16 @@ a few tiles (parallel) > their points > a strip of output channels > its product
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tunefleet.compiler.patches.prefetching import CACHE_LINE
 from tunefleet.core.model_plan import WINOGRAD_WEIGHTS
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Span
 from tunefleet.ranged.evaluation import Evaluator
 from tunefleet.ranged.functions import Packed
 from tunefleet.ranged.indices import Index
-from tunefleet.ranged.memory import Lanes, Stored, dense, temporary, unravelled
+from tunefleet.ranged.memory import Lanes, Stored, dense, item_bytes, temporary, unravelled
 from tunefleet.ranged.panels import Panels
+from tunefleet.ranged.program import Block
 from tunefleet.ranged.stages import Pack, Strips, Tiles
 from tunefleet.ranged.tiles import TileWriter
 from tunefleet.ranged.writers.job import Job
@@ -23,8 +25,6 @@ _TILE = 4
 _SPAN = _TILE + 2
 _FEWEST_TILES_AT_ONCE, _MOST_TILES_AT_ONCE = 16, 32
 _MOST_ROWS = 8
-_SKEW = 16
-"""Floats between one point's matrix and the next, which would otherwise share the cache's sets."""
 
 
 def write_winograd(job: Job) -> None:
@@ -39,14 +39,17 @@ class _Convolution:
         )
         self._values, self._code, hardware = job.values, job.values.code, job.hardware
         self._lanes, self._depth = hardware.vector_bits // 32, self._points.extents[-1]
-        rows, self._width = self._register_tile(hardware.vector_registers)
-        fitting = hardware.l2_bytes // 2 // (4 * _SPAN**2 * self._depth.high)
+        size = item_bytes(self._points.output.dtype)
+        self._point_lanes, self._in_pairs = hardware.vector_bits // (8 * size), size == 2
+        # A product of pairs takes a register of its own on the way to its sum.
+        rows, self._width = self._register_tile(hardware.vector_registers - self._in_pairs)
+        fitting = hardware.l2_bytes // 2 // (size * _SPAN**2 * self._depth.high)
         at_once = min(max(fitting, _FEWEST_TILES_AT_ONCE), _MOST_TILES_AT_ONCE)
         counts = ceil_div(at_once, rows), self._result.extents[-1].high
         self._panels = Panels((rows, self._width), counts, (0, 1), hardware.cores)
         weights, strips = (
             job.program.parameters[WINOGRAD_WEIGHTS],
-            Strips(3, self._width, self._lanes),
+            Strips(3, self._width, self._lanes, 2 if self._in_pairs else None),
         )
         self._values = replace(self._values, copies={weights: job.pack(Packed(weights, strips))})
         order = 1, 2, 3, 0
@@ -60,7 +63,7 @@ class _Convolution:
             row_axis=0,
             blocking=None,
             unroll=4,
-            dot_axis=None,
+            dot_axis=4 if self._in_pairs else None,
             packs=(Pack(weights, strips, None),),
             producers=(),
             prefetch="rest of the strip",
@@ -77,11 +80,11 @@ class _Convolution:
         code, whole = self._code, Span.whole(Index.of(_SPAN))
         extents = self._points.extents[0], self._result.extents[-1]
         for tiles, channels in self._panels.each(code, extents):
-            points = self._matrices(tiles, Span.whole(self._depth))
+            points = self._matrices(self._points, tiles, Span.whole(self._depth), self._point_lanes)
             for (number,) in boxes.points(code, [tiles]):
                 self._transform_tile(number, points)
             for (strip,) in boxes.pieces(code, [channels], [self._width], [0]):
-                products = self._matrices(tiles, strip)
+                products = self._matrices(self._products, tiles, strip, self._lanes)
                 values = self._values.with_sources(
                     {self._points.output: points, self._products.output: products}
                 )
@@ -91,10 +94,11 @@ class _Convolution:
                     for channel, lanes in boxes.vectors(code, strip, self._lanes):
                         self._write_pixels(values, number, channel, lanes)
 
-    def _matrices(self, tiles: Span, channels: Span) -> Stored:
+    def _matrices(self, block: Block, tiles: Span, channels: Span, lanes: int) -> Stored:
         """One for each point, with a row for each tile."""
-        pitch = channels.room.ceil_div(self._lanes) * self._lanes
-        size = tiles.room * pitch + _SKEW
+        pitch = channels.room.ceil_div(lanes) * lanes
+        # One line more, since the matrices would otherwise share the cache's sets.
+        size = tiles.room * pitch + CACHE_LINE // item_bytes(block.output.dtype)
 
         def place(at: Sequence[Index]) -> Index:
             number, i, j, channel = at
@@ -102,11 +106,11 @@ class _Convolution:
                 size * (i * _SPAN + j) + (number - tiles.start) * pitch + channel - channels.start
             )
 
-        return temporary(self._code, "float32", size * _SPAN**2, place, is_padded=True)
+        return temporary(self._code, block.output.dtype, size * _SPAN**2, place, is_padded=True)
 
     def _transform_tile(self, number: Index, points: Stored) -> None:
         code, steps = self._code, [*map(Index.of, range(_SPAN))]
-        for channel, lanes in boxes.vectors(code, Span.whole(self._depth), self._lanes):
+        for channel, lanes in boxes.vectors(code, Span.whole(self._depth), self._point_lanes):
             places = [[number, i, j, channel] for i in steps for j in steps]
             # All before any store, so that they share their loads and their halves.
             found = [self._values.element(self._points, at, lanes) for at in places]
@@ -125,7 +129,8 @@ class _Convolution:
         def place(at: Sequence[Index]) -> Index:
             return within([at[1] - row * _TILE, at[3], lanes.position])
 
-        rows = temporary(code, "float32", Index.of(_TILE * _SPAN * lanes.count), place, True)
+        count = Index.of(_TILE * _SPAN * lanes.count)
+        rows = temporary(code, self._rows.output.dtype, count, place, True)
         places = [
             [batch, row * _TILE + y, column, Index.of(j), channel]
             for j in range(_SPAN)
