@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO_SECONDS ?= 20
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: setup demo check test test-releases test-api test-nodes test-compose test-kubernetes test-pytorch chaos fuzz lint bench bench-gpu bench-models bench-scale
+.PHONY: setup demo check test test-releases test-api test-nodes test-compose test-kubernetes test-pytorch chaos fuzz lint bench bench-search bench-gpu bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -64,12 +64,17 @@ lint: setup
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
+# OpenVINO comes without its one other dependency, which sends telemetry.
 .venv/.bench: .venv/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-build-isolation --editable '.[bench]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps openvino
 	touch $@
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+bench-search: setup
+	$(BIN)/python -m benchmarks.search $(BENCH_ARGS)
 
 bench-gpu: .venv/.bench .venv-torch/.installed
 	$(BIN)/python -m benchmarks.gpu $(BENCH_ARGS)
@@ -78,9 +83,7 @@ bench-gpu: .venv/.bench .venv-torch/.installed
 	.venv-torch/bin/pip install --quiet --constraint constraints.txt transformers onnxruntime-genai
 	touch $@
 
-# OpenVINO comes without its one other dependency, which sends telemetry.
 bench-models: .venv/.bench .venv-torch/.exporters
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps openvino
 	$(BIN)/python -m benchmarks.models $(BENCH_ARGS)
 
 bench-scale: setup

@@ -1,34 +1,32 @@
-"""`make bench`: tunefleet against stock MetaSchedule and the vendor libraries."""
+"""`make bench`: tunefleet against stock MetaSchedule, the vendors and its first release."""
 
 import argparse
+import random
+import sys
 from pathlib import Path
 
-from benchmarks import compare, report, suite
+from benchmarks import compare, demo, report, suite
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("operators", nargs="*", help=f"default: {' '.join(suite.OPERATORS)}")
+    parser.add_argument("kinds", nargs="*", help=f"default: {' '.join(suite.COMPARED)}")
     parser.add_argument("--out", type=Path, default=Path("bench-out"))
-    parser.add_argument("--reuse-stock", action="store_true", help="keep stock's earlier runs")
-    parser.add_argument("--report-only", action="store_true", help="show the rows already there")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the shapes")
+    parser.add_argument("--only", choices=("stock", "vendors", "demo"), help="a part")
     options = parser.parse_args()
-    if unknown := set(options.operators) - suite.OPERATORS.keys():
-        parser.error(f"no operator {unknown.pop()}; choose from {', '.join(suite.OPERATORS)}")
-    out = options.out.absolute()
-    for name in () if options.report_only else options.operators or suite.OPERATORS:
-        print(f"{name}...", flush=True)
-        row = compare.compare(name, out / name, options.reuse_stock)
-        (out / name / "row.json").write_text(row.model_dump_json())
-    saved = {name: out / name / "row.json" for name in suite.OPERATORS}
-    rows = {
-        n: compare.Row.model_validate_json(p.read_text()) for n, p in saved.items() if p.exists()
-    }
-    if not rows:
-        parser.error(f"{out} has no rows yet")
-    print(report.tables(rows))
-    report.plot(rows, out / "progress.png")
-    print(f"\nThe plot is {out / 'progress.png'}.")
+    if unknown := {*options.kinds} - {*suite.KINDS}:
+        parser.error(f"no kind {unknown.pop()}; choose from {', '.join(suite.KINDS)}")
+    out, rows = options.out.absolute(), {}
+    if options.only == "demo":
+        print(demo.report(out / "demo"))
+        return
+    parts = options.only != "vendors", options.only != "stock"
+    for kind in options.kinds or suite.COMPARED:
+        print(name := f"{kind}@{options.seed}", file=sys.stderr, flush=True)
+        rows[kind] = compare.compare(name, out / kind, *parts)
+        (out / kind / "row.json").write_text(rows[kind].model_dump_json())
+    print(f"Seed {options.seed}", report.tables(rows), sep="\n\n")
 
 
 if __name__ == "__main__":

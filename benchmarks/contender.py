@@ -15,35 +15,48 @@ import numpy as np
 import tvm
 from tvm.s_tir.meta_schedule.database import JSONDatabase
 
-from benchmarks import peak, suite, vendors
+from benchmarks import suite, vendors
+from benchmarks.cases import Case
 from tunefleet.compiler import traces
-from tunefleet.compiler.operators import build_operator
-from tunefleet.compiler.targets import describe_cpu
-from tunefleet.core.catalog import OperatorCall
-from tunefleet.host.cores import usable_cores
+from tunefleet.compiler.packing import split_off_packing
+from tunefleet.core.libraries import PACK_ENTRY, PACKED_ENTRY
 
 _WARM_UP_S = 0.01
 _SAMPLE_S = 0.02
 
 
-def from_database(folder: str, arrays: list[Any]) -> vendors.Kernel:
+def from_export(case: Case, folder: str, arrays: list[Any]) -> vendors.Kernel:
+    (kernel,) = json.loads(Path(folder, "result.json").read_text())["kernels"]
+    packed = [(tensor["shape"], tensor["dtype"]) for tensor in kernel["packed"]]
+    library = tvm.runtime.load_module(str(Path(folder, kernel["file"])))
+    return _bound(case, library, packed, arrays)
+
+
+def from_database(case: Case, folder: str, arrays: list[Any]) -> vendors.Kernel:
     database = JSONDatabase(work_dir=folder, allow_missing=False)
     record = database.get_all_tuning_records()[0]
     schedule = database.query_schedule(record.workload.mod, record.target, "main")
-    return _compiled(schedule.mod, record.target, arrays)
+    return _compiled(case, schedule.mod, record.target, arrays)
 
 
-def from_trace(path: str, arrays: list[Any]) -> vendors.Kernel:
+def from_trace(case: Case, path: str, arrays: list[Any]) -> vendors.Kernel:
     saved = json.loads(Path(path).read_text())
-    schedule = traces.replay(tvm.ir.load_json(saved["module"]), saved["trace"])
-    return _compiled(schedule.mod, saved["target"], arrays)
+    module = traces.scheduled(tvm.ir.load_json(saved["module"]), saved["trace"])
+    return _compiled(case, module, saved["target"], arrays)
 
 
-def _compiled(module: Any, target: Any, arrays: list[Any]) -> vendors.Kernel:
+def _compiled(case: Case, module: Any, target: Any, arrays: list[Any]) -> vendors.Kernel:
+    module, packed = split_off_packing(module, case.constants)
     library = tvm.tirx.build(module, target=target)
-    main = library["main"]
+    return _bound(case, library, [(tensor.shape, tensor.dtype) for tensor in packed], arrays)
+
+
+def _bound(case: Case, library: Any, forms: list[Any], arrays: list[Any]) -> vendors.Kernel:
     tensors = [tvm.runtime.tensor(array) for array in arrays]
-    return vendors.Kernel(lambda: main(*tensors), tensors[-1].numpy)
+    if packed := [tvm.runtime.empty(*form) for form in forms]:
+        library[PACK_ENTRY](*(tensors[n] for n in case.constants), *packed)
+    entry = library[PACKED_ENTRY if packed else "main"]
+    return vendors.Kernel(lambda: entry(*tensors, *packed), tensors[-1].numpy)
 
 
 def _mean_time(run: Callable[[], object], at_least_s: float) -> float:
@@ -71,31 +84,24 @@ def _pin_threads(run: Callable[[], object]) -> None:
         os.sched_setaffinity(thread, {core})
 
 
-def _checked(call: OperatorCall, kind: str, source: str) -> tuple[Callable[[], object], list[Any]]:
+def _checked(case: Case, kind: str, source: str) -> tuple[Callable[[], object], list[Any]]:
     """The kernel, and a checksum of its result with that sum's scale."""
     rng = np.random.default_rng(0)
-    shapes = [[int(size) for size in parameter.shape] for parameter in build_operator(call).params]
-    arrays = [rng.uniform(-1, 1, shape).astype(call.dtype) for shape in shapes]
+    tensors = case.function.params
+    arrays = [rng.uniform(-1, 1, [*map(int, x.shape)]).astype(str(x.dtype)) for x in tensors]
     if kind in vendors.LIBRARIES:
-        kernel = vendors.LIBRARIES[kind](call, arrays)
+        kernel = vendors.LIBRARIES[kind](case, arrays)
     else:
-        kernel = {"database": from_database, "trace": from_trace}[kind](source, arrays)
+        load = {"export": from_export, "database": from_database, "trace": from_trace}[kind]
+        kernel = load(case, source, arrays)
     kernel.run()
     result = kernel.result().astype("float64")
     # A weighted sum, so that the right values in the wrong places do not pass.
     return kernel.run, [np.sum(result * np.abs(arrays[-1]) * np.abs(result)), np.sum(result**2)]
 
 
-def main(operator: str, kind: str, source: str = "") -> None:
-    call = suite.call_of(operator)
-    if kind == "peak":
-        module = tvm.IRModule({"main": build_operator(call)})
-        flop_count = int(tvm.s_tir.analysis.estimate_tir_flops(module))
-        run = peak.multiply_adds(flop_count, describe_cpu(usable_cores()).vector_bits)
-        checksum: list[Any] = []
-    else:
-        run, checksum = _checked(call, kind, source)
-    serve(run, checksum)
+def main(name: str, kind: str, source: str = "") -> None:
+    serve(*_checked(suite.case_of(name), kind, source))
 
 
 def serve(run: Callable[[], object], checksum: list[Any], pinned: bool = True) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+FIRST = "1a50e0e"
 
 
 @dataclass(frozen=True)

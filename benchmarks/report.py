@@ -1,131 +1,56 @@
-"""The benchmark's rows as Markdown tables and a plot."""
+"""The benchmark's rows as Markdown tables."""
 
-import itertools
-import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-
-from matplotlib.figure import Figure
+from collections.abc import Iterable, Mapping, Sequence
 
 from benchmarks.compare import Row
 from benchmarks.interleave import speed
 from benchmarks.runs import Run
-
-_VENDORS = ("onnxruntime", "openblas")
-_LINES = {"stock": "stock", "lean": "stock, lean builder", "two_minutes": "tunefleet"}
+from benchmarks.vendors import LIBRARIES
 
 
 def tables(rows: Mapping[str, Row]) -> str:
-    names = {
-        name: f"{name}{' (stock reused)' * row.stock_was_reused}" for name, row in rows.items()
-    }
-    named = {names[name]: row for name, row in rows.items()}
-    return "\n\n".join(table(named) for table in (_speeds, _times, _effort, _checks, _transfers))
+    return "\n\n".join([_speeds(rows), _effort(rows)])
 
 
-def plot(rows: Mapping[str, Row], path: Path) -> None:
-    columns = min(3, len(rows))
-    lines = math.ceil(len(rows) / columns)
-    figure = Figure(figsize=(3.2 * columns, 2.6 * lines + 0.4), layout="constrained")
-    legend = {}
-    for position, (name, row) in enumerate(rows.items(), start=1):
-        axes = figure.add_subplot(lines, columns, position, title=name, xscale="log")
-        for colour, (key, label) in zip(("C1", "C2", "C0"), _LINES.items(), strict=True):
-            if run := (row.stock | row.ours).get(key):
-                times, best = _best_so_far(run, statistics.median(row.samples_s[key]))
-                (legend[label],) = axes.step(times, best, where="post", color=colour)
-        axes.set(xlabel="wall time (s)", ylabel="best latency (µs)", xlim=(2, None), ylim=(0, None))
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend))
-    figure.savefig(path, dpi=90)
+def table(headers: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    cells = [headers, ["---"] * len(headers), *lines]
+    return "\n".join(f"| {' | '.join(str(cell or '') for cell in line)} |" for line in cells)
 
 
-def _best_so_far(run: Run, rebuilt_s: float) -> tuple[list[float], list[float]]:
-    """The tuner's own figures, scaled to end at the rebuilt winner's time."""
-    found = sorted((at, seconds) for at, seconds in run.progress if seconds is not None)
-    best = list(itertools.accumulate((seconds for _, seconds in found), min))
-    # Trials are stored a batch at a time, and only the batch's best was ever the answer.
-    steps = {at: s * rebuilt_s / best[-1] * 1e6 for (at, _), s in zip(found, best, strict=True)}
-    return [*steps, run.wall_s], [*steps.values(), rebuilt_s * 1e6]
+def _against(row: Row, ours: str, peers: Iterable[str]) -> tuple[float, str] | None:
+    """Our speed over the fastest of them, and its name."""
+    times = row.samples_s
+    return min(((speed(times[ours], times[p]), p) for p in peers if p in times), default=None)
 
 
 def _speeds(rows: Mapping[str, Row]) -> str:
-    def against(ours: str, *peers: str) -> Callable[[Row], float | None]:
-        def ratio(row: Row) -> float | None:
-            times = row.samples_s
-            found = [speed(times[ours], times[p]) for p in peers if ours in times and p in times]
-            return min(found, default=None)
-
-        return ratio
-
-    columns = {
-        "stock, in a tenth of its time": against("tenth_of_stock", "stock"),
-        "lean stock, in a tenth of its time": against("tenth_of_lean", "lean"),
-        "stock, in two minutes": against("two_minutes", "stock"),
-        "the faster vendor, in two minutes": against("two_minutes", *_VENDORS),
-        "the multiply-add peak": against("two_minutes", "peak"),
-    }
-    ratios = {name: [column(row) for column in columns.values()] for name, row in rows.items()}
-    present = [list(filter(None, column)) for column in zip(*ratios.values(), strict=True)]
-    ratios["**geometric mean**"] = [statistics.geometric_mean(c) if c else None for c in present]
-    lines = ([name, *(r and f"{r:.2f}×" for r in values)] for name, values in ratios.items())
-    return _table(["tunefleet's kernel speed over", *columns], lines)
-
-
-def _times(rows: Mapping[str, Row]) -> str:
-    tuners = ("tenth_of_stock", "two_minutes", "stock", "lean")
-    keys = (*tuners, *_VENDORS, "onnxruntime_constant", "peak")
-    lines = (
-        [name, *((s := row.samples_s.get(k)) and f"{statistics.median(s) * 1e6:.1f}" for k in keys)]
-        for name, row in rows.items()
-    )
-    headers = ("tunefleet, a tenth", "tunefleet, two minutes", "stock", "lean stock")
-    others = ("onnxruntime", "OpenBLAS", "onnxruntime, constant weights", "peak")
-    return _table(["median µs", *headers, *others], lines)
+    lines, columns = [], (list[float](), list[float]())
+    for kind, row in rows.items():
+        stock, vendor = _against(row, "twentieth", ["stock"]), _against(row, "minute", LIBRARIES)
+        for column, found in zip(columns, (stock, vendor), strict=True):
+            column += found[:1] if found else ()
+        label, run = [*row.ours.items()][-1]
+        own = f"{statistics.median(row.samples_s[label]) * 1e6:,.0f}"
+        share = run.share_of_limit and f"{run.share_of_limit:.0%}"
+        ratios = (found and f"{found[0]:.2f}×" for found in (stock, vendor))
+        lines.append([kind, row.description, own, share, *ratios, vendor and vendor[1]])
+    for name, of in (("Geometric mean", statistics.geometric_mean), ("Median", statistics.median)):
+        lines.append([name, "", "", "", *(f"{of(c):.2f}×" if c else "" for c in columns), ""])
+    headers = "Kind", "Shape", "Our µs", "Of the limit", "Over stock", "Over the vendors", "Fastest"
+    return table(headers, lines)
 
 
 def _effort(rows: Mapping[str, Row]) -> str:
-    def cell(run: Run | None) -> str | None:
-        return f"{run.wall_s:.0f} s, {len(run.progress) / run.wall_s:.1f}/s" if run else None
+    def spent(run: Run | None) -> str | None:
+        return f"{len(run.stored_at_s)} in {run.wall_s:.0f} s" if run else None
 
-    keys = ("stock", "lean", "tenth_of_stock", "tenth_of_lean", "two_minutes")
-    lines = ([name, *(cell((r.stock | r.ours).get(k)) for k in keys)] for name, r in rows.items())
-    headers = ("stock", "lean stock", "a tenth", "a tenth of lean", "two minutes")
-    return _table(["wall time, trials a second", *headers], lines)
+    def line(kind: str, row: Row) -> list[str | None]:
+        label, run = [*row.ours.items()][-1]
+        timed = speed(row.samples_s["anchor"], row.samples_s[label])
+        off = run.reported_over_anchor and f"{run.reported_over_anchor / timed - 1:+.0%}"
+        runs = row.stock, row.ours.get("twentieth"), row.ours.get("minute")
+        return [kind, *map(spent, runs), f"{min(run.stored_at_s):.1f} s", off or None]
 
-
-def _checks(rows: Mapping[str, Row]) -> str:
-    def line(name: str, row: Row) -> list[str | None]:
-        run = row.ours["tenth_of_stock"]
-        timed = speed(row.samples_s["anchor"], row.samples_s["tenth_of_stock"])
-        first_s, reported = min(at for at, _ in run.progress), run.reported_over_anchor
-        return [
-            name,
-            f"{reported:.2f}" if reported else None,
-            f"{timed:.2f}",
-            f"{reported / timed - 1:+.0%}" if reported else None,
-            f"{first_s:.1f} s",
-            f"{first_s / row.import_tvm_s:.1f}×",
-        ]
-
-    headers = ["winner over anchor, reported", "timed independently", "off by", "first trial"]
-    return _table(["", *headers, "over `import tvm`"], itertools.starmap(line, rows.items()))
-
-
-def _transfers(rows: Mapping[str, Row]) -> str:
-    lines = (
-        [f"`{t.operator}`", str(t.cold_budget), str(t.cold or "never"), str(t.warm or "never")]
-        for row in rows.values()
-        if (t := row.transfer)
-    )
-    headers = [
-        "cold run's trials",
-        "within 5% after, cold",
-        "within 5% after, beside a tuned shape",
-    ]
-    return _table(["new shape", *headers], lines)
-
-
-def _table(headers: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    cells = [headers, ["---"] * len(headers), *lines]
-    return "\n".join(f"| {' | '.join(str(cell or '') for cell in line)} |" for line in cells)
+    headers = "Kind", "Stock's trials", "In a twentieth", "In a minute", "First result", "Off by"
+    return table(headers, (line(*each) for each in rows.items()))

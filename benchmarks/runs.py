@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -12,8 +11,8 @@ from pathlib import Path
 from pydantic import BaseModel
 from sqlalchemy import select
 
+from benchmarks.cases import Case
 from benchmarks.interleave import environment
-from tunefleet.core.ranking import anchors_time
 from tunefleet_db.engine import Database
 from tunefleet_db.tables import Finalist, Link, Trial
 
@@ -27,24 +26,24 @@ class Run(BaseModel):
     folder: Path
     """Holds the run's `JSONDatabase`."""
     wall_s: float
-    progress: list[tuple[float, float | None]]
-    """For each trial, when it was stored and the tuner's own figure for it."""
+    stored_at_s: list[float]
+    """For each trial."""
 
 
 class OurRun(Run):
-    stop_reason: str
-    target: dict[str, object]
+    share_of_limit: float | None
     reported_over_anchor: float | None
     anchor: Path
-    record_holders: dict[int, Path]
-    """The traces that led at some time, by the number of trials spent then."""
 
 
 def run_stock(
-    script: Path, target: dict[str, object], folder: Path, variant: str, trials: int = STOCK_TRIALS
+    case: Case, target: dict[str, object], folder: Path, variant: str, trials: int = STOCK_TRIALS
 ) -> Run:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
+    # Stock's own way of being told which parameters it may lay out anew.
+    marked = case.function.with_attr("layout_free_buffers", list(case.constants))
+    (script := folder / "workload.py").write_text(marked.script())
     command = [
         sys.executable,
         "-m",
@@ -70,9 +69,7 @@ def run_stock(
             stored_at += [time.monotonic() - started] * (count - len(stored_at))
     if stock.returncode:
         raise RuntimeError(f"stock tuning failed; see {folder / 'output.log'}")
-    wall_s = time.monotonic() - started
-    times = [statistics.mean(json.loads(line)[1][1]) for line in records.read_text().splitlines()]
-    return Run(folder=folder, wall_s=wall_s, progress=list(zip(stored_at, times, strict=True)))
+    return Run(folder=folder, wall_s=time.monotonic() - started, stored_at_s=stored_at)
 
 
 def search_seconds(wall_s: float) -> float:
@@ -81,13 +78,24 @@ def search_seconds(wall_s: float) -> float:
     return available_s - min(_RACE_SHARE * available_s, _LONGEST_RACE_S)
 
 
-def run_ours(script: Path, folder: Path, *budget: object, beside: OurRun | None = None) -> OurRun:
-    """From an empty database, or from a copy of the one that `beside` left."""
+def run_ours(case: Case, folder: Path, *budget: object) -> OurRun:
+    """From an empty database."""
     shutil.rmtree(folder, ignore_errors=True)
-    home = folder / "home"
-    if beside is not None:
-        shutil.copytree(beside.folder.with_name("home"), home)
-    command = [sys.executable, "-m", "tunefleet", "tune", script, *budget, "--out", folder / "out"]
+    folder.mkdir(parents=True)
+    home, job_file = folder / "home", folder / "job.json"
+    constants = [case.function.params[n].name for n in case.constants]
+    workload = {"tvmscript": case.function.script(), "constants": constants}
+    job_file.write_text(json.dumps({"workloads": [workload]}))
+    command = [
+        sys.executable,
+        "-m",
+        "tunefleet",
+        "tune",
+        job_file,
+        *budget,
+        "--out",
+        folder / "out",
+    ]
     started = time.time()
     done = subprocess.run(
         [*map(str, command), "--json"],
@@ -106,37 +114,14 @@ def run_ours(script: Path, folder: Path, *budget: object, beside: OurRun | None 
         anchor = next(trial for trial in trials if trial.is_anchor)
         raced = session.get(Finalist, (link.id, anchor.id))
         target = link.task.device_class.hardware.target
-
-        def save(trial: Trial) -> Path:
-            path, module = folder / f"trial-{trial.id}.json", link.task.workload.module_json
-            path.write_text(json.dumps({"module": module, "target": target, "trace": trial.trace}))
-            return path
-
-        scale_s = anchors_time((trial.latency_s, trial.anchor_ratio) for trial in trials)
-        progress, holders, best = [], {}, float("inf")
-        for number, trial in enumerate(trials, start=1):
-            ratio = trial.anchor_ratio if trial.outcome == "ok" else None
-            stored_at = trial.finished_at.timestamp() - started if trial.finished_at else wall_s
-            progress.append((stored_at, ratio and ratio * scale_s))
-            if ratio is not None and ratio < best:
-                best, holders[number] = ratio, save(trial)
-        anchor_s = raced.latency_s if raced else None
+        saved = {"module": link.task.workload.module_json, "target": target, "trace": anchor.trace}
+        (path := folder / "anchor.json").write_text(json.dumps(saved))
+        (task,), anchor_s = job["tasks"], raced.latency_s if raced else None
         return OurRun(
             folder=folder / "out",
             wall_s=wall_s,
-            progress=progress,
-            stop_reason=job["stop_reason"],
-            target=target,
-            reported_over_anchor=anchor_s and job["tasks"][0]["best_latency_s"] / anchor_s,
-            anchor=save(anchor),
-            record_holders=holders,
+            stored_at_s=[t.finished_at.timestamp() - started for t in trials if t.finished_at],
+            share_of_limit=task["share_of_limit"],
+            reported_over_anchor=anchor_s and task["best_latency_s"] / anchor_s,
+            anchor=path,
         )
-
-
-def time_to_import_tvm() -> float:
-    times = []
-    for _ in range(3):
-        started = time.monotonic()
-        subprocess.run([sys.executable, "-c", "import tvm"], env=environment(), check=True)
-        times.append(time.monotonic() - started)
-    return statistics.median(times)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import interleave, runs, suite
-from tunefleet.compiler.operators import build_operator
+from benchmarks import cases, interleave, runs
 from tunefleet.compiler.targets import describe_cpu
 from tunefleet.errors import TunefleetError
 from tunefleet.host.gpus import HostGpu
@@ -34,14 +33,14 @@ def _row(
     operator: str, folder: Path, target: dict[str, object], options: argparse.Namespace
 ) -> str:
     folder.mkdir(parents=True, exist_ok=True)
-    kind, call = "cuda" if target["kind"] == "cuda" else "cpu", suite.call_of(operator)
-    script = suite.write_script(operator, folder / "workload.py")
-    stock = runs.run_stock(script, target, folder / "stock", "stock", options.stock_trials)
+    kind, call = "cuda" if target["kind"] == "cuda" else "cpu", cases.call_of(operator)
+    case = cases.from_catalog(operator)
+    stock = runs.run_stock(case, target, folder / "stock", "stock", options.stock_trials)
     seconds = runs.search_seconds(_SHARE_OF_STOCKS_TIME * stock.wall_s)
-    ours = runs.run_ours(script, folder / "ours", "--device", kind, "--seconds", seconds)
+    ours = runs.run_ours(case, folder / "ours", "--device", kind, "--seconds", seconds)
 
     rng, arrays = np.random.default_rng(0), folder / "arrays.npz"
-    shapes = [[int(size) for size in parameter.shape] for parameter in build_operator(call).params]
+    shapes = [[int(size) for size in parameter.shape] for parameter in case.function.params]
     np.savez(arrays, *(rng.uniform(-1, 1, shape).astype(call.dtype) for shape in shapes))
     in_tvm = [sys.executable, "-m", "benchmarks.gpu.in_tvm", kind, str(arrays)]
     in_pytorch = [options.pytorch, "-m", "benchmarks.gpu.in_pytorch", kind, str(arrays)]

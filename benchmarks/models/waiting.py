@@ -10,14 +10,14 @@ from benchmarks import releases
 from benchmarks.models import zoo
 from benchmarks.models.compare import tune
 
-_RELEASE, _MODEL, _SECONDS = "1a50e0e", "resnet50", 30
+_MODEL, _SECONDS = "resnet50", 30
 _MEASURES = f"Wall time beyond `--seconds {_SECONDS}`", "A second, reused job"
 
 
 def report(folder: Path, rounds: int) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     model = zoo.case_for(_MODEL).fetch(folder)
-    sides = {"release": str(releases.install(_RELEASE).python), "today": sys.executable}
+    sides = {"release": str(releases.install(releases.FIRST).python), "today": sys.executable}
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     phases: dict[str, list[float]] = defaultdict(list)
     for number in range(rounds):

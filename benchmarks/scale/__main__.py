@@ -4,12 +4,22 @@ import argparse
 import statistics
 from pathlib import Path
 
-from benchmarks import suite
 from benchmarks.scale import dashboard, history, lookahead, memory, sharing, throughput
 
 _DEVICES = 16
 _TRIAL_S = 0.1
 _CONTROL_PLANE_RUNS = 5
+_OPERATORS = {
+    "matmul": "matmul:m=512,n=512,k=512",
+    "skinny_matmul": "matmul:m=16,n=3072,k=768",
+    "batch_matmul": "batch_matmul:b=12,m=128,n=128,k=64,transpose_b=true",
+    "conv_3x3": "conv2d:h=14,w=14,ci=256,co=256,kh=3,kw=3,padding=1",
+    "conv_7x7": "conv2d:h=224,w=224,ci=3,co=64,kh=7,kw=7,stride=2,padding=3",
+    "depthwise": "depthwise_conv2d:h=56,w=56,c=128,kh=3,kw=3,padding=1",
+    "softmax": "softmax:m=1536,n=128",
+    "odd_matmul": "matmul:m=197,n=517,k=333",
+    "odd_conv": "conv2d:h=29,w=29,ci=37,co=53,kh=3,kw=3,padding=1",
+}
 """It is bound by the cores, whose speed drifts."""
 
 
@@ -25,7 +35,7 @@ def devices(out: Path) -> None:
 
 def kernels(out: Path) -> None:
     speeds = []
-    for name, operator in suite.OPERATORS.items():
+    for name, operator in _OPERATORS.items():
         one, many = (lookahead.tune(out / f"{name}-{n}", operator, n) for n in (1, _DEVICES))
         speeds.append(lookahead.speed(operator, many, one))
         print(

@@ -2,13 +2,12 @@
 
 import tvm
 
-from benchmarks import suite
+from benchmarks import cases
 from benchmarks.scale.simulated import HARDWARE
-from tunefleet.compiler.operators import build_operator
 from tunefleet.search.messages import Proposal, SearchRequest
-from tunefleet.search.strategy import propose
+from tunefleet.search.proposals import propose
 
 
 def proposals_for(operator: str, count: int) -> list[Proposal]:
-    module = tvm.IRModule({"main": build_operator(suite.call_of(operator))})
+    module = tvm.IRModule({"main": cases.from_catalog(operator).function})
     return propose(SearchRequest(tvm.ir.save_json(module), HARDWARE, count, seed=0))

@@ -23,7 +23,8 @@ from tunefleet.service.children.nursery import Nursery
 from tunefleet.service.launch import SEARCHING
 from tunefleet_db.queries import batches, blobs, fleet, jobs, leases, results, tasks
 from tunefleet_db.tables import Worker
-from tunefleet_scheduler.control import allocation, proposer
+from tunefleet_scheduler.control import proposer
+from tunefleet_scheduler.control.orders import Order, next_orders
 from tunefleet_scheduler.control.snapshot import Snapshot
 
 SMALL, LARGE = 100_000, 1_000_000
@@ -116,10 +117,10 @@ class _Store:
 
     def _next_batch(self) -> None:
         with self._database.read() as session:
-            order = next(allocation.next_orders(Snapshot.take(session, None), []))
+            order = next(next_orders(Snapshot.take(session, None), []))
         self._store(order, proposer.find(self._database, self._child, order))
 
-    def _store(self, order: allocation.Order, found: proposer.Found) -> None:
+    def _store(self, order: Order, found: proposer.Found) -> None:
         if not found.proposals:
             raise RuntimeError(f"the search found nothing: {found.fault}")
         with self._database.write() as session:
@@ -132,7 +133,7 @@ class _Store:
         with self._database.write() as session:
             link = jobs.find(session, job_id).links[0]
             link.task.reference_blob, link.task.default_rtol = blobs.put(session, b"none"), 1e-4
-        order = allocation.Order(job_id, link.id, link.task_id, "", _TRIALS_PER_TASK, 16)
+        order = Order(job_id, link.id, link.task_id, "", _TRIALS_PER_TASK, 16)
         self._store(order, proposer.Found(proposals_for(_TUNED, _TRIALS_PER_TASK)))
         with self._database.write() as session:
             for batch in [leases.lock(session, b.id) for b in batches.open_batches(session)]:

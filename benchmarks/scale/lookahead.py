@@ -28,8 +28,8 @@ class Tuned:
 
 def speed(operator: str, ours: Tuned, theirs: Tuned) -> float:
     contenders = {
-        "ours": ["database", str(ours.export)],
-        "theirs": ["database", str(theirs.export)],
+        "ours": ["export", str(ours.export)],
+        "theirs": ["export", str(theirs.export)],
     }
     samples = interleave.interleave(operator, contenders)
     return interleave.speed(samples["ours"], samples["theirs"])

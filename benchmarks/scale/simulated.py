@@ -22,7 +22,7 @@ from tunefleet.core.hardware import Hardware
 from tunefleet.core.keys import content_key
 from tunefleet.core.libraries import Library
 from tunefleet.formats import fast_json
-from tunefleet.protocol import queues
+from tunefleet.protocol import queues, steps
 from tunefleet.protocol.children import ChildOptions, Request, Result, Step
 from tunefleet.protocol.steps import BuildRequest
 from tunefleet.search.messages import Proposal
@@ -32,8 +32,8 @@ from tunefleet.service.running import run_service
 from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import fleet
-from tunefleet_scheduler.control.allocation import Order
 from tunefleet_scheduler.control.loop import Scheduler
+from tunefleet_scheduler.control.orders import Order
 from tunefleet_scheduler.control.proposer import Found
 from tunefleet_workers import consumer
 from tunefleet_workers.build.builder import Builder
@@ -72,7 +72,8 @@ class Sleeper(Child):
     def run(self, step: Step[Request, Result], request: Request, limit_s: float) -> Result:
         if self.last_step_s:
             time.sleep(self.last_step_s)
-        return cast(Result, self._made_up(request))
+        is_optional = step in (steps.WORK, messages.MEASURE_ROOFLINE)
+        return cast(Result, None if is_optional else self._made_up(request))
 
     def _made_up(self, request: object) -> object:
         match request:

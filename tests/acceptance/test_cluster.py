@@ -13,7 +13,7 @@ from tests.support.program import EXAMPLES, matmul, warnings_of
 from tests.support.waiting import wait_for
 from tunefleet.formats.job_files import read_operator
 from tunefleet.search.messages import SearchRequest
-from tunefleet.search.strategy import propose
+from tunefleet.search.proposals import propose
 
 RNG = np.random.default_rng(0)
 

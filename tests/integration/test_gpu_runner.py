@@ -11,8 +11,8 @@ from tunefleet.protocol import steps
 from tunefleet.protocol.plugin_files import PluginFile
 from tunefleet.search.gpu.space import GpuSpace
 from tunefleet.search.messages import SearchRequest
+from tunefleet.search.proposals import propose
 from tunefleet.search.rules.stock import StockSpace
-from tunefleet.search.strategy import propose
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from tunefleet.protocol import steps
 from tunefleet_db.queries import batches, blobs, job_models, jobs, losses
 from tunefleet_db.tables import Job, Link, Trial
 from tunefleet_scheduler.control import lifecycle
-from tunefleet_scheduler.control.allocation import next_orders
+from tunefleet_scheduler.control.orders import next_orders
 from tunefleet_scheduler.control.snapshot import Snapshot
 from tunefleet_scheduler.kinds import kind_of
 

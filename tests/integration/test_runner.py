@@ -9,7 +9,7 @@ import pytest
 from tests.support import kernels
 from tests.support.kernels import HARDWARE, elementwise, script
 from tunefleet.compiler.integer_widths import widest_inputs
-from tunefleet.core.conditions import Conditions, Tolerance
+from tunefleet.core.conditions import Conditions, Tolerance, default_rtol
 from tunefleet.core.traces import EMPTY_TRACE
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import ChildOptions, Fault
@@ -31,9 +31,9 @@ class Bench:
         self.runner = Child(nursery, ChildOptions(4 << 30, folder, "exclusive", cores))
         self.device = Device(self.runner)
 
-    def build(self, source, step=steps.BUILD):
+    def build(self, source, step=steps.BUILD, **options):
         (function,) = kernels.parse(tvmscript=source)
-        request = steps.BuildRequest(function.module_json, HARDWARE.target, EMPTY_TRACE)
+        request = steps.BuildRequest(function.module_json, HARDWARE.target, EMPTY_TRACE, **options)
         return self.builder.run(step, request, 60)
 
     def establish(self, source, **conditions):
@@ -115,6 +115,20 @@ def test_a_wrong_kernel_is_caught_and_leaves_nothing_behind(bench, dtype, statem
 def test_a_kernel_that_is_wrong_in_any_bit_of_an_integer_is_caught(bench, dtype, right, wrong):
     assert bench.establish(elementwise(f"C[i] = {right}", dtype=dtype)).default.outcome == "ok"
     assert bench.measure(elementwise(f"C[i] = {wrong}", dtype=dtype)).outcome == "wrong_result"
+
+
+def test_a_function_too_slow_for_its_job_is_checked_through_its_twin(bench):
+    source = kernels.plain_matmul(384, 512, 1024, "float16")
+    library = bench.build(source, steps.BUILD_REFERENCE, is_heavy=True).content
+    setup = Setup(kernels.parse(tvmscript=source)[0].signature, Conditions(), None, None)
+
+    found = baseline.establish(bench.device, setup, 0, bench.build(source), library, 30, 0.005)
+
+    assert found.default.outcome == "run_timeout"
+    assert "all that a short job spares it" in found.default.error
+    # Only the twin's sums in float16 can have shown how much they round.
+    assert found.reference is not None
+    assert found.rtol > default_rtol(setup.signature)
 
 
 def test_integers_stay_small_enough_for_the_functions_own_rounding(bench):

@@ -6,14 +6,15 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.support import rows
+from tunefleet.core.rooflines import Roofline, Work
 from tunefleet.search.messages import Proposal
-from tunefleet_db.queries import batches, cluster, jobs, leases, tasks
+from tunefleet_db.queries import batches, cluster, fleet, jobs, leases, tasks
 from tunefleet_db.tables import Batch, Link
 from tunefleet_scheduler.api.presentation import job_view
 from tunefleet_scheduler.control import lifecycle, proposer
-from tunefleet_scheduler.control.allocation import next_orders
 from tunefleet_scheduler.control.dispatch import due_batches
 from tunefleet_scheduler.control.job_changes import JobChanges
+from tunefleet_scheduler.control.orders import next_orders
 from tunefleet_scheduler.control.snapshot import Snapshot
 
 
@@ -149,8 +150,50 @@ def test_a_search_ends_when_its_later_half_gains_nothing(
         assert jobs.find(session, "job").stop_reason == stop_reason
 
 
-@pytest.mark.parametrize(("weight", "winner"), [(1, 0), (1000, 1)])
-def test_the_budget_goes_to_the_task_with_most_to_gain(database, weight, winner):
+def give_limit(database, link_id, seconds):
+    with database.write() as session:
+        fleet.set_roofline(session, rows.CLASS, Roofline(peak_flops=2e6, read_rates={1: 1e9}))
+        products = {"float32": round(1e6 * seconds)}
+        session.get(Link, link_id).task.work = Work(
+            products=products, all_bytes=1, constant_bytes=0
+        )
+
+
+@pytest.mark.parametrize(
+    ("limit_s", "late_time", "stop_reason"),
+    [(0.96, 1.0, "converged"), (0.9, 1.0, None), (2.0, 0.9, None)],
+    ids=["at the limit", "short of it", "still gaining, so the limit is wrong"],
+)
+def test_a_short_search_ends_at_the_devices_limit(database, limit_s, late_time, stop_reason):
+    give_limit(database, link_id := rows.add_job(database), limit_s)
+    rows.measure(database, link_id, [rows.trial(-1)], lambda _, trial: rows.timed(trial, 1.0))
+    times = [1.0] * 40 + [late_time] * 8
+    many = [*map(rows.trial, range(len(times)))]
+    rows.measure(database, link_id, many, lambda n, trial: rows.timed(trial, times[n], 1.0))
+
+    with database.write() as session:
+        lifecycle.advance(session, "job")
+        (task,) = job_view(session, jobs.find(session, "job")).tasks
+        assert session.get(Link, link_id).stop_reason == stop_reason
+    assert task.share_of_limit == pytest.approx(min(1, limit_s / task.best_latency_s))
+    assert task.bound == "arithmetic"
+
+
+def test_a_task_with_nothing_to_serve_keeps_its_first_batch_past_the_deadline(database):
+    first, second = add_batches(database, "job", 2, seconds=1, started_at=datetime.now(UTC))
+    with database.write() as session:
+        jobs.find(session, "job").started_at -= timedelta(seconds=2)
+
+    with database.write() as session:
+        lifecycle.advance(session, "job")
+        assert jobs.find(session, "job").stop_reason == "seconds"
+        assert [session.get(Batch, n).state for n in (first, second)] == ["waiting", "cancelled"]
+
+
+@pytest.mark.parametrize(
+    ("weight", "limit_s", "winner"), [(1, 0, 0), (1000, 0, 1), (4, 0, 0), (4, 1, 1)]
+)
+def test_the_budget_goes_to_the_task_with_most_to_gain(database, weight, limit_s, winner):
     links = [rows.add_job(database), rows.add_job(database, "donor", "softmax:m=2,n=2")]
     with database.write() as session:
         moved = session.get(Link, links[1])
@@ -158,6 +201,7 @@ def test_the_budget_goes_to_the_task_with_most_to_gain(database, weight, winner)
         jobs.cancel(session, "donor")
     rows.measure(database, links[0], [rows.trial(0)], lambda _, trial: rows.timed(trial, 1.0))
     rows.measure(database, links[1], [rows.trial(1)], lambda _, trial: rows.timed(trial, 0.01))
+    give_limit(database, links[0], limit_s)
     rows.add_workers(database)
 
     with database.read() as session:

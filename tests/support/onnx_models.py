@@ -21,7 +21,7 @@ from tunefleet.protocol import steps
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.ranged.objects import compile_ranged
 from tunefleet.search.messages import SearchRequest
-from tunefleet.search.strategy import propose
+from tunefleet.search.proposals import propose
 from tunefleet_runtime import Session
 from tunefleet_workers.measure.messages import ModelCheck
 from tunefleet_workers.measure.model_check import check

@@ -18,7 +18,7 @@ from tunefleet.core import tensors
 from tunefleet.search.choices import Chooser
 from tunefleet.search.cpu.space import DeviceSpace
 from tunefleet.search.messages import SearchRequest
-from tunefleet.search.strategy import propose
+from tunefleet.search.proposals import propose
 
 pytestmark = pytest.mark.slow
 

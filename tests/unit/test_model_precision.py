@@ -18,7 +18,7 @@ from tunefleet.models.single_nodes import CannotStep, NodeRunner
 from tunefleet.protocol.spec import parse_job
 from tunefleet.ranged.objects import compile_ranged
 from tunefleet.search.messages import SearchRequest
-from tunefleet.search.strategy import propose
+from tunefleet.search.proposals import propose
 from tunefleet.session_library.instructions import needed_features
 
 slow = pytest.mark.slow

@@ -13,7 +13,7 @@ from tunefleet.core import isas
 from tunefleet.core.hardware import BYTE_DOT
 from tunefleet.models.unsigned_bytes import make_unsigned
 from tunefleet.search.messages import SearchRequest
-from tunefleet.search.strategy import propose
+from tunefleet.search.proposals import propose
 
 pytestmark = pytest.mark.slow
 

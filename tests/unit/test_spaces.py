@@ -19,8 +19,8 @@ from tunefleet.search.choices import Chooser
 from tunefleet.search.cpu.space import DeviceSpace
 from tunefleet.search.cpu.tiles import Placement
 from tunefleet.search.messages import Observation, SearchRequest
+from tunefleet.search.proposals import propose
 from tunefleet.search.rules.stock import StockSpace
-from tunefleet.search.strategy import propose
 
 pytestmark = pytest.mark.slow
 
@@ -175,14 +175,17 @@ def test_a_small_space_is_used_up_without_repeats():
     assert len(known) == len(set(known)) > 0
 
 
-def test_an_unrecognised_function_gets_stocks_rules():
+def test_an_unrecognised_function_gets_other_rules_and_is_told_why():
     swapped = kernels.plain_matmul(32, 32, 32).replace("[x, y, z]", "[y, x, z]")
     (function,) = kernels.parse(tvmscript=swapped)
 
-    proposals = propose(SearchRequest(function.module_json, HARDWARE, 3, 0))
+    proposals = propose(SearchRequest(function.module_json, TWO_CORES, 5, 0))
 
-    assert [proposal.point.space for proposal in proposals] == [StockSpace.name] * 3
-    assert not any(proposal.stands_in_for for proposal in proposals)
+    assert [each.point.space for each in proposals] == ["outer/1"] * 2 + [StockSpace.name] * 3
+    assert {proposal.stands_in_for for proposal in proposals} == {
+        "tunefleet's own space does not cover it, as the axes of its block 'product' are not "
+        "loops of fixed lengths, in order"
+    }
 
 
 def test_a_chooser_refits_kept_decisions_to_the_nearest_option():

@@ -150,6 +150,7 @@ def describe_job(job: JobView, most_rows: int | None = None) -> RenderableType:
         "best",
         "speed-up vs default",
         "GFLOP/s",
+        "of limit",
         "source",
     )
     notes = [Text(f"warning: {warning}", style="yellow") for warning in job.warnings]
@@ -218,6 +219,7 @@ def _task_row(task: TaskView) -> Sequence[object]:
         duration(best_s),
         speed_up(task),
         f"{task.flop_count / best_s / 1e9:.1f}" if best_s and task.flop_count else "-",
+        f"{task.share_of_limit:.0%}" if task.share_of_limit else "-",
         task.source if best_s or task.calls else "-",
     )
 

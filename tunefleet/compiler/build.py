@@ -40,13 +40,13 @@ def build_candidate(request: BuildRequest) -> Library:
 
 def build_reference(request: BuildRequest) -> Library:
     """Never through a plugin's build functions, whose work it is there to check."""
-    if request.cuda is not None or request.is_rivals or supplied.hooks:
+    if request.cuda is not None or request.is_rivals or request.is_heavy or supplied.hooks:
         return _whole_reference(request)
     return _build_entries(request, main=reference.widen(request.module_json))
 
 
 def _whole_reference(request: BuildRequest) -> Library:
-    """With the function as submitted too, since this task's default is something else."""
+    """With the function as submitted too, since this task's default is something else, or slow."""
     submitted = {SUBMITTED_ENTRY: tvm.ir.load_json(request.module_json)}
     with suppress(Exception):
         widened = {WIDENED_ENTRY: reference.widen(request.module_json)}

@@ -11,6 +11,9 @@ from tunefleet.compiler import c_sources, datatypes
 from tunefleet.compiler.extensions import PluginError, blaming, supplied
 from tunefleet.formats.shared_libraries import is_shared_library
 
+_ONLY_C_LIBRARIES = ["-nodefaultlibs", "-Wl,--as-needed", "-lm", "-lc", "-lgcc"]
+"""Reading C++'s as well would take a third of the linker's time."""
+
 
 def compile_module(module: tvm.IRModule, target: dict[str, Any], hooked: bool = True) -> Any:
     module = datatypes.lower(module)
@@ -30,6 +33,8 @@ def link(built: Any, linker: str | None, hooked: bool = True, **options: Any) ->
             _link_exported(_export(built), path, linker)
         else:
             addons = list(c_sources.objects(linker))
+            if built.kind == "llvm" and not (addons or built.imports or supplied.hooks):
+                options.setdefault("options", _ONLY_C_LIBRARIES)
             built.export_library(
                 str(path), workspace_dir=folder, cc=linker, addons=addons, **options
             )

@@ -19,7 +19,8 @@ from tunefleet.core import dtypes
 
 # These depend on a value's width or bits.
 _UNWIDENABLE = ("extern", "reinterpret", "llvm", "packed", "address_of", "access_ptr", "function")
-_MANY_ROWS, _ROWS_AT_ONCE = 1024, 8
+_TILE = 8, 4
+"""Its columns and its rows."""
 _ROUNDING = "tunefleet_rounding"
 
 
@@ -103,13 +104,20 @@ def _spread(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> None:
         for loop, kind in zip(loops, kinds, strict=True)
         if kind == tirx.IterVar.DataPar and int(schedule.get(loop).extent) > 1
     ]
-    if tirx.IterVar.CommReduce not in kinds or not spatial:
+    reduced = [
+        loop for loop, kind in zip(loops, kinds, strict=True) if kind != tirx.IterVar.DataPar
+    ]
+    if {*kinds} != {tirx.IterVar.DataPar, tirx.IterVar.CommReduce} or not spatial:
         return
-    if len(spatial) > 1:
-        schedule.reorder(*(loop for loop in loops if loop is not spatial[-1]), spatial[-1])
-    if len(spatial) == 2 and int(schedule.get(spatial[0]).extent) >= _MANY_ROWS:
-        # Each pass over the other operand then serves several rows.
-        outer, rows = schedule.split(spatial[0], [None, _ROWS_AT_ONCE])
-        schedule.reorder(*(loop for loop in loops if not any(loop is s for s in spatial)), rows)
-        spatial[0] = outer
-    schedule.parallel(spatial[0])
+    long_loops = [*spatial]
+    # A small tile of sums reuses what it loads, in whichever order the operands lie.
+    tile = []
+    for position, most in zip(reversed(range(len(spatial))), _TILE, strict=False):
+        extent = int(schedule.get(spatial[position]).extent)
+        size = next((n for n in range(most, most // 3, -1) if extent % n == 0), most)
+        spatial[position], inner = schedule.split(spatial[position], [None, size])
+        tile.insert(0, inner)
+    units = [loop for loop in loops if not any(loop is x for x in (*long_loops, *reduced))]
+    schedule.reorder(*units, *spatial, *reduced, *tile)
+    schedule.parallel(schedule.fuse(*spatial))
+    schedule.decompose_reduction(block, reduced[0])

@@ -10,9 +10,11 @@ from tunefleet.compiler.patches import (
     gelu,
     intrinsics_package,
     pair_dot,
+    parallel_loops,
     prefetching,
     repeated_rows,
     trace_json,
+    zero_terms,
 )
 from tunefleet.core.traces import TraceJson
 
@@ -33,7 +35,8 @@ def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
 def scheduled(module: tvm.IRModule, trace: TraceJson) -> tvm.IRModule:
     """What is compiled for a trace."""
     module = byte_dot.accumulating(pair_dot.tensorize_marked(replay(module, trace).mod))
-    return gelu.spelt_out(repeated_rows.without_tests(prefetching.with_prefetches(module)))
+    module = zero_terms.skipping(prefetching.with_prefetches(parallel_loops.spread(module)))
+    return gelu.spelt_out(repeated_rows.without_tests(module))
 
 
 def for_main(trace: TraceJson) -> TraceJson:

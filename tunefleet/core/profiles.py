@@ -1,13 +1,11 @@
 """Where a model's time goes, call by call."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from pydantic import BaseModel
 
 from tunefleet.core.model_program import Function
-
-Bound = Literal["arithmetic", "memory"]
+from tunefleet.core.rooflines import Bound
 
 WHEN_THERE_IS_ONE = "one is taken each time that an ONNX model's library for a CPU passes its check"
 

@@ -11,6 +11,7 @@ from tunefleet.core.libraries import Library
 from tunefleet.core.model_plan import CompiledKernel, Plan
 from tunefleet.core.model_program import Writer
 from tunefleet.core.ranges import SizeRange
+from tunefleet.core.rooflines import Work
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.children import Step
@@ -156,6 +157,8 @@ class BuildRequest:
     """Needed for a CUDA target."""
     is_rivals: bool = False
     """For a reference: the module is another implementation's than the task's own."""
+    is_heavy: bool = False
+    """For a reference: the function as submitted may be too slow to run."""
 
 
 @dataclass(frozen=True)
@@ -271,6 +274,7 @@ PARSE = Step[ParseRequest, Parsed]("tunefleet.compiler.workloads", "parse_worklo
 MATCH = Step[MatchRequest, Match]("tunefleet.compiler.workloads", "match_workload")
 BUILD = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_candidate")
 BUILD_REFERENCE = Step[BuildRequest, Library]("tunefleet.compiler.build", "build_reference")
+WORK = Step[BuildRequest, Work | None]("tunefleet.search.analysis.work", "work_for")
 INTEGER_BITS = Step[IntegersRequest, list[int]](
     "tunefleet.compiler.integer_widths", "widest_inputs"
 )

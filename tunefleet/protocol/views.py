@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from tunefleet.core.dtypes import Narrow, Precision
 from tunefleet.core.measurements import Outcome
+from tunefleet.core.rooflines import Bound
 from tunefleet.core.signatures import Argument
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.access import Scope
@@ -54,6 +55,10 @@ class TaskView(BaseModel):
     default_latency_s: float | None
     best_latency_s: float | None
     spread: float | None
+    share_of_limit: float | None = None
+    """The least time that its device allows, over its best time."""
+    bound: Bound | None = None
+    """What sets that least time."""
     best_trial: str | None = None
     outcomes: dict[Outcome, int]
     calls: int | None = None
@@ -214,6 +219,17 @@ class WorkloadView(BaseModel):
     ir_json: str
 
 
+class PriorView(BaseModel):
+    """A device class's own prior. The scores are rank correlations, on tasks that it never saw."""
+
+    is_used: bool
+    score: float
+    shipped_score: float
+    estimate_score: float
+    trials: int
+    trained_at: datetime
+
+
 class DeviceView(BaseModel):
     id: str
     name: str
@@ -232,6 +248,10 @@ class DeviceView(BaseModel):
     """The share of the last minute or so in which it had a batch."""
     backlog: int = 0
     """The trials that its class's jobs have yet to get."""
+    peak_flops: float | None = None
+    bytes_per_s: float | None = None
+    """Its class's limits: in float32, and for reading from memory."""
+    prior: PriorView | None = None
     last_seen_at: datetime
 
 

@@ -14,6 +14,8 @@ from typing import Protocol
 
 from tvm import s_tir
 
+from tunefleet.search.features import STAGE_CYCLES
+
 Decisions = dict[str, int]
 
 
@@ -93,6 +95,7 @@ def decide_stages(stages: Sequence[Stage], chooser: Chooser, sketch: int) -> Can
         chooser.prefix = f"{sketch}.{position}."
         plan = stage.decide(chooser)
         cycles, features = plan.describe()
+        features[STAGE_CYCLES] = math.log(max(cycles, 1))
         candidate.plans.append(plan)
         candidate.cycles += cycles
         if position:

@@ -1,39 +1,42 @@
 """Predicts a candidate's time from its decisions, without scheduling or lowering it.
 
-A space gives a rough estimate of each candidate. XGBoost learns how far off that estimate is,
-which needs far fewer trials than learning the time itself.
+A space gives a rough estimate of each candidate, and the prior corrects it. A Gaussian process
+learns how far off that still is for the task at hand, which takes far fewer trials than learning
+the time itself.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from tunefleet.search.features import Features, Floats
 from tunefleet.search.messages import Observation
+from tunefleet.search.prior import Prior
 
-ESTIMATE = "log_cycles"
-"""The feature that holds the space's own estimate."""
-
-Floats = np.ndarray[Any, np.dtype[np.float64]]
-Features = Mapping[str, float]
-
-_MIN_OBSERVATIONS = 4
-_RELATED_WEIGHT = 0.3
-_ROUNDS = 40
+_FEWEST_OBSERVATIONS = 4
+_MOST_OWN, _MOST_RELATED = 256, 48
+"""Of a task's trials. The work grows with the cube of their number."""
+_RELATED_LIKENESS = 0.5
 _SLOWEST_THAT_MATTERS = 30.0
 _SECONDS_PER_CYCLE = 1 / 3e9
-_PARAMETERS = {
-    # A timing that another process disturbed is far off, and squared errors would chase it.
-    "objective": "reg:absoluteerror",
-    "max_depth": 4,
-    "eta": 0.15,
-    "min_child_weight": 0.5,
-    "subsample": 0.8,
-    "colsample_bynode": 0.5,
-    "max_bin": 64,
-    "nthread": 1,
-    "verbosity": 0,
-}
+_NOISE = 0.05
+"""The variance of a leader's timing, over that of the prior's error."""
+_REACH = 1.0
+
+
+class Lesson:
+    """One task's errors of the prior, about their own mean, so that tasks can be mixed."""
+
+    def __init__(self, observations: Sequence[Observation], prior: Prior) -> None:
+        self.features = [observation.point.features for observation in observations]
+        fastest_s = min(o.latency_s for o in observations if o.latency_s)
+        # How slow a hopeless candidate is does not matter, and a failure counts as hopeless.
+        ceiling = _SLOWEST_THAT_MATTERS * fastest_s
+        seconds = np.array([min(o.latency_s or ceiling, ceiling) for o in observations])
+        errors = np.log(seconds) - prior.log_cycles(self.features)
+        self.weights = fastest_s / seconds
+        self.offset = float(np.average(errors, weights=self.weights))
+        self.errors = errors - self.offset
 
 
 class CostModel:
@@ -42,62 +45,51 @@ class CostModel:
     def __init__(
         self,
         observations: Sequence[Observation],
-        seed: int,
+        prior: Prior,
         related: Sequence[Sequence[Observation]] = (),
     ) -> None:
-        self._booster: Any = None
-        self._columns: list[str] = []
-        self._offset = float(np.log(_SECONDS_PER_CYCLE))
-        groups = [(observations, 1.0), *((group, _RELATED_WEIGHT) for group in related)]
-        lessons = [_Lesson(g, weight) for g, weight in groups if any(o.latency_s for o in g)]
-        if sum(len(lesson.features) for lesson in lessons) >= _MIN_OBSERVATIONS:
-            self._offset = lessons[0].offset
-            self._train(lessons, seed)
-
-    @property
-    def trained(self) -> bool:
-        return self._booster is not None
+        self._prior, self._offset = prior, float(np.log(_SECONDS_PER_CYCLE))
+        groups = [_telling(observations, _MOST_OWN), *(_telling(g, _MOST_RELATED) for g in related)]
+        lessons = {n: Lesson(g, prior) for n, g in enumerate(groups) if any(o.latency_s for o in g)}
+        self.trained = sum(len(x.features) for x in lessons.values()) >= _FEWEST_OBSERVATIONS
+        if self.trained:
+            self._train(lessons)
 
     def predict(self, candidates: Sequence[Features]) -> Floats:
         """The logarithm of each candidate's time in seconds."""
-        predicted = _estimates(candidates) + self._offset
+        predicted = self._prior.log_cycles(candidates) + self._offset
         if self.trained and candidates:
-            predicted += self._booster.inplace_predict(self._matrix(candidates))
+            predicted += self._likeness(self._places(candidates)) @ self._pulls
         return predicted
 
-    def _train(self, lessons: Sequence["_Lesson"], seed: int) -> None:
-        # Imported here so that a task's first batch does not wait for it.
-        import xgboost
-
-        features = [row for lesson in lessons for row in lesson.features]
+    def _train(self, lessons: dict[int, Lesson]) -> None:
+        features = [row for lesson in lessons.values() for row in lesson.features]
+        self._offset = next(iter(lessons.values())).offset
         self._columns = sorted({name for row in features for name in row})
-        data = xgboost.DMatrix(
-            self._matrix(features),
-            label=np.concatenate([lesson.errors for lesson in lessons]),
-            weight=np.concatenate([lesson.weights for lesson in lessons]),
-            nthread=1,
+        self._scales: Floats = np.ones(len(self._columns))
+        spreads = self._places(features).std(axis=0)
+        self._scales = 1 / (spreads + 0.3)
+        self._known = self._places(features)
+        tasks = np.repeat([*lessons], [len(lesson.features) for lesson in lessons.values()])
+        errors, weights = (
+            np.concatenate([getattr(lesson, name) for lesson in lessons.values()])
+            for name in ("errors", "weights")
         )
-        parameters = _PARAMETERS | {"seed": seed % 2**31, "base_score": 0.0}
-        self._booster = xgboost.train(parameters, data, _ROUNDS)
+        shared = np.where(tasks[:, None] == tasks, 1, _RELATED_LIKENESS)
+        covariance = self._likeness(self._known) * shared + np.diag(_NOISE / weights**2)
+        self._pulls = np.linalg.solve(covariance, errors) * np.where(tasks, _RELATED_LIKENESS, 1)
 
-    def _matrix(self, rows: Sequence[Features]) -> Floats:
-        return np.array([[row.get(name, np.nan) for name in self._columns] for row in rows], float)
+    def _places(self, rows: Sequence[Features]) -> Floats:
+        values = np.array([[row.get(name, 0) for name in self._columns] for row in rows], float)
+        return np.asarray(np.arcsinh(4 * values) * self._scales)
 
-
-class _Lesson:
-    """One task's errors of the estimate, about their own mean, so that tasks can be mixed."""
-
-    def __init__(self, observations: Sequence[Observation], weight: float) -> None:
-        self.features = [observation.point.features for observation in observations]
-        fastest_s = min(o.latency_s for o in observations if o.latency_s)
-        # How slow a hopeless candidate is does not matter, and a failure counts as hopeless.
-        ceiling = _SLOWEST_THAT_MATTERS * fastest_s
-        seconds = np.array([min(o.latency_s or ceiling, ceiling) for o in observations])
-        errors = np.log(seconds) - _estimates(self.features)
-        self.weights = weight * np.sqrt(fastest_s / seconds)
-        self.offset = float(np.average(errors, weights=self.weights))
-        self.errors = errors - self.offset
+    def _likeness(self, places: Floats) -> Floats:
+        squares = (places**2).sum(1)[:, None] + (self._known**2).sum(1) - 2 * places @ self._known.T
+        return np.asarray(np.exp(-np.sqrt(np.maximum(squares, 0) / len(self._columns)) / _REACH))
 
 
-def _estimates(rows: Sequence[Features]) -> Floats:
-    return np.array([row[ESTIMATE] for row in rows], float)
+def _telling(observations: Sequence[Observation], most: int) -> list[Observation]:
+    """The fastest, and as many that are spread evenly over the others."""
+    ranked = sorted(observations, key=lambda o: o.latency_s or np.inf)
+    others = ranked[most // 2 :]
+    return ranked[: most // 2] + others[:: max(1, -(-len(others) // (most // 2)))]

@@ -39,6 +39,8 @@ class SearchRequest:
     known_traces: frozenset[str] = frozenset()
     related: list[list[Observation]] = field(default_factory=list)
     """The trials of similar tasks on this device class: nearest task first, and its best first."""
+    fleets_trees: bytes | None = None
+    """What the device class's own trials have added to the shipped prior."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,23 @@ class Proposal:
 
 
 @dataclass(frozen=True)
+class Retrained:
+    """The scores are mean rank correlations, on the tasks that were held out."""
+
+    trees: bytes | None
+    """None unless they rank those better than the shipped prior does."""
+    score: float
+    prior_score: float
+    estimate_score: float
+
+
+@dataclass(frozen=True)
 class LocateRequest:
     module_json: str
     hardware: Hardware
     traces: list[TraceJson]
 
 
-PROPOSE = Step[SearchRequest, list[Proposal]]("tunefleet.search.strategy", "propose")
-LOCATE = Step[LocateRequest, list[Point | None]]("tunefleet.search.strategy", "locate")
+PROPOSE = Step[SearchRequest, list[Proposal]]("tunefleet.search.proposals", "propose")
+LOCATE = Step[LocateRequest, list[Point | None]]("tunefleet.search.proposals", "locate")
+RETRAIN = Step[list[list[Observation]], Retrained | None]("tunefleet.search.training", "retrain")

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from tunefleet.host.gpus import HostGpu
 
 PARSING = ("tunefleet.compiler.workloads", "tunefleet.compiler.export")
-SEARCHING = ("tunefleet.search.strategy",)
-BUILDING = ("tunefleet.compiler.build",)
+SEARCHING = ("tunefleet.search.proposals",)
+BUILDING = ("tunefleet.compiler.build", "tunefleet.search.analysis.work")
 MEASURING = ("tunefleet.compiler.targets", "tunefleet_workers.measure.runner.kernel_steps")
 """The modules that each service's children need, imported once, ahead of any fork."""
 

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core import isas
 from tunefleet.core.hardware import Hardware
+from tunefleet.core.rooflines import Roofline
 from tunefleet.errors import BadInput
 from tunefleet_db.columns import FromNow, Now, now, upsert
 from tunefleet_db.queries import cluster
@@ -69,6 +70,10 @@ def register_device(
     session.add(device)
     session.flush()
     return device
+
+
+def set_roofline(session: Session, class_name: str, roofline: Roofline) -> None:
+    session.execute(update(DeviceClass).filter_by(name=class_name).values(roofline=roofline))
 
 
 def add_if_restricted(session: Session, class_name: str) -> None:

@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Measured, Outcome
+from tunefleet.core.rooflines import Work
 from tunefleet_db import bulk
 from tunefleet_db.columns import IsAmong, now
 from tunefleet_db.prepared import Prepared
@@ -65,7 +66,10 @@ def record_builds(
     builds: Sequence[Built],
     reference: bytes | None = None,
     integer_bits: list[int] | None = None,
+    work: Work | None = None,
 ) -> None:
+    if work is not None:
+        session.get_one(Task, batch.task_id).work = work
     if integer_bits is not None:
         session.get_one(Task, batch.task_id).integer_bits = integer_bits
     # Only finalists have been built before, and some of them may still have their binaries.

@@ -9,7 +9,7 @@ from tunefleet.core.conditions import Tolerance
 from tunefleet.core.ranking import anchors_time
 from tunefleet.core.signatures import Signature
 from tunefleet.search.messages import Observation, Point, SearchRequest
-from tunefleet_db.queries import neighbours, trials
+from tunefleet_db.queries import neighbours, priors, trials
 from tunefleet_db.queries.trials import Lesson
 from tunefleet_db.tables import Link, Task
 
@@ -22,11 +22,7 @@ def search_request(session: Session, link: Link, count: int) -> SearchRequest:
     """Everything that the search knows about a task, from rows alone."""
     history = trials.history(session, link)
     finished = [trial for trial in history if trial.outcome is not None]
-    related = []
-    if len(finished) < _ENOUGH_OF_ITS_OWN:
-        for task in _nearest_tasks(session, link.task):
-            tolerance = Tolerance(rtol=task.default_rtol or 0)
-            related.append(_observe(neighbours.lessons(session, task), tolerance))
+    nearest = _nearest_tasks(session, link.task) if len(finished) < _ENOUGH_OF_ITS_OWN else []
     return SearchRequest(
         module_json=link.task.workload.module_json,
         hardware=link.task.device_class.hardware,
@@ -36,8 +32,14 @@ def search_request(session: Session, link: Link, count: int) -> SearchRequest:
         observations=_observe(finished, link.tolerance),
         pending=[_point(trial) for trial in history if trial.outcome is None],
         known_traces=trials.known_traces(session, link),
-        related=related,
+        related=[observations_of(session, task) for task in nearest],
+        fleets_trees=priors.trees_of(session, link.task.class_name),
     )
+
+
+def observations_of(session: Session, task: Task) -> list[Observation]:
+    """What it can teach other tasks."""
+    return _observe(neighbours.lessons(session, task), Tolerance(rtol=task.default_rtol or 0))
 
 
 def _nearest_tasks(session: Session, task: Task) -> list[Task]:

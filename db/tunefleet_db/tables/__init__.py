@@ -3,7 +3,7 @@
 from tunefleet_db.tables.base import Row
 from tunefleet_db.tables.batches import Batch, BatchState
 from tunefleet_db.tables.blobs import Blob, BlobPart
-from tunefleet_db.tables.fleet import Cluster, Device, DeviceClass, Stage, Worker
+from tunefleet_db.tables.fleet import Cluster, Device, DeviceClass, FleetPrior, Stage, Worker
 from tunefleet_db.tables.jobs import Job, JobPlugin, Link, LinkState, Model, ModelFile, ModelState
 from tunefleet_db.tables.pieces import BlobPiece, LooseObject, Piece, PieceHold
 from tunefleet_db.tables.service import Tally, Token
@@ -21,6 +21,7 @@ __all__ = [
     "Device",
     "DeviceClass",
     "Finalist",
+    "FleetPrior",
     "Job",
     "JobPlugin",
     "Link",

@@ -3,10 +3,11 @@
 from datetime import datetime
 from typing import Literal
 
-from sqlalchemy import JSON, CheckConstraint, ForeignKey, Text, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, CheckConstraint, ForeignKey, Text, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from tunefleet.core.hardware import Hardware
+from tunefleet.core.rooflines import Roofline
 from tunefleet_db.columns import Document, Now, RowId
 from tunefleet_db.tables.base import Row, one_of
 
@@ -24,12 +25,33 @@ class DeviceClass(Row):
         "hardware", Document(Hardware), nullable=False
     )
     """JSON's null while the class has only been declared. Its first worker fills this in."""
+    roofline: Mapped[Roofline | None] = mapped_column(
+        Document(Roofline), nullable=False, server_default="null"
+    )
+    """Of a CPU, from its first task on."""
 
     @property
     def hardware(self) -> Hardware:
         if self.described is None:
             raise LookupError(f"class {self.name} has never had a worker")
         return self.described
+
+
+class FleetPrior(Row):
+    """The latest try at improving the shipped prior from a class's own trials."""
+
+    __tablename__ = "priors"
+
+    class_name: Mapped[str] = mapped_column(ForeignKey("device_classes.name"), primary_key=True)
+    shipped_key: Mapped[str]
+    last_trial: Mapped[int] = mapped_column(BigInteger)
+    trials: Mapped[int]
+    trees: Mapped[bytes | None]
+    """The rest is as in `Retrained`, or null if there was too little to judge by."""
+    score: Mapped[float | None]
+    prior_score: Mapped[float | None]
+    estimate_score: Mapped[float | None]
+    trained_at: Mapped[datetime]
 
 
 class Device(Row):

@@ -7,6 +7,7 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from tunefleet.core.conditions import Conditions
 from tunefleet.core.model_plan import CompiledKernel
+from tunefleet.core.rooflines import LARGEST_READ, Limit, Work
 from tunefleet.core.signatures import Signature
 from tunefleet.protocol import queues
 from tunefleet_db.columns import Document, Now, RowId
@@ -55,6 +56,8 @@ class Task(Row):
     """It stays when the reference is freed, since the stored trials are judged by it."""
     integer_bits: Mapped[list[int] | None] = mapped_column(JSON(none_as_null=True))
     """For each argument, how many bits its second check fills, or 0. The build stage finds them."""
+    work: Mapped[Work | None] = mapped_column(Document(Work), nullable=False, server_default="null")
+    """The build stage finds it too, for a function that is made of plain loops."""
     name: Mapped[str | None]
     """What its last deleted job called it."""
     leased_by: Mapped[str | None]
@@ -63,6 +66,17 @@ class Task(Row):
 
     workload: Mapped[Workload] = relationship()
     device_class: Mapped[DeviceClass] = relationship()
+
+    @property
+    def limit(self) -> Limit | None:
+        """The least time that its device allows it, once both have been looked at."""
+        if self.work is None or (roofline := self.device_class.roofline) is None:
+            return None
+        work, conditions = self.work, self.conditions
+        if conditions.flush_cache:
+            work = work.model_copy(update={"constant_bytes": work.all_bytes})
+        is_cold = conditions.flush_cache or conditions.cold_constants
+        return roofline.limit(work, self.device_class.hardware.features, LARGEST_READ * is_cold)
 
     def queue(self, stage: Stage) -> str:
         """A class that has never had a device has no build queue yet."""

@@ -154,6 +154,8 @@ def _task_view(
         best_trial=best and str(best.trial.id),
         outcomes={outcome: outcomes[outcome] for outcome in get_args(Outcome)},
     )
+    if best is not None and (limit := link.task.limit):
+        view.share_of_limit, view.bound = limit.share_in(best.latency_s), limit.bound
     if best is not None and best.trial.origin != "default":
         view.source = "tuned" if best.trial.job_id == link.job_id else "reused"
     return view

@@ -16,7 +16,8 @@ from tunefleet_scheduler.kinds.interface import JobKind
 _FEWEST_FINALISTS, _MOST_FINALISTS = 6, 14
 _TRIALS_PER_FINALIST = 50
 _FINALISTS_BY_RAW_TIME = 3
-_PATIENCE = 160
+_PATIENCE, _PATIENCE_AT_THE_LIMIT = 160, 24
+_AT_THE_LIMIT = 0.95
 _WORTHWHILE_GAIN = 0.01
 _FAILURES_TO_GIVE_UP = 16
 _MAY_WIN_WITHIN = 3.0
@@ -83,11 +84,15 @@ def _end_searches(session: Session, job: Job, kind: JobKind, in_flight: Sequence
             link.state = "done"
         if link.state not in ("searching", "stopped"):
             continue
-        _cancel(session, [batch for batch in own if batch.kind == "trials"])
         if kind.skips_race(session, link):
             _cancel(session, own)
             link.state = "done"
-        elif not any(batch.kind == "reference" for batch in own) and link.task.reference_blob:
+            continue
+        searches = sorted((batch for batch in own if batch.kind == "trials"), key=lambda b: b.id)
+        # However short its budget, a link with nothing to serve waits for its oldest batch.
+        kept = searches[: bool(searches) and not standings.of_link(session, link)]
+        _cancel(session, searches[len(kept) :])
+        if link.task.reference_blob and not (kept or any(b.kind == "reference" for b in own)):
             _start_race(session, link, kind.race_divisor(link))
         else:
             link.state = "stopped"
@@ -120,8 +125,12 @@ def _has_converged(session: Session, link: Link, leader: Trial, pending: int) ->
     """Whether the later half of a long search has gained next to nothing.
 
     That half must well outnumber the trials in flight, or it was chosen blind to the earlier one.
+    At the device's limit a short search will do. The limit alone will not, as machines drift.
     """
-    if (finished := link.trials_reserved - pending) < 2 * max(_PATIENCE, 2 * pending):
+    limit = link.task.limit
+    is_at_limit = limit and leader.latency_s and limit.share_in(leader.latency_s) >= _AT_THE_LIMIT
+    needed = max(_PATIENCE_AT_THE_LIMIT, pending) if is_at_limit else max(_PATIENCE, 2 * pending)
+    if (finished := link.trials_reserved - pending) < 2 * needed:
         return False
     before = trials.best_before_latest(session, link, pending + finished // 2)
     return before is not None and (leader.anchor_ratio or 0) > before * (1 - _WORTHWHILE_GAIN)

@@ -26,9 +26,11 @@ from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, cluster, fleet, jobs, losses, tasks
 from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler import rechecks
-from tunefleet_scheduler.control import allocation, lifecycle, proposer, shared_tasks
+from tunefleet_scheduler.control import lifecycle, proposer, shared_tasks
 from tunefleet_scheduler.control.dispatch import dispatch
 from tunefleet_scheduler.control.job_changes import JobChanges
+from tunefleet_scheduler.control.orders import Order, next_orders
+from tunefleet_scheduler.control.retraining import Retrainer
 from tunefleet_scheduler.control.snapshot import Snapshot
 from tunefleet_scheduler.kinds import kind_of
 
@@ -62,7 +64,8 @@ class Scheduler:
         options = ChildOptions(_SEARCH_MEMORY_BYTES, settings.lock_dir, turn="shared")
         count = min(1 + len(usable_cores()) // _CORES_PER_SEARCH_CHILD, _MAX_SEARCH_CHILDREN)
         self._children = [Child(nursery, options) for _ in range(settings.search_children or count)]
-        self._searches: dict[Child, allocation.Order] = {}
+        self._retrainer = Retrainer(self._database, Child(nursery, options))
+        self._searches: dict[Child, Order] = {}
         self._held_up: set[int] = set()
         """Links that have nothing to propose until other jobs' trials have ended."""
         self._changes = JobChanges()
@@ -99,6 +102,7 @@ class Scheduler:
             self._advance_jobs(snapshot)
             self._order_references(snapshot)
             self._start_searches(snapshot, searches)
+            self._retrainer.look_after({job.class_name for job in snapshot.jobs})
             deadlines = filter(None, map(lifecycle.deadline_of, snapshot.jobs))
             waits = [(deadline - snapshot.now).total_seconds() for deadline in deadlines]
         return max(0.01, min([_PASS_AT_LEAST_EVERY_S, *waits]))
@@ -163,11 +167,11 @@ class Scheduler:
                     if link.id in link_ids and link.id not in ordered:
                         batches.add_reference(session, link)
 
-    def _start_searches(self, snapshot: Snapshot, searches: dict[Child, allocation.Order]) -> None:
+    def _start_searches(self, snapshot: Snapshot, searches: dict[Child, Order]) -> None:
         idle = [child for child in self._children if child not in searches]
         if held_up := self._held_up.copy():
             self._held_up -= held_up - shared_tasks.still_held_up(snapshot, held_up)
-        orders = allocation.next_orders(snapshot, searches.values(), self._held_up)
+        orders = next_orders(snapshot, searches.values(), self._held_up)
         while idle and (order := next(orders, None)):
             with self._database.write(notify=False) as session:
                 if not tasks.lease(session, order.task_id, self._name):
@@ -175,17 +179,17 @@ class Scheduler:
             shared_tasks.take_back(self._database, snapshot, order.job_id, [order.task_id])
             self._run_beside(idle.pop(), order)
 
-    def _search(self, child: Child, order: allocation.Order) -> None:
+    def _search(self, child: Child, order: Order) -> None:
         found = self._find(self._database, child, order)
         proposer.store(self._database, self._name, order, found)
         if found.is_held_up:
             self._held_up.add(order.link_id)
 
-    def _run_beside(self, child: Child, order: allocation.Order) -> None:
+    def _run_beside(self, child: Child, order: Order) -> None:
         self._searches[child] = order
         threading.Thread(target=self._run, args=(child, order), daemon=True).start()
 
-    def _run(self, child: Child, order: allocation.Order) -> None:
+    def _run(self, child: Child, order: Order) -> None:
         with logs.about(job=order.job_id, task=order.task_id):
             try:
                 self._search(child, order)

@@ -15,7 +15,7 @@ from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, job_plugins, jobs, tallies, tasks
 from tunefleet_db.queries.search_requests import search_request
 from tunefleet_db.tables import Link, Origin
-from tunefleet_scheduler.control.allocation import Order
+from tunefleet_scheduler.control.orders import Order
 
 _SEARCH_LIMIT_S = 120
 _SEARCH_ATTEMPTS = 3

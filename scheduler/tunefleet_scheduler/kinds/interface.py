@@ -13,11 +13,18 @@ from tunefleet_db.tables import Job, Link
 
 _GAIN_HALVES_AFTER = 16
 """Trials. The more a task has had, the less the next one is likely to gain."""
+_LEAST_ROOM = 0.03
 
 
 def effort(link: Link) -> float:
     """What has been spent on it, for `gains` to divide by. It starts at 1."""
     return 1 + link.trials_reserved / _GAIN_HALVES_AFTER
+
+
+def room_s(link: Link, seconds: float) -> float | None:
+    """What the device's limit leaves to save. A little always, since that was measured too."""
+    limit = link.task.limit
+    return limit and max(seconds - limit.seconds, _LEAST_ROOM * seconds)
 
 
 @dataclass(frozen=True)

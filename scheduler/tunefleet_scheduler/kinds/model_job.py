@@ -21,7 +21,7 @@ from tunefleet_db.model_folders import Lowered
 from tunefleet_db.queries import job_models, jobs
 from tunefleet_db.tables import Job, Link, Model
 from tunefleet_scheduler.kinds import model_choices, model_phases, rivalry, verdict
-from tunefleet_scheduler.kinds.interface import Exports, JobKind, effort
+from tunefleet_scheduler.kinds.interface import Exports, JobKind, effort, room_s
 from tunefleet_scheduler.kinds.operator_job import OperatorJob
 
 _WRITE_LIMIT_S = 600
@@ -63,7 +63,7 @@ class ModelJob(JobKind):
         return link not in self._kernels or link.trials_reserved > 0 or link.state != "searching"
 
     def gains(self, timed: Mapping[Link, float]) -> dict[Link, float]:
-        """Only the sum counts, and no kernel will compute much faster than the best one does."""
+        """Only the sum counts. Where no limit is known, the best kernel's rate stands in."""
         flops = {link: link.task.workload.signature.flop_count for link in timed}
         best_rate = max((flops[link] / seconds for link, seconds in timed.items()), default=0) or 1
         gains, recipe = {}, self._model.recipe
@@ -71,8 +71,9 @@ class ModelJob(JobKind):
         needed = recipe.calls if recipe and self._job.spec.max_error else {}
         sure = {link: 1.0 for link in timed if link.kernel in needed}
         for link, chance in (rivalry.chances(timed) | sure).items():
-            room_s = timed[link] - flops[link] / (best_rate * _BEYOND_THE_BEST_RATE)
-            gains[link] = link.weight * room_s * chance / math.pow(effort(link), 1.5)
+            by_rate_s = timed[link] - flops[link] / (best_rate * _BEYOND_THE_BEST_RATE)
+            to_save_s = room_s(link, timed[link]) or by_rate_s
+            gains[link] = link.weight * to_save_s * chance / math.pow(effort(link), 1.5)
         return gains
 
     def skips_race(self, session: Session, link: Link) -> bool:

@@ -9,7 +9,7 @@ from tunefleet.protocol.views import JobError, ModelView, TaskView
 from tunefleet_db.queries import jobs
 from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler.kinds import rivalry, verdict
-from tunefleet_scheduler.kinds.interface import Exports, JobKind, effort
+from tunefleet_scheduler.kinds.interface import Exports, JobKind, effort, room_s
 
 
 class OperatorJob(JobKind):
@@ -28,9 +28,10 @@ class OperatorJob(JobKind):
 
     def gains(self, timed: Mapping[Link, float]) -> dict[Link, float]:
         """Each kernel matters for itself, so a slow one does not take all of the budget."""
+        chances = rivalry.chances(timed)
         return {
-            link: link.weight * math.sqrt(timed[link]) * chance / effort(link)
-            for link, chance in rivalry.chances(timed).items()
+            link: link.weight * math.sqrt(room_s(link, s) or s) * chances[link] / effort(link)
+            for link, s in timed.items()
         }
 
     def skips_race(self, session: Session, link: Link) -> bool:

@@ -15,7 +15,7 @@ _CHEAP_OPERATIONS = {"prim.if_then_else", "tirx.fabs", "prim.likely"}
 
 
 class Unrecognised(Exception):
-    """The function is not a plain sequence of loop nests."""
+    """The function is not a plain sequence of loop nests. Any message says how."""
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,15 @@ def read_blocks(schedule: s_tir.Schedule) -> list[Block]:
     """The function's blocks in order. Each must sit alone in a serial nest of fixed loops."""
     root = schedule.mod["main"].body
     if not isinstance(root, s_tir.SBlockRealize):
-        raise Unrecognised
+        raise Unrecognised("it has no root block")
     body = root.block.body
     nests = body.seq if isinstance(body, tirx.SeqStmt) else [body]
     blocks = [_read_nest(nest) for nest in nests]
     written = [access.buffer for block in blocks for access in block.writes]
-    if len({block.name for block in blocks}) < len(blocks) or len(set(written)) < len(written):
-        raise Unrecognised
+    if len({block.name for block in blocks}) < len(blocks):
+        raise Unrecognised("two of its blocks have one name")
+    if len(set(written)) < len(written):
+        raise Unrecognised(f"it stores to '{max(written, key=written.count).name}' in two places")
     return blocks
 
 
@@ -120,19 +122,24 @@ def _read_nest(statement: Any) -> Block:
     loops = []
     while isinstance(statement, tirx.For):
         if statement.kind != tirx.ForKind.SERIAL or statement.annotations:
-            raise Unrecognised
+            raise Unrecognised(f"its loop over '{statement.loop_var.name}' is scheduled already")
         loops.append(statement)
         statement = statement.body
-    if not isinstance(statement, s_tir.SBlockRealize) or not _binds_in_order(statement, loops):
-        raise Unrecognised
+    if not isinstance(statement, s_tir.SBlockRealize):
+        raise Unrecognised("one of its loop nests holds something other than a single block")
     block = statement.block
+    its_block = f"its block '{block.name_hint}'"
     if find_all(block.body, tirx.For, tirx.While, s_tir.SBlock) or block.match_buffers:
-        raise Unrecognised
+        raise Unrecognised(f"{its_block} has loops, blocks or views of buffers inside")
+    if not isinstance(statement.predicate, tirx.IntImm):
+        raise Unrecognised(f"{its_block} has a predicate")
+    if not _binds_in_order(statement, loops):
+        raise Unrecognised(f"the axes of {its_block} are not loops of fixed lengths, in order")
     kinds = [iterator.iter_type for iterator in block.iter_vars]
     spatial = tuple(i for i, kind in enumerate(kinds) if kind == tirx.IterVar.DataPar)
     reduced = tuple(i for i, kind in enumerate(kinds) if kind == tirx.IterVar.CommReduce)
     if len(spatial) + len(reduced) < len(kinds) or (reduced and block.init is None):
-        raise Unrecognised
+        raise Unrecognised(f"{its_block} is a scan, or a reduction without T.init")
 
     variables = [iterator.var for iterator in block.iter_vars]
     stores = find_all(block.body, tirx.BufferStore)
@@ -141,8 +148,10 @@ def _read_nest(statement: Any) -> Block:
         _access(n.source, n.indices, variables) for n in find_all(block.body, tvm.ir.TensorLoad)
     ]
     own = [(r, w) for r in loads for w in writes if r.buffer.same_as(w.buffer)]
-    if not writes or any(r.plain != w.plain or r.terms != w.terms for r, w in own):
-        raise Unrecognised
+    if not writes:
+        raise Unrecognised(f"{its_block} stores nothing")
+    if any(r.plain != w.plain or r.terms != w.terms for r, w in own):
+        raise Unrecognised(f"{its_block} reads other elements of what it writes")
     conditions = _conditions(block.body)
     return Block(
         name=str(block.name_hint),
@@ -159,7 +168,7 @@ def _read_nest(statement: Any) -> Block:
 
 
 def _binds_in_order(realize: Any, loops: list[Any]) -> bool:
-    if len(loops) != len(realize.iter_values) or not isinstance(realize.predicate, tirx.IntImm):
+    if len(loops) != len(realize.iter_values):
         return False
     return all(
         isinstance(loop.extent, tirx.IntImm)
@@ -189,7 +198,7 @@ def _axes_in(expression: Any, variables: list[Any]) -> frozenset[int]:
 
 def _access(buffer: Any, indices: Any, variables: list[Any]) -> Access:
     if not all(isinstance(size, tirx.IntImm) for size in buffer.shape):
-        raise Unrecognised
+        raise Unrecognised(f"the shape of '{buffer.name}' is not fixed")
     terms, plain, steps = [], [], {}
     for index in indices:
         coefficients = {}

@@ -53,7 +53,7 @@ def _inline_cheap_blocks(schedule: s_tir.Schedule) -> list[Block]:
     while True:
         blocks = read_blocks(schedule)
         if any(b.reads_of(later) for n, b in enumerate(blocks) for later in blocks[n + 1 :]):
-            raise Unrecognised
+            raise Unrecognised("one of its blocks reads what a later one writes")
         block = next(
             (b for b in blocks if b.name not in refused and _is_cheap(b, blocks, schedule)), None
         )

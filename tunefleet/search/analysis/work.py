@@ -3,29 +3,34 @@
 import math
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
 
 import tvm
 from tvm import s_tir
 
-from tunefleet.search.analysis.blocks import read_blocks
+from tunefleet.compiler.ir import load_module
+from tunefleet.core.rooflines import Work
+from tunefleet.protocol.steps import BuildRequest
+from tunefleet.search.analysis.blocks import Unrecognised, read_blocks
+from tunefleet.search.analysis.sieves import sieves_of
 
 
-@dataclass(frozen=True)
-class Work:
-    products: Counter[str]
-    """Multiply-adds, by the type of their first operand."""
-    all_bytes: int
-    constant_bytes: int
+def work_for(request: BuildRequest) -> Work | None:
+    return work_of(load_module(request.module_json), request.constants)
 
 
-def work_of(module: tvm.IRModule, constants: Collection[int] = ()) -> Work:
-    """Raises `Unrecognised`."""
-    schedule = s_tir.Schedule(module)
-    blocks, products = read_blocks(schedule), Counter[str]()
+def work_of(module: tvm.IRModule, constants: Collection[int] = ()) -> Work | None:
+    """None for a function that is not made of plain loops."""
+    if not isinstance(module["main"].body, s_tir.SBlockRealize):
+        return None
+    try:
+        blocks = read_blocks(schedule := s_tir.Schedule(module))
+    except Unrecognised:
+        return None
+    products = Counter[str]()
     for block in blocks:
         if block.reduced and len({read.name for read in block.reads}) > 1:
-            products[str(block.reads[0].buffer.dtype)] += block.size
+            sparsity = math.prod(sieve.modulus for sieve in sieves_of(block, blocks, schedule))
+            products[str(block.reads[0].buffer.dtype)] += block.size // sparsity
     touched = []
     for parameter in schedule.mod["main"].params:
         uses = [
@@ -37,4 +42,5 @@ def work_of(module: tvm.IRModule, constants: Collection[int] = ()) -> Work:
         # A gather reads only a part of its table.
         whole = max((math.prod(access.shape) * access.item_size for _, access in uses), default=0)
         touched.append(min(whole, sum(count * access.item_size for count, access in uses)))
-    return Work(products, sum(touched), sum(touched[n] for n in constants))
+    constant_bytes = sum(touched[n] for n in constants)
+    return Work(products=products, all_bytes=sum(touched), constant_bytes=constant_bytes)

@@ -5,7 +5,9 @@ cache. A reduction keeps one partial result in each vector lane.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from tvm import s_tir
@@ -122,7 +124,31 @@ class RowPlan:
         cycles *= imbalance(jobs, self.cores) / self.cores
         features |= {"row_tile": tile, "jobs": jobs, "chunks": self.chunks, "cores": self.cores}
         features |= {f"row_tile{axis}": size for axis, size in enumerate(self.tiles[::-1][:2])}
+        features |= self._demands(jobs)
         return cycles + (rewrite.LAUNCH_CYCLES if self.cores > 1 else 0), features
+
+    def _demands(self, jobs: int) -> dict[str, float]:
+        """As shares of what the device has. Blocks count by their sizes."""
+        stage, hardware, tile = self.stage, self.stage.hardware, math.prod(self.tiles)
+        touched = {a.name: a for block in stage.blocks for a in (*block.reads, *block.writes)}
+        size = sum(math.prod(access.shape) * access.item_size for access in touched.values())
+        features = {
+            "panels_a_core": jobs / self.cores,
+            "rows_l1": size / jobs / hardware.l1_bytes,
+            "rows_l2": size / hardware.l2_bytes,
+            "row_vectors": max(b.size / stage.lanes(b) for b in stage.blocks) / jobs / tile,
+        }
+        kinds: dict[str, list[tuple[Block, int]]] = defaultdict(list)
+        for block, width in zip(stage.blocks, self.widths, strict=True):
+            if len(block.extents) > stage.depth:
+                kind = "sum" if block.reduced else "costly" if block.costly else "plain"
+                kinds[kind].append((block, width))
+        for kind, members in kinds.items():
+            features[f"{kind}_vectors"] = fmean(w / stage.lanes(b) for b, w in members)
+            features[f"{kind}_tail"] = fmean(b.extents[-1] % w / b.extents[-1] for b, w in members)
+        if sums := features.get("sum_vectors"):
+            features["register_share"] = sums * tile / hardware.vector_registers
+        return features
 
     def apply(self, schedule: s_tir.Schedule) -> None:
         nests = [

@@ -12,6 +12,7 @@ from tunefleet.core.hardware import Hardware
 from tunefleet.search.analysis.blocks import Block
 from tunefleet.search.analysis.outline import Outline
 from tunefleet.search.analysis.rows import shared_depth
+from tunefleet.search.analysis.sieves import sieves_of
 from tunefleet.search.choices import Candidate, Chooser, Stage, decide_stages
 from tunefleet.search.cpu.rows import RowStage
 from tunefleet.search.cpu.tile_schedule import TileStage
@@ -33,6 +34,10 @@ class DeviceSpace:
         self._outline = Outline(module)
         self._inlined, self._blocks = self._outline.schedule, self._outline.blocks
         self._constants = frozenset(self._inlined.mod["main"].params[n] for n in constants)
+        for block in self._blocks:
+            is_fixed = block.reads and all(read.buffer in self._constants for read in block.reads)
+            if is_fixed and self._outline.only_consumer(block):
+                self._constants |= {write.buffer for write in block.writes}
         tileable = {b.name: work for b in self._blocks if (work := self._contraction(b))}
         needed = {name: work for name, work in tileable.items() if not _is_dot(work.block)}
         self._sketches = [self._stages(tileable)]
@@ -57,7 +62,8 @@ class DeviceSpace:
         if not set(block.spatial) - _unit_axes(block) <= set(block.writes[0].plain):
             return None
         producers, epilogue = self._outline.producers(block), self._outline.epilogue(block)
-        work = Contraction(block, producers, epilogue, self._hardware, self._constants)
+        sieves = sieves_of(block, self._blocks, self._inlined)
+        work = Contraction(block, producers, epilogue, self._hardware, self._constants, sieves)
         reuses = any(
             axis not in read.axes for read in block.reads for axis in work.long_axes
         ) and any(read.axes.issuperset(block.reduced) for read in block.reads)

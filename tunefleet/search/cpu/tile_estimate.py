@@ -1,7 +1,6 @@
 """A rough count of the cycles that a tiling takes.
 
-It only has to order the first batch sensibly. From then on the cost model learns, from the
-features listed here, how far off it is on the device at hand.
+The prior and the cost model learn, from the features listed here, how far off it is.
 """
 
 import math
@@ -9,6 +8,7 @@ import math
 from tunefleet.search.analysis.blocks import Access
 from tunefleet.search.choices import ceil_div, imbalance
 from tunefleet.search.cpu.dot_products import BYTES_AT_ONCE, DOT_LANES
+from tunefleet.search.cpu.tile_features import demands_of
 from tunefleet.search.cpu.tiles import Contraction, Placement, Tiling, reads_whole_strips
 from tunefleet.search.loops import LAUNCH_CYCLES
 
@@ -40,7 +40,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
     block, vector_axis = work.block, tiling.vector_axis
     width = tiling.tile[vector_axis]
     vectors = ceil_div(width, work.lanes)
-    rows = math.prod(tiling.tile) // width
+    rows, density = tiling.rows, 1 / math.prod(sieve.modulus for sieve in tiling.sieves)
     accumulators = rows * vectors
     outputs = math.prod(tiling.extents[axis] for axis in block.spatial)
     tiles = outputs // (rows * width)
@@ -49,7 +49,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
     reduction = math.prod(tiling.extents[axis] for axis in block.reduced)
     passes, at_once = reduction // depth, tiling.dot.length if tiling.dot else 1
 
-    features: dict[str, float] = {}
+    features = demands_of(work, tiling)
     placed = zip(work.producers, tiling.producers, strict=True)
     in_registers = [producer for producer, where in placed if where >= Placement.IN_TILE]
     loads = copying = near_bytes = far_bytes = 0.0
@@ -59,13 +59,15 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
             loads += _loads_per_step(work, tiling, read, pack, vectors)
         copying += _copy_cycles(work, tiling, read, pack, panels * passes)
         near, far = _traffic(work, tiling, read, pack, tiles * passes, panels * passes)
-        near_bytes, far_bytes = near_bytes + near, far_bytes + far
+        near_bytes, far_bytes = near_bytes + near * density, far_bytes + far * density
         side = "vector" if streamed else "scalar"
         features[f"{side}_pack"] = pack
         features[f"{side}_is_constant"] = work.is_constant(read)
         features[f"{side}_panel_bytes"] = read.footprint(tiling.panel) * read.item_size
     for producer, placement in zip(work.producers, tiling.producers, strict=True):
         read = block.reads_of(producer)[0]
+        if placement is Placement.UP_FRONT and work.is_constant(read):
+            continue
         produced = {
             Placement.UP_FRONT: producer.size,
             Placement.IN_PANEL: read.footprint(tiling.panel) * panels * passes,
@@ -90,12 +92,13 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
     guarded = any(r.axes & padded and not p for r, p in zip(block.reads, tiling.packs, strict=True))
     # Each row takes an address, and rows far apart compete for one set of the cache.
     step += 0.5 * max(0, rows - _L1_WAYS) / vectors
-    nested = [tiling.panel[axis] // tiling.steps_at_once(axis) for axis in block.reduced]
+    nested = [tiling.panel[axis] // tiling.steps_at_once(axis) for axis in tiling.reduced]
     if len(nested := [count for count in nested if count > 1]) > 1 and nested[-1] > tiling.unroll:
         step += _CYCLES_TO_START_A_LOOP / nested[-1]
     scatters = vector_axis != work.output.plain[-1]
     store = rows * width if scatters else accumulators * (3 if padded else 1)
-    compute = tiles * (reduction / at_once * step + store + 8 + (passes - 1) * 3 * accumulators)
+    steps = reduction * density / at_once
+    compute = tiles * (steps * step + store + 8 + (passes - 1) * 3 * accumulators)
     memory = near_bytes / _L2_BYTES_PER_CYCLE + far_bytes / _FAR_BYTES_PER_CYCLE
     uneven = imbalance(panels, tiling.cores)
     waiting = sum(_cold_cycles(work, tiling, n) for n in range(len(block.reads)))
@@ -133,6 +136,9 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         "copy_share": copying / compute,
         "near_share": near_bytes / compute,
         "far_share": far_bytes / compute,
+        "cold_share": waiting / compute,
+        "step_over_least": step * _MULTIPLIES_PER_CYCLE / accumulators,
+        "steps_share": tiles * steps * step / compute,
         "cores": tiling.cores,
     }
     return cycles, features
@@ -165,7 +171,7 @@ def _loads_per_step(
     work: Contraction, tiling: Tiling, read: Access, pack: Placement, vectors: int
 ) -> float:
     vector_axis = tiling.vector_axis
-    rows = math.prod(tiling.tile[axis] for axis in read.axes if axis != vector_axis)
+    rows = math.prod(tiling.tile[a] // tiling.phases[a] for a in read.axes if a != vector_axis)
     if not work.streams(read, vector_axis):
         return rows
     if pack or read.stride(vector_axis) == 1:

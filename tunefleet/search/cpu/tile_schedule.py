@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import s_tir
 
-from tunefleet.compiler.patches import prefetching, repeated_rows
+from tunefleet.compiler.patches import prefetching, repeated_rows, zero_terms
 from tunefleet.search import loops as rewrite
 from tunefleet.search.analysis.blocks import Access, Block
 from tunefleet.search.choices import Chooser
@@ -108,6 +108,8 @@ class _Scheduler:
         elif self._is_guarded():
             real = {a: self.block.extents[a] for a in sorted(self.padded)}
             repeated_rows.mark(schedule, schedule.get_sblock(f"{self.block.name}_update"), real)
+        if sieves := [(s.modulus, s.offset, *s.factors) for s in tiling.sieves]:
+            zero_terms.mark(schedule, schedule.get_sblock(f"{self.block.name}_update"), sieves)
         if tiling.prefetched is not None:
             self._prefetch(self.block.reads[tiling.prefetched], loops)
 
@@ -172,10 +174,13 @@ class _Scheduler:
     def _tile_loops(self) -> _Loops:
         schedule, tiling, vector_axis = self.schedule, self.tiling, self.tiling.vector_axis
         loops = schedule.get_loops(self.handle)
-        split = {}
+        split, phases = {}, []
         for axis in self.block.spatial:
             counts = [None, tiling.panel[axis] // tiling.tile[axis], tiling.tile[axis]]
-            split[axis] = schedule.split(loops[axis], counts)
+            split[axis] = list(schedule.split(loops[axis], counts))
+            if (period := tiling.phases[axis]) > 1:
+                split[axis][-1], phase = schedule.split(split[axis][-1], [None, period])
+                phases.append(phase)
         rows = [axis for axis in self.block.spatial if axis != vector_axis]
         # Axes that every operand has, such as a batch, share nothing and so go outermost.
         batch = [a for a in rows if all(a in r.plain for r in self.block.reads)]
@@ -185,7 +190,7 @@ class _Scheduler:
             order = [vector_axis, *rows] if vector_first else [*rows, vector_axis]
             return [split[axis][position] for axis in (*batch, *order)]
 
-        reduction = {axis: loops[axis] for axis in self.block.reduced}
+        reduction = {axis: loops[axis] for axis in tiling.reduced}
         blocks = []
         if (blocked := tiling.blocked_axis) is not None:
             outer, reduction[blocked] = schedule.split(
@@ -199,7 +204,9 @@ class _Scheduler:
         steps, unrolled = self._unroll_reduction(reduction)
         panels, tiles = level(0, tiling.vector_panels_first), level(1, tiling.vector_tiles_first)
         *tile_rows, vector = level(2, vector_first=False)
-        schedule.reorder(*panels, *blocks, *tiles, *steps, *tile_rows, vector, *within_lane)
+        schedule.reorder(
+            *panels, *blocks, *tiles, *phases, *steps, *tile_rows, vector, *within_lane
+        )
         fused = rewrite.fuse(schedule, panels)
         block, tiles_of = next(iter(blocks), None), {a: parts[1] for a, parts in split.items()}
         return _Loops(fused, block, tiles, tiles_of, steps, unrolled + tile_rows, vector)
@@ -280,7 +287,9 @@ class _Scheduler:
         if (dot := self.tiling.dot) and (sizes or read.stride(dot.axis) != 1):
             sizes[read.plain.index(dot.axis)] = dot.length
         if sizes:
-            layout = _in_strips(sizes)
+            # The reduction's sieved axes have moved outward, and their dimensions follow.
+            late = [a for a in self.tiling.reduced if self.tiling.sieves and a in read.plain]
+            layout = _in_strips(sizes, [read.plain.index(axis) for axis in late])
             schedule.transform_layout(handle, ("write", 0), layout, assume_injective_transform=True)
             for dimension, size in sizes.items():
                 loops[dimension], inner = schedule.split(loops[dimension], [None, size])
@@ -306,13 +315,17 @@ def _with_last(moved: int) -> Callable[..., list[Any]]:
     return lambda *index: [*index[:moved], *index[moved + 1 :], index[moved]]
 
 
-def _in_strips(sizes: dict[int, int]) -> Callable[..., list[Any]]:
-    """Cut these dimensions into pieces of these sizes, which go last. The first counts strips."""
+def _in_strips(sizes: dict[int, int], late: list[int]) -> Callable[..., list[Any]]:
+    """Cut these dimensions into pieces of these sizes, which go last. The first counts strips.
+
+    The `late` dimensions come just before the pieces, in that order.
+    """
     strips = next(iter(sizes))
 
     def layout(*index: Any) -> list[Any]:
         outer = [i // sizes[n] if n in sizes else i for n, i in enumerate(index)]
         inner = [index[dimension] % size for dimension, size in sizes.items()]
-        return [outer.pop(strips), *outer, *inner]
+        order = [strips, *(n for n in range(len(index)) if n not in (strips, *late)), *late]
+        return [*(outer[n] for n in order), *inner]
 
     return layout

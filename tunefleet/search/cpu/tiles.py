@@ -16,6 +16,7 @@ from typing import Any
 from tunefleet.core.hardware import Hardware
 from tunefleet.search import loops as rewrite
 from tunefleet.search.analysis.blocks import Access, Block
+from tunefleet.search.analysis.sieves import Sieve
 from tunefleet.search.choices import Chooser, ceil_div, divisors
 from tunefleet.search.cpu.dot_products import DOT_LANES, Dot, find_dot
 
@@ -45,7 +46,8 @@ class Contraction:
     epilogue: Block | None
     hardware: Hardware
     constants: frozenset[Any]
-    """The parameters whose copies are made ahead of time, for nothing."""
+    """The buffers whose copies are made ahead of time, for nothing."""
+    sieves: tuple[Sieve, ...] = ()
 
     def __post_init__(self) -> None:
         block = self.block
@@ -87,6 +89,11 @@ class Contraction:
         written = producer.writes[0].plain
         dimensions = [n for n, axis in enumerate(written) if axis in producer.branch_axes]
         return {a for r in self.block.reads_of(producer) for n in dimensions for a in r.terms[n]}
+
+    def sieves_for(self, vector_axis: int) -> list[Sieve]:
+        """Those that pass or stop whole vectors."""
+        usable = (sieve for sieve in self.sieves if sieve.period(vector_axis) == 1)
+        return [] if vector_axis in self.dots else [*usable]
 
     def is_constant(self, read: Access) -> bool:
         return read.buffer in self.constants
@@ -132,8 +139,18 @@ class Tiling:
     """For each of the block's reads."""
     producers: list[Placement]
     dot: Dot | None
+    sieves: list[Sieve]
+    phases: list[int]
+    """A tile is done in so many passes, each over the rows that the same terms reach."""
+    reduced: list[int]
+    """The reduction's axes, from the outermost."""
     prefetched: int | None = None
     """The read whose next strip is fetched ahead."""
+
+    @property
+    def rows(self) -> int:
+        """Those that are in registers at once."""
+        return math.prod(self.tile) // self.tile[self.vector_axis] // math.prod(self.phases)
 
     def steps_at_once(self, axis: int) -> int:
         return _steps_at_once(self.dot, axis)
@@ -147,7 +164,10 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
     block = work.block
     cores = rewrite.choose_cores(chooser, work.hardware, block.size)
     vector_axis = chooser.choose("vector_axis", work.vector_axes)
-    tile = _register_tile(work, chooser, vector_axis)
+    sieves = work.sieves_for(vector_axis)
+    periods = [math.lcm(*(s.period(axis) for s in sieves)) for axis in range(len(block.extents))]
+    tile = _register_tile(work, chooser, vector_axis, periods)
+    reduced = sorted(block.reduced, key=lambda axis: periods[axis] == 1)
     extents = [ceil_div(size, step) * step for size, step in zip(block.extents, tile, strict=True)]
 
     dot = work.dots.get(vector_axis)
@@ -185,7 +205,7 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
             "vector_tiles_first", has_rows and panel[vector_axis] > tile[vector_axis]
         ),
         blocked_axis=blocked_axis,
-        unroll=chooser.choose("unroll", _unroll_steps(work, panel, dot)),
+        unroll=chooser.choose("unroll", _unroll_steps(reduced, panel, dot)),
         packs=[
             Placement(
                 chooser.choose(f"pack{n}", _placements(work, read, vector_axis, extents, dot))
@@ -194,6 +214,9 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
         ],
         producers=[],
         dot=dot,
+        sieves=sieves,
+        phases=[period if size > 1 else 1 for period, size in zip(periods, tile, strict=True)],
+        reduced=reduced,
     )
     for n, producer in enumerate(work.producers):
         places = _producer_placements(work, tiling, producer)
@@ -210,10 +233,11 @@ def decide_tiling(work: Contraction, chooser: Chooser) -> Tiling:
 
 def reads_whole_strips(work: Contraction, tiling: Tiling, position: int) -> bool:
     """Whether each pass of a tile reads one unbroken run of this operand's copy."""
-    read, reduced = work.block.reads[position], work.block.reduced
-    long_axes = [axis for axis in reduced if work.block.extents[axis] > 1]
+    read = work.block.reads[position]
+    long_axes = [axis for axis in tiling.reduced if work.block.extents[axis] > 1]
     return (
         tiling.packs[position] is Placement.UP_FRONT
+        and not tiling.sieves
         and tiling.vector_axis in read.plain
         and [axis for axis in read.plain if axis in long_axes] == long_axes
         and tiling.blocked_axis in (None, *long_axes[:1])
@@ -281,7 +305,9 @@ def _can_inline(work: Contraction, tiling: Tiling, producer: Block) -> bool:
     )
 
 
-def _register_tile(work: Contraction, chooser: Chooser, vector_axis: int) -> list[int]:
+def _register_tile(
+    work: Contraction, chooser: Chooser, vector_axis: int, periods: list[int]
+) -> list[int]:
     block, registers = work.block, work.hardware.vector_registers
     tile = [1] * len(block.extents)
     tile[vector_axis] = chooser.choose("width", work.widths(vector_axis))
@@ -291,20 +317,21 @@ def _register_tile(work: Contraction, chooser: Chooser, vector_axis: int) -> lis
     others = [axis for axis in work.long_axes if axis != vector_axis]
     reusing = [axis for axis in others if any(axis not in read.axes for read in streamed)]
     for order, axis in enumerate((reusing or others)[::-1][:2]):
-        counts = work.row_counts(axis, vector_axis, room, order == 0)
-        tile[axis] = chooser.choose(f"rows{axis}", counts)
-        room //= tile[axis]
+        counts = work.row_counts(axis, vector_axis, room, order == 0, periods[axis])
+        room //= (rows := chooser.choose(f"rows{axis}", counts))
+        tile[axis] = rows * periods[axis] if rows > 1 else 1
     return tile
 
 
 def _row_counts(
-    work: Contraction, axis: int, vector_axis: int, room: int, may_pad: bool
+    work: Contraction, axis: int, vector_axis: int, room: int, may_pad: bool, period: int
 ) -> list[int]:
-    extent = work.block.extents[axis]
-    sizes = set(divisors(extent, room))
-    if may_pad and work.can_pad(axis, vector_axis):
-        sizes |= {size for size in range(2, room + 1) if _padding_is_small(extent, size)}
-    return sorted(sizes)
+    extent, may_pad = work.block.extents[axis], may_pad and work.can_pad(axis, vector_axis)
+
+    def fits(size: int) -> bool:
+        return _padding_is_small(extent, size) if may_pad else extent % size == 0
+
+    return [1, *(rows for rows in range(2, room + 1) if fits(rows * period))]
 
 
 def _widths(work: Contraction, axis: int) -> list[int]:
@@ -328,8 +355,8 @@ def _padding_is_small(extent: int, size: int) -> bool:
     return -extent % size <= extent / 8
 
 
-def _unroll_steps(work: Contraction, panel: list[int], dot: Dot | None) -> list[int]:
-    counts = (panel[axis] // _steps_at_once(dot, axis) for axis in work.block.reduced)
+def _unroll_steps(reduced: list[int], panel: list[int], dot: Dot | None) -> list[int]:
+    counts = (panel[axis] // _steps_at_once(dot, axis) for axis in reduced)
     extents = [extent for extent in counts if extent > 1] or [1]
     steps = set(divisors(extents[-1], 4))
     window = 1

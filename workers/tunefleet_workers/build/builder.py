@@ -26,6 +26,8 @@ from tunefleet_workers.standby import Standby
 
 _REMEMBERED_TASKS = 64
 _ANALYSIS_LIMIT_S = 60
+_HEAVY_FLOPS = 3e8
+"""Unscheduled, so many may take a second."""
 
 
 class Builder:
@@ -78,7 +80,7 @@ class Builder:
             )
             for trial_id, trace in message.traces.items()
         ]
-        reference, integer_bits = None, None
+        reference, integer_bits, work = None, None, None
         try:
             if message.kind == "reference":
                 source = self._reference_request(message.task, request)
@@ -86,14 +88,13 @@ class Builder:
                 # Some functions cannot be widened. The function as submitted then stands in.
                 with suppress(Fault):
                     reference = self._run(steps.BUILD_REFERENCE, source, limit_s)[0].content
+                with suppress(Fault):
+                    work, _ = self._run(steps.WORK, request, limit_s)
         finally:
             wait(pending)
         builds = [future.result() for future in pending]
-        lease.write(
-            partial(
-                results.record_builds, builds=builds, reference=reference, integer_bits=integer_bits
-            )
-        )
+        record = partial(results.record_builds, builds=builds, reference=reference)
+        lease.write(partial(record, integer_bits=integer_bits, work=work))
         for built in builds:
             if built.outcome is not None:
                 faults.log_outcome(built.trial_id, built.outcome, built.error)
@@ -107,8 +108,9 @@ class Builder:
 
     def _reference_request(self, task_id: int, own: steps.BuildRequest) -> steps.BuildRequest:
         with self._database.read() as session:
-            if (rival := session.get_one(Task, task_id).conditions.rival_of) is None:
-                return own
+            task = session.get_one(Task, task_id)
+            if (rival := task.conditions.rival_of) is None:
+                return replace(own, is_heavy=task.workload.signature.flop_count > _HEAVY_FLOPS)
             module_json = session.get_one(Workload, rival).module_json
         return replace(own, module_json=module_json, is_rivals=True)
 

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from tunefleet.core.conditions import Tolerance
+from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
 from tunefleet.core.limits import MODEL_COPIES
 from tunefleet.core.measurements import Measured
+from tunefleet.core.rooflines import LARGEST_READ, Roofline
 from tunefleet.formats.shared_libraries import has_symbol
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
@@ -97,6 +99,12 @@ class Device:
             return self._child.run(
                 messages.RACE_RIVALS, rivals, _total_limit(limit_s * len(rivals))
             )
+
+    def measure_roofline(self, hardware: Hardware) -> Roofline:
+        self._loaded = None
+        self._child.forget_setup()
+        with self._child.with_room(LARGEST_READ):
+            return self._child.run(messages.MEASURE_ROOFLINE, hardware, _OVERHEAD_LIMIT_S)
 
     def check_model(self, request: messages.ModelCheck) -> messages.ModelReply:
         self._loaded, request = None, replace(request, on_gpu=self.is_gpu)

@@ -10,7 +10,7 @@ from tunefleet_workers import faults
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import RaceReply, RaceRequest, TrialRequest
 
-_SECONDS_PER_TRIAL = 0.02
+_SECONDS_PER_TRIAL = 0.005
 _LONGEST_RACE_S = 6.0
 _ATTEMPTS = 3
 _DRIFT_AT_MOST = 3.0

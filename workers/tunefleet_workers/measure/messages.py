@@ -8,6 +8,7 @@ from tunefleet.core.libraries import Library
 from tunefleet.core.model_plan import ErrorLimit, Rounded
 from tunefleet.core.profiles import Profile
 from tunefleet.core.ranged_functions import Probe
+from tunefleet.core.rooflines import Roofline
 from tunefleet.core.signatures import Argument, Signature
 from tunefleet.protocol.children import Step
 from tunefleet.protocol.steps import OnnxFiles
@@ -47,6 +48,7 @@ class TrialRequest:
     best_ratio: float = 1.0
     """The leader's time over the anchor's. It decides how carefully a candidate is timed."""
     timed: bool = True
+    entry: str = "main"
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,9 @@ COMPUTE_REFERENCE = Step[ReferenceRequest, bytes](_RUNNER, "compute_reference")
 ADD_WIDE_INTEGERS = Step[WideRequest, bytes | None](_RUNNER, "add_wide_integers")
 RACE = Step[RaceRequest, RaceReply](_RUNNER, "race")
 RACE_RIVALS = Step[list[tuple[Setup, Library]], list[float]](_RUNNER, "race_rivals")
+MEASURE_ROOFLINE = Step[Hardware, Roofline](
+    "tunefleet_workers.measure.runner.roofline", "measure_roofline"
+)
 CHECK_MODEL = Step[ModelCheck, ModelReply](
     "tunefleet_workers.measure.model_check.check", "check_model"
 )

@@ -17,7 +17,7 @@ from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.protocol.steps import ParsedFunction, ParseRequest
 from tunefleet.protocol.validation import parse
 from tunefleet.search.messages import SearchRequest
-from tunefleet.search.strategy import propose
+from tunefleet.search.proposals import propose
 from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.self_check import misbehaving
 from tunefleet_workers.self_check.suite import Case, Suite

@@ -4,12 +4,13 @@ from fastapi import APIRouter
 
 import tunefleet
 from tunefleet.core import catalog
+from tunefleet.core.rooflines import LARGEST_READ
 from tunefleet.errors import Unreachable
-from tunefleet.protocol.views import ClusterView, DeviceView, Page
+from tunefleet.protocol.views import ClusterView, DeviceView, Page, PriorView
 from tunefleet.service.settings import FLOWER_PORT
 from tunefleet_db import schema
-from tunefleet_db.queries import cluster, fleet
-from tunefleet_db.tables import Device
+from tunefleet_db.queries import cluster, fleet, priors
+from tunefleet_db.tables import Device, FleetPrior
 from tunefleet_scheduler.api import backlog
 from tunefleet_scheduler.api.context import Context, Paged
 
@@ -46,12 +47,12 @@ def describe_cluster(context: Context) -> ClusterView:
 def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
     with context.database.read() as session:
         live, busy = fleet.live_faults(session), fleet.busy_worker_ids(session)
-        backlogs = backlog.backlogs(session)
+        backlogs, trained = backlog.backlogs(session), priors.current(session)
 
         def view(device: Device) -> DeviceView:
             faults = {w.id: fault for w, fault in live.items() if w.device_id == device.id}
             fit = {worker_id for worker_id, fault in faults.items() if fault is None}
-            hardware = device.device_class.hardware
+            hardware, roofline = device.device_class.hardware, device.device_class.roofline
             return DeviceView(
                 id=str(device.id),
                 name=device.name,
@@ -72,11 +73,27 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
                 fault=None if fit else next(iter(faults.values()), None),
                 utilisation=device.utilisation if faults else 0,
                 backlog=backlogs[device.class_name],
+                peak_flops=roofline and roofline.peak_flops,
+                bytes_per_s=roofline and roofline.bytes_per_s(LARGEST_READ),
+                prior=_prior_view(trained.get(device.class_name)),
                 last_seen_at=device.last_seen_at,
             )
 
         devices = fleet.list_devices(session, paging.cursor or 0, paging.limit + 1)
         return paging.page(devices, lambda device: device.id, view)
+
+
+def _prior_view(prior: FleetPrior | None) -> PriorView | None:
+    if prior is None or prior.score is None:
+        return None
+    return PriorView(
+        is_used=prior.trees is not None,
+        score=prior.score,
+        shipped_score=prior.prior_score or 0,
+        estimate_score=prior.estimate_score or 0,
+        trials=prior.trials,
+        trained_at=prior.trained_at,
+    )
 
 
 @router.get("/operators")

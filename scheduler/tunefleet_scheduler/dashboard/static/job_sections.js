@@ -16,6 +16,7 @@ const STAGES = {
 
 export const isActive = (job) => job.finished_at === null;
 const spent = (task) => (task.chosen === false ? 0 : (task.calls ?? task.weight) * (task.best_latency_s ?? 0));
+const shareOfLimit = ({ share_of_limit: share, bound }) => (bound ? `${percent(share)} of ${bound}` : "–");
 const byShare = (job) => job.tasks.toSorted((left, right) => spent(right) - spent(left));
 
 function elapsed(job) {
@@ -84,6 +85,7 @@ function tasksByShare(job, nameOf) {
     ["Best", (task) => latency(task.best_latency_s), "number"],
     ["Speed-up vs default", (task) => times(task.default_latency_s / task.best_latency_s), "number"],
     ["GFLOP/s", (task) => gigaflops(task.flop_count, task.best_latency_s), "number"],
+    ["Share of the limit", shareOfLimit, "number"],
   ];
   return table("Tasks", columns, byShare(job));
 }
@@ -101,7 +103,7 @@ function kernelsInARun({ latency_s: whole, unaccounted_s: rest, kernels }) {
     ["Share of a run", (each) => bar(each.share, percent(each.share))],
     ["Calls", (each) => count(each.runs), "number"],
     ["Time", (each) => latency(each.latency_s), "number"],
-    ["Share of the limit", (each) => (each.bound ? `${percent(each.share_of_limit)} of ${each.bound}` : "–"), "number"],
+    ["Share of the limit", shareOfLimit, "number"],
     ["ONNX nodes", nodesOf, "wraps"],
   ];
   return [

@@ -1,13 +1,22 @@
-"""Computes a task's reference, and times the function as submitted."""
+"""Computes a task's reference, and times the function as submitted.
 
+The first of a device class also measures the limits of the class.
+"""
+
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from tunefleet.protocol.children import Fault
 from tunefleet.protocol.queues import BatchMessage
-from tunefleet_db.queries import leases, results
+from tunefleet_db.queries import fleet, jobs, leases, results
+from tunefleet_db.tables import Task
 from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure import baseline
 from tunefleet_workers.measure.station import Station
+
+_DEFAULTS_SHARE, _DEFAULTS_LEAST_S = 0.1, 1.0
+"""Of a job's seconds, what the function as submitted may take."""
 
 
 def compute_reference(station: Station, lease: Lease, message: BatchMessage) -> str:
@@ -15,8 +24,20 @@ def compute_reference(station: Station, lease: Lease, message: BatchMessage) -> 
     if work.setup is None or not work.requests:
         raise leases.LeaseLost
     ((trial_id, request),) = work.requests.items()
+    with station.database.read() as session:
+        seconds = jobs.find(session, message.job).seconds
+        device_class = session.get_one(Task, message.task).device_class
+        class_name, hardware = device_class.name, device_class.hardware
+        lacks_roofline = device_class.roofline is None and hardware.gpu is None
+    if lacks_roofline:
+        # A task does well enough without, and the next one tries again.
+        with suppress(Fault):
+            roofline = station.device.measure_roofline(hardware)
+            with station.database.write(notify=False) as session:
+                fleet.set_roofline(session, class_name, roofline)
+    spare_s = seconds and max(_DEFAULTS_SHARE * seconds, _DEFAULTS_LEAST_S)
     found = baseline.establish(
-        station.device, work.setup, trial_id, request.binary, work.widened, request.limit_s
+        station.device, work.setup, trial_id, request.binary, work.widened, request.limit_s, spare_s
     )
     station.before_storing([found.default])
     if found.reference is None:

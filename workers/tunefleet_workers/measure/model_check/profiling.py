@@ -13,12 +13,12 @@ from tunefleet.core import model_files, profiles
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.model_program import Function
 from tunefleet.core.profiles import Listing, Profile, Spent
+from tunefleet.core.rooflines import Limit, Work
 from tunefleet.core.tensors import Array
-from tunefleet.search.analysis.blocks import Unrecognised
-from tunefleet.search.analysis.work import Work, work_of
+from tunefleet.search.analysis.work import work_of
 from tunefleet_runtime import Session
 from tunefleet_runtime.observing import run_timed
-from tunefleet_workers.measure.runner.limits import Limits
+from tunefleet_workers.measure.runner.roofline import measure_roofline
 
 _MOST_RUNS = 101
 
@@ -35,12 +35,13 @@ def take_profile(
     runs = sorted(runs, key=lambda run: run.seconds)[: (len(runs) + 1) // 2]
     total_s = float(np.mean([run.seconds for run in runs]))
     times_s = np.mean([run.step_seconds for run in runs], 0)
-    limits, weight_bytes = Limits(hardware), (folder / model_files.SESSION_WEIGHTS).stat().st_size
+    roofline = measure_roofline(hardware)
+    weight_bytes = (folder / model_files.SESSION_WEIGHTS).stat().st_size
 
     @cache
-    def least(name: str, sizes: tuple[int, ...]) -> tuple[float, profiles.Bound] | None:
+    def least(name: str, sizes: tuple[int, ...]) -> Limit | None:
         work = _work_at(listing.functions[name], sizes) if name in listing.functions else None
-        return limits.least_s(work, weight_bytes) if work else None
+        return roofline.limit(work, hardware.features, weight_bytes) if work else None
 
     calls = []
     for call, seconds, count in zip(listing.calls, times_s, runs[0].step_counts, strict=True):
@@ -52,16 +53,16 @@ def take_profile(
                 runs=count,
                 latency_s=seconds,
                 share=seconds / total_s,
-                share_of_limit=min(1, count * found[0] / seconds) if found else None,
-                bound=found[1] if found else None,
+                share_of_limit=found.share_in(seconds / count) if found else None,
+                bound=found.bound if found else None,
             )
             calls.append(spent)
     return Profile(
         latency_s=total_s,
         unaccounted_s=total_s - sum(call.latency_s for call in calls),
         input_shapes={name: array.shape for name, array in feed.items()},
-        peak_flops=limits.peak_flops,
-        weight_bytes_per_s=limits.bytes_per_s(weight_bytes),
+        peak_flops=roofline.peak_flops,
+        weight_bytes_per_s=roofline.bytes_per_s(weight_bytes),
         calls=calls,
         kernels=profiles.by_kernel(calls),
     )
@@ -74,7 +75,4 @@ def _work_at(function: Function, sizes: tuple[int, ...]) -> Work | None:
     main = tvm.ir.load_json(function.module_json)["main"]
     if sizes:
         main = bind_variables(main, dict(zip(main.params[-len(sizes) :], sizes, strict=True)))
-    try:
-        return work_of(tvm.IRModule({"main": main}), function.constants)
-    except Unrecognised:
-        return None
+    return work_of(tvm.IRModule({"main": main}), function.constants)

@@ -45,8 +45,11 @@ class _Bench:
     fastest_s: float = math.inf
     """Stands in for the anchor while a task has none."""
 
-    def load(self, binary: Library, buffers: Buffers | None = None) -> timing.Kernel:
-        return (GpuKernel if self.setup.on_gpu else timing.Kernel)(binary, buffers or self.buffers)
+    def load(
+        self, binary: Library, buffers: Buffers | None = None, entry: str = "main"
+    ) -> timing.Kernel:
+        kind = GpuKernel if self.setup.on_gpu else timing.Kernel
+        return kind(binary, buffers or self.buffers, entry)
 
 
 _setup: Setup
@@ -104,8 +107,8 @@ def run_trial(request: TrialRequest) -> TrialReply:
     if first_s > min(_HOPELESS * leader_s + _COLD_START_S, too_long_s):
         samples = pairing.Samples([first_s], [anchor.usual_s] if anchor else [])
     else:
-        if first_s < _COLD_START_S:
-            # Only to learn how many runs fill a sample.
+        # Only to learn how many runs fill a sample. A single call's cost hides a short kernel's.
+        if first_s < _COLD_START_S and kernel.run() < pairing.SAMPLE_S / 10:
             kernel.sample(0)
         samples = pairing.time_candidate(kernel, anchor, request.best_ratio if anchor else leader_s)
     if request.tolerance.accepts(verdict.relative_error, verdict.absolute_error):
@@ -121,7 +124,7 @@ def _verify(
     for binary in dict.fromkeys([Library(request.binary.content), request.binary]):
         buffers.reset("output", "inout")
         with time_limit(request.limit_s):
-            kernel = _bench.load(binary, buffers)
+            kernel = _bench.load(binary, buffers, request.entry)
             kernel.run()
         verdicts.append(buffers.check(reference))
     return accuracy.worst_of(verdicts), kernel

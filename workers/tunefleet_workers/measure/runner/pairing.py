@@ -10,7 +10,7 @@ from tunefleet.core.measurements import paired_ratio
 
 SAMPLE_S = 0.001
 TRIAL_BUDGET_S = 0.25
-_ROUNDS_AND_MARGINS = ((1, 3.0), (3, 1.15), (5, 1.05), (9, 0.0))
+_ROUNDS_AND_MARGINS = ((1, 1.5), (2, 1.1), (3, 1.04), (5, 0.0))
 """After so many rounds, a candidate goes on only while within this factor of the leader."""
 _FEWEST_TO_CONFIRM, _MOST_TO_CONFIRM = 2, 5
 _DRIFT_AT_MOST = 3.0

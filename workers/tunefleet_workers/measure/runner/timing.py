@@ -13,6 +13,7 @@ from tunefleet_workers.measure.runner.buffers import Buffers
 _LONG_RUN_S = 0.01
 """Past this, a run warms the caches itself, and a run before it would double the cost."""
 _ATTEMPTS = 4
+_HARMLESS_DELAY = 1.1
 _MAX_RUNS = 100_000
 
 
@@ -55,20 +56,22 @@ class Kernel:
         started = time.perf_counter()
         self._function(*tensors)
         self.latest_s = time.perf_counter() - started
+        self._shortest_s = min(self._shortest_s, self.latest_s)
         return self.latest_s
 
     def sample(self, at_least_s: float) -> float:
         """The mean time of as many runs as fill the interval.
 
         Another process that takes a core, even to answer a poll, stalls a short kernel for many
-        times its length. Such a sample is taken again.
+        times its length. Such a sample is taken again, unless it is about as fast as any.
         """
         fastest_s = math.inf
         for _ in range(_ATTEMPTS):
-            preemptions = _preemptions()
+            preemptions, usual_s = _preemptions(), _HARMLESS_DELAY * self._shortest_s
             fastest_s = min(fastest_s, self._mean_time(at_least_s))
             self._shortest_s = min(self._shortest_s, fastest_s)
-            if _preemptions() == preemptions or self._shortest_s > _LONG_RUN_S:
+            is_undisturbed = _preemptions() == preemptions or fastest_s <= usual_s < math.inf
+            if is_undisturbed or self._shortest_s > _LONG_RUN_S:
                 break
         self.latest_s = fastest_s
         return fastest_s

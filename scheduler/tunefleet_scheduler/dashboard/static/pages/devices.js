@@ -1,5 +1,5 @@
 import { all, get } from "../api.js";
-import { badge, bar, empty, h, muted, notice, table, update } from "../dom.js";
+import { badge, bar, empty, h, muted, notice, section, table, update } from "../dom.js";
 import { count, moment, percent } from "../format.js";
 
 const COLUMNS = [
@@ -10,6 +10,27 @@ const COLUMNS = [
   ["Utilisation", utilisation],
   ["Backlog", (device) => count(device.backlog), "number"],
 ];
+
+const billions = (number) => (number == null ? "–" : count(Math.round(number / 1e9)));
+const score = (name) => ({ prior }) => prior?.[name].toFixed(2) ?? "–";
+
+const CLASS_COLUMNS = [
+  ["Class", (device) => device.device_class, "wraps"],
+  ["Peak GFLOP/s", (device) => billions(device.peak_flops), "number"],
+  ["Memory, GB/s", (device) => billions(device.bytes_per_s), "number"],
+  ["Prior in use", ({ prior }) => (prior?.is_used ? `Its own, from ${count(prior.trials)} trials` : "The shipped one")],
+  ["Score of its own", score("score"), "number"],
+  ["Of the shipped one", score("shipped_score"), "number"],
+  ["Of the estimate alone", score("estimate_score"), "number"],
+];
+
+function classes(devices) {
+  const cpus = new Map(devices.filter(({ kind }) => kind === "cpu").map((device) => [device.device_class, device]));
+  const legend =
+    "The prior ranks schedules before they are timed. A class trains its own once it has tuned enough tasks. " +
+    "A score is the rank correlation with the times of tasks that were left out: 1 is perfect, and 0 is chance.";
+  return cpus.size > 0 && section("Classes of CPUs", muted(legend), table("Classes", CLASS_COLUMNS, [...cpus.values()]));
+}
 
 function utilisation(device) {
   if (device.state === "offline") return h("span", { class: "muted" }, `last seen ${moment(device.last_seen_at)}`);
@@ -32,6 +53,7 @@ export function showDevices(page) {
     update(
       page.body,
       h("section", {}, devices.length ? [muted(legend), table("Devices", COLUMNS, devices)] : none),
+      classes(devices),
       devices.filter(({ fault }) => fault).map(({ name, host, fault }) =>
         notice("error", `${name} on ${host} takes no work: ${fault}. Run \`tunefleet doctor\` there.`)),
     );

@@ -1,22 +1,21 @@
-"""Decides which task gets the next batch, and how large it is."""
+"""Decides which job is searched next, as its device class has room."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tunefleet.core import isas
+from tunefleet.search.allocation import LARGEST_BATCH, MOST_BATCHES, Claimant, allot
 from tunefleet_db.queries import trials
 from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler.control.snapshot import Snapshot
 from tunefleet_scheduler.kinds import kind_of
 
-_FIRST_BATCH = 4
-"""Small, so that the first result and the anchor come soon."""
-_SMALLEST_LATER_BATCH = 8
-_LARGEST_BATCH = 16
-_MOST_BATCHES = 8
-"""Of one search. Reading the rows and training take as long for many batches as for one."""
+_HOPED_FOR_PACE = 1.3
+"""Over the pace so far, which the start has held back."""
+_FEWEST_WORTH_A_SEARCH = 4
 
 
 @dataclass(frozen=True)
@@ -79,17 +78,18 @@ def _room(snapshot: Snapshot, job: Job, in_flight: int) -> int:
     builders, devices = (snapshot.slots[job.queue(stage)] for stage in ("build", "measure"))
     if in_flight >= builders + devices:
         return 0
-    return builders + devices + min(devices - 1, _MOST_BATCHES - 1) - in_flight
+    return builders + devices + min(devices - 1, MOST_BATCHES - 1) - in_flight
 
 
 def _order_for(
     snapshot: Snapshot, job: Job, orders: list[Order], room: int, held_up: Collection[int]
 ) -> Order | None:
     """`room` is the job's share of the batches that its class lacks."""
-    remaining = _LARGEST_BATCH * _MOST_BATCHES * len(job.links)
+    remaining = LARGEST_BATCH * MOST_BATCHES * len(job.links)
     if job.trial_budget is not None:
         ordered = sum(order.count for order in orders if order.job_id == job.id)
         remaining = job.trial_budget - job.trials_reserved - ordered
+    remaining = min(remaining, _time_for(snapshot, job, orders))
     busy = {order.task_id for order in orders}
     links = [
         link
@@ -99,44 +99,41 @@ def _order_for(
     ]
     if remaining <= 0 or not links:
         return None
-    if untried := [link for link in links if not link.trials_reserved]:
-        link = _next_to_try(job, untried)
-        count = size = min(_FIRST_BATCH, math.ceil(remaining / len(untried)))
-    else:
-        link = _with_most_to_gain(snapshot, job, links)
-        size = min(max(_SMALLEST_LATER_BATCH, link.trials_reserved // 4), _LARGEST_BATCH)
-        # No search more than doubles a task's trials, or takes others' share of a small budget.
-        affordable = min(link.trials_reserved, remaining // len(links)) // size
-        devices = snapshot.slots[job.queue("measure")]
-        count = min(size * max(1, min(room, devices, affordable, _MOST_BATCHES)), remaining)
+    devices = snapshot.slots[job.queue("measure")]
+    position, count, size = allot(_claimants(snapshot, job, links), remaining, min(room, devices))
+    link = links[position]
     count, size = link.affordable(count), min(size, job.batch_size or size)
     return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
 
 
-def _flops(link: Link) -> int:
-    return link.task.workload.signature.flop_count
+def _time_for(snapshot: Snapshot, job: Job, orders: list[Order]) -> int:
+    """How many more trials its seconds may leave time for. Any beyond would be built in vain."""
+    own = snapshot.by_job[job.id]
+    out = sum(batch.size for batch in own if batch.kind == "trials")
+    finished = job.trials_reserved - out
+    if job.seconds is None or job.started_at is None or finished < LARGEST_BATCH:
+        return sys.maxsize
+    spent_s = max((snapshot.now - job.started_at).total_seconds(), 1e-3)
+    out += sum(order.count for order in orders if order.job_id == job.id)
+    expected = round(_HOPED_FOR_PACE * finished * (job.seconds - spent_s) / spent_s) - out
+    return expected if expected >= _FEWEST_WORTH_A_SEARCH else 0 if out else _FEWEST_WORTH_A_SEARCH
 
 
-def _next_to_try(job: Job, untried: list[Link]) -> Link:
-    """Every operator's leanest implementation comes before any of its rivals; heavy ones first."""
+def _claimants(snapshot: Snapshot, job: Job, links: list[Link]) -> list[Claimant]:
+    """With only what the choice will look at, since the rest takes statements to read."""
     begun = {link.alternatives for link in job.links if link.trials_reserved}
-    leanest = {link.alternatives: link for link in sorted(untried, key=_flops, reverse=True)}
-    return max(
-        leanest.values(),
-        key=lambda k: (k.weight > 0, k.alternatives not in begun, k.weight * _flops(k)),
-    )
-
-
-def _with_most_to_gain(snapshot: Snapshot, job: Job, links: list[Link]) -> Link:
-    """More may be saved where much time is spent and little has been tried."""
-    if len(links) == 1:
-        return links[0]
-    gains = kind_of(job).gains(trials.leaders_times(snapshot.session, job))
-
-    def gain(link: Link) -> float:
-        if link in gains:
-            return gains[link]
-        # While its first results are still out, a second batch would be chosen blind.
-        return 0.0 if any(batch.link is link for batch in snapshot.batches) else math.inf
-
-    return max(links, key=gain)
+    has_choice = len(links) > 1 and all(link.trials_reserved for link in links)
+    gains = kind_of(job).gains(trials.leaders_times(snapshot.session, job)) if has_choice else {}
+    # While its first results are still out, a second batch would be chosen blind.
+    blind = {batch.link: 0.0 for batch in snapshot.by_job[job.id]}
+    return [
+        Claimant(
+            trials=link.trials_reserved,
+            weight=link.weight,
+            flop_count=0 if link.trials_reserved else link.task.workload.signature.flop_count,
+            operator=link.alternatives,
+            has_a_tried_rival=link.alternatives in begun,
+            gain=gains.get(link, blind.get(link, math.inf)),
+        )
+        for link in links
+    ]

@@ -1,0 +1,147 @@
+"""A pool is one task's candidates, each with a careful timing."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+import tvm
+from pydantic import BaseModel
+
+from benchmarks import suite
+from tunefleet.compiler import traces
+from tunefleet.compiler.build import build_candidate
+from tunefleet.compiler.ir import load_module
+from tunefleet.compiler.patches.type_checks import skip_type_checks
+from tunefleet.compiler.workloads import parse_workload
+from tunefleet.core.conditions import Conditions
+from tunefleet.core.hardware import Hardware
+from tunefleet.core.libraries import Library
+from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.protocol.steps import BuildRequest, ParsedFunction, ParseRequest
+from tunefleet.search.choices import Candidate, Chooser, Decisions
+from tunefleet.search.cpu.space import DeviceSpace
+from tunefleet.search.evolution import Evolution, point_of, with_estimate
+from tunefleet.search.messages import Observation, Point
+from tunefleet.search.prior import Prior
+from tunefleet.search.strategy import Knowledge, Learner
+from tunefleet_workers.measure.messages import Setup
+from tunefleet_workers.measure.runner.buffers import Buffers, Recipe
+from tunefleet_workers.measure.runner.timing import Kernel
+
+_BY_THE_ESTIMATE, _AT_RANDOM, _BY_LEARNING = 18, 14, (14, 14)
+_DRAWN_FOR_EACH = 12
+"""A random candidate is the best of so many by the estimate, since most are hopeless."""
+_ROUNDS_AND_MARGINS = (3, np.inf), (6, 1.4), (14, 1.1)
+_SAMPLE_S = 0.001
+
+
+class Pool(BaseModel):
+    name: str
+    hardware: Hardware
+    timed: list[tuple[Decisions, float]]
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition("@")[0]
+
+    @cached_property
+    def observations(self) -> list[Observation]:
+        """With today's features, so that a change to those needs no new timings."""
+        space = _space(self.name, self.hardware.model_dump_json())
+        found = ((space.candidate(Chooser.repeating(d)), d, s) for d, s in self.timed)
+        return [Observation(_point(space, x), s) for x, d, s in found if x.decisions == d]
+
+
+def read(path: Path) -> list[Pool]:
+    return [*map(Pool.model_validate_json, path.read_text().splitlines())]
+
+
+def collect(name: str, hardware: Hardware, builders: Executor, prior: Prior) -> Pool:
+    """Its candidates are the estimate's favourites, random ones, and a search's later finds."""
+    function, rng = _function(name), random.Random(name)
+    space, constants = _space(name, hardware.model_dump_json()), suite.case_of(name).constants
+    setup = Setup(function.signature, Conditions(constants=constants), None, None)
+    buffers, points, kernels = Buffers(setup, Recipe()), list[Point](), list[Kernel]()
+    seconds, results = list[float](), []
+
+    def add(candidates: Iterator[Candidate], count: int) -> None:
+        tried = [point.decisions for point in points]
+        fresh = {x.key: x for x in itertools.islice(candidates, count) if x.decisions not in tried}
+        jobs = [(name, hardware, _point(space, x).decisions) for x in fresh.values()]
+        for candidate, library in zip(fresh.values(), [*builders.map(_build, jobs)], strict=True):
+            buffers.reset("output")
+            (kernel := Kernel(library, buffers)).run()
+            results.append(buffers.tensors[-1].numpy())
+            scale = 1e-4 * np.abs(results[0]).max()
+            if not np.allclose(results[-1], results[0], rtol=0, atol=scale):
+                raise RuntimeError(f"{name} gives another result for {candidate.decisions}")
+            del results[1:]
+            points.append(_point(space, candidate))
+            kernels.append(kernel)
+
+    def searched(known: Knowledge) -> Iterator[Candidate]:
+        return (each for each, _ in Evolution(space, known, Learner(known, rng), rng).picks())
+
+    def drawn() -> Candidate:
+        options = (space.candidate(Chooser(rng)) for _ in range(rng.randint(1, _DRAWN_FOR_EACH)))
+        return min(options, key=lambda candidate: candidate.cycles)
+
+    add(searched(Knowledge()), _BY_THE_ESTIMATE)
+    add(iter(drawn, None), _AT_RANDOM)
+    for count in _BY_LEARNING:
+        seconds = _side_by_side(kernels, _ROUNDS_AND_MARGINS[:1], rng)
+        add(searched(Knowledge([*map(Observation, points, seconds)], prior=prior)), count)
+    seconds = _side_by_side(kernels, _ROUNDS_AND_MARGINS, rng)
+    timed = [(point.decisions, s) for point, s in zip(points, seconds, strict=True)]
+    return Pool(name=name, hardware=hardware, timed=timed)
+
+
+def _side_by_side(
+    kernels: Sequence[Kernel], plan: Sequence[tuple[int, float]], rng: random.Random
+) -> list[float]:
+    """In shuffled rounds, each scaled by its own pace. The slow ones drop out on the way."""
+    samples: list[list[float]] = [[] for _ in kernels]
+    seconds = [1.0] * len(kernels)
+    for rounds, margin in plan:
+        running = [n for n, own in enumerate(seconds) if own <= margin * min(seconds)]
+        for _ in range(rounds):
+            found = {n: kernels[n].sample(_SAMPLE_S) for n in rng.sample(running, len(running))}
+            pace = statistics.median(found[n] / seconds[n] for n in found) if samples[0] else 1
+            for n, own in found.items():
+                samples[n].append(own / pace)
+            seconds = [*map(statistics.median, samples)]
+    return seconds
+
+
+def _build(job: tuple[str, Hardware, Decisions]) -> Library:
+    name, hardware, decisions = job
+    space = _space(name, hardware.model_dump_json())
+    trace = traces.encode(space.schedule(space.candidate(Chooser.repeating(decisions))).trace)
+    function = _function(name)
+    return build_candidate(
+        BuildRequest(function.module_json, hardware.target, trace, function.constants)
+    )
+
+
+def _point(space: DeviceSpace, candidate: Candidate) -> Point:
+    return point_of(space, with_estimate(candidate))
+
+
+@cache
+def _function(name: str) -> ParsedFunction:
+    case = suite.case_of(name)
+    constants = [case.function.params[n].name for n in case.constants]
+    workload = WorkloadSpec(ir_json=tvm.ir.save_json(case.function), constants=constants)
+    return parse_workload(ParseRequest(workload, name, None)).functions[0]
+
+
+@cache
+def _space(name: str, hardware_json: str) -> DeviceSpace:
+    skip_type_checks()
+    function, hardware = _function(name), Hardware.model_validate_json(hardware_json)
+    return DeviceSpace(load_module(function.module_json), hardware, function.constants)

@@ -1,0 +1,47 @@
+"""The features that a prior reads. Each describes one stage of a candidate for a CPU.
+
+Sizes are shares of the device's caches and registers, so that they mean the same on another.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+Features = Mapping[str, float]
+Floats = np.ndarray[Any, np.dtype[np.float64]]
+
+ESTIMATE = "log_cycles"
+"""The space's own estimate of a whole candidate."""
+STAGE_CYCLES = "stage_cycles_1"
+"""The same of one stage. Its number is the schema's version: raise it when a feature, or the
+estimate, changes its meaning. Trials that were stored with another then train no prior."""
+
+_OF_AN_OPERAND = """pack is_constant strip_l1 panel_l2 whole_l2 step_bytes step_clash row_clash
+    is_window"""
+_OF_TILES = """vectors lane_use rows loads_per_multiply padding scatters guarded prefetches
+    imbalance depth passes unroll unrolled_multiplies vector_panels_first vector_tiles_first
+    copy_share near_share far_share cold_share step_over_least steps_share producer_placement
+    producer_repeats tiled_axes tiles_across tiles_down panel_is_whole_rows reduction_loops
+    inner_turns output_run_bytes output_panel_l1 output_l2 has_epilogue"""
+_OF_ROWS = """row_tile chunks rows_l1 rows_l2 row_vectors sum_vectors sum_tail costly_vectors
+    costly_tail plain_vectors plain_tail"""
+SCHEMA = (
+    STAGE_CYCLES,
+    "register_share",
+    "panels_a_core",
+    *_OF_TILES.split(),
+    *(f"{side}_{name}" for side in ("vector", "scalar") for name in _OF_AN_OPERAND.split()),
+    *_OF_ROWS.split(),
+)
+_ABSENT = -1.0
+
+
+def stages_of(features: Features) -> Iterator[list[float]]:
+    """A row for each, in the schema's order. The later stages' names end in their numbers."""
+    for position in itertools.count():
+        ending = f".{position}" if position else ""
+        if STAGE_CYCLES + ending not in features:
+            return
+        yield [features.get(name + ending, _ABSENT) for name in SCHEMA]
