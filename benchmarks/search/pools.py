@@ -38,6 +38,7 @@ _DRAWN_FOR_EACH = 12
 """A random candidate is the best of so many by the estimate, since most are hopeless."""
 _ROUNDS_AND_MARGINS = (3, np.inf), (6, 1.4), (14, 1.1)
 _SAMPLE_S = 0.001
+_SMALLEST_COLD_BYTES = 256 << 10
 
 
 class Pool(BaseModel):
@@ -65,7 +66,8 @@ def collect(name: str, hardware: Hardware, builders: Executor, prior: Prior) -> 
     """Its candidates are the estimate's favourites, random ones, and a search's later finds."""
     function, rng = _function(name), random.Random(name)
     space, constants = _space(name, hardware.model_dump_json()), suite.case_of(name).constants
-    setup = Setup(function.signature, Conditions(constants=constants), None, None)
+    conditions = Conditions(constants=constants, cold_constants=_is_cold(name))
+    setup = Setup(function.signature, conditions, None, None)
     buffers, points, kernels = Buffers(setup, Recipe()), list[Point](), list[Kernel]()
     seconds, results = list[float](), []
 
@@ -99,6 +101,13 @@ def collect(name: str, hardware: Hardware, builders: Executor, prior: Prior) -> 
     seconds = _side_by_side(kernels, _ROUNDS_AND_MARGINS, rng)
     timed = [(point.decisions, s) for point, s in zip(points, seconds, strict=True)]
     return Pool(name=name, hardware=hardware, timed=timed)
+
+
+def _is_cold(name: str) -> bool:
+    """With every second seed, large weights come from memory, as they do in a large model."""
+    function = _function(name)
+    size = sum(function.signature.arguments[n].nbytes for n in function.constants)
+    return size > _SMALLEST_COLD_BYTES and int(name.partition("@")[2]) % 2 == 1
 
 
 def _side_by_side(

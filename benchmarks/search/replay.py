@@ -35,7 +35,7 @@ class Shuffled:
         return np.array([self._rng.random() for _ in candidates])
 
     def order(self, _: Sequence[Located], scores: Floats, __: Collection[int]) -> Iterator[int]:
-        return iter(np.argsort(scores).tolist())
+        return map(int, np.argsort(scores))
 
 
 class Unlearning(Shuffled):
@@ -64,7 +64,7 @@ def replay(pool: Pool, maker: StrategyMaker, prior: Prior, seed: int) -> list[fl
     rng, known = random.Random(f"{pool.name} {seed}"), Knowledge(prior=prior)
     left = rng.sample(pool.observations, len(pool.observations))
     while left:
-        count = allot([Claimant(len(known.observations))], len(left), 1).count
+        count = allot([Claimant(len(known.observations))], len(left), 1).trials
         chosen = _next_batch(maker(known, rng), known, left, count)
         known = replace(known, observations=[*known.observations, *(left[n] for n in chosen)])
         left = [each for n, each in enumerate(left) if n not in chosen]

@@ -62,6 +62,7 @@ def test_from_signing_in_to_a_kernel_its_export_and_its_report(browser, cluster,
     expect(page.get_by_role("heading", level=1)).to_have_text(HOSTILE)
     expect(page.locator(".chart").first.locator(".scatterlayer .point")).to_have_count(20)
     expect(page.get_by_role("table", name="Stages")).to_contain_text("Building")
+    expect(page.get_by_role("table", name="Tasks")).to_contain_text(re.compile(r"% of (arit|memo)"))
     job = cluster.job(page.url.rpartition("/")[2])
     assert job["spec"]["workloads"][0]["params"] == {
         "m": 24,
@@ -170,6 +171,7 @@ def test_devices_themes_and_what_goes_wrong(cluster, page):
     expect(page.get_by_role("table", name="Devices")).to_contain_text(
         f"cpu-{kernels.HARDWARE.model}-1c"
     )
+    expect(page.get_by_role("table", name="Classes")).to_contain_text("The shipped one")
     expect(page.get_by_role("link", name="Flower")).to_have_attribute("href", cluster.flower_url)
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.get_by_role("button", name="Light or dark").click()

@@ -21,6 +21,7 @@ def test_tune_writes_files_that_stock_tvm_uses(tmp_path):
     folder = site.folder / "tunefleet-out" / job["id"]
     assert (job["state"], job["stop_reason"], job["trials"]) == ("succeeded", "trials", 10)
     assert job["tasks"][0]["target"]["num-cores"] == len(usable_cores())
+    assert 0 < job["tasks"][0]["share_of_limit"] <= 1
     result = json.loads((folder / "result.json").read_text())
     assert result["model"].items() >= job["model"].items()
     assert (result | {"model": job["model"]}).items() >= job.items()

@@ -111,7 +111,7 @@ def _spread(schedule: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> None:
         return
     long_loops = [*spatial]
     # A small tile of sums reuses what it loads, in whichever order the operands lie.
-    tile = []
+    tile: list[Any] = []
     for position, most in zip(reversed(range(len(spatial))), _TILE, strict=False):
         extent = int(schedule.get(spatial[position]).extent)
         size = next((n for n in range(most, most // 3, -1) if extent % n == 0), most)

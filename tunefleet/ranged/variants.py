@@ -1,7 +1,7 @@
 """Turns the sizes at which a function was tuned into the variants that one kernel chooses from."""
 
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from tunefleet.ranged.stages import Rows, Variant
 from tunefleet.search.analysis.blocks import Unrecognised
 from tunefleet.search.choices import Candidate, Chooser
 from tunefleet.search.cpu.space import DeviceSpace
+from tunefleet.search.evolution import with_estimate
+from tunefleet.search.prior import Prior
 
 _SAMPLES, _CLIMBS, _MOST_STEPS = 80, 2, 6
 _LAYOUT_DECISIONS = ("sketch", "vector_axis", "width", "dot")
@@ -71,12 +73,14 @@ def find_variants(program: Program, tuning: Tuning) -> Variants:
 
 
 def first_guess(space: DeviceSpace) -> Candidate:
-    """By the space's own estimate, like the search's, but from fewer candidates."""
+    """By the shipped prior, like the search's, but from fewer candidates."""
     rng = random.Random(0)
     samples = {each.key: each for each in (space.candidate(Chooser(rng)) for _ in range(_SAMPLES))}
 
-    def cycles(candidate: Candidate) -> float:
-        return candidate.cycles
+    def ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
+        given = [*map(with_estimate, candidates)]
+        scores = Prior.shipped().log_cycles([each.features for each in given])
+        return [given[n] for n in scores.argsort(kind="stable")]
 
     def steps(parent: Candidate) -> Iterator[Candidate]:
         for name, options in parent.options.items():
@@ -85,12 +89,12 @@ def first_guess(space: DeviceSpace) -> Candidate:
 
     def climb(best: Candidate) -> Candidate:
         for _ in range(_MOST_STEPS):
-            if (better := min([best, *steps(best)], key=cycles)) is best:
+            if (better := ranked([best, *steps(best)])[0]) is best:
                 break
             best = better
         return best
 
-    return min(map(climb, sorted(samples.values(), key=cycles)[:_CLIMBS]), key=cycles)
+    return ranked(map(climb, ranked(samples.values())[:_CLIMBS]))[0]
 
 
 def fixed_blocks(program: Program, constants: Collection[Tensor]) -> list[Block]:

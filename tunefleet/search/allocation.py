@@ -29,7 +29,7 @@ class Claimant(NamedTuple):
 
 class Allotment(NamedTuple):
     position: int
-    count: int
+    trials: int
     batch_size: int
 
 

@@ -19,9 +19,10 @@ _MOST_OWN, _MOST_RELATED = 256, 48
 _RELATED_LIKENESS = 0.5
 _SLOWEST_THAT_MATTERS = 30.0
 _SECONDS_PER_CYCLE = 1 / 3e9
+_LEAST_SPREAD = 0.3
+"""So that a feature that has hardly varied yet does not set all candidates far apart."""
 _NOISE = 0.05
 """The variance of a leader's timing, over that of the prior's error."""
-_REACH = 1.0
 
 
 class Lesson:
@@ -67,8 +68,7 @@ class CostModel:
         self._offset = next(iter(lessons.values())).offset
         self._columns = sorted({name for row in features for name in row})
         self._scales: Floats = np.ones(len(self._columns))
-        spreads = self._places(features).std(axis=0)
-        self._scales = 1 / (spreads + 0.3)
+        self._scales /= self._places(features).std(axis=0) + _LEAST_SPREAD
         self._known = self._places(features)
         tasks = np.repeat([*lessons], [len(lesson.features) for lesson in lessons.values()])
         errors, weights = (
@@ -80,12 +80,13 @@ class CostModel:
         self._pulls = np.linalg.solve(covariance, errors) * np.where(tasks, _RELATED_LIKENESS, 1)
 
     def _places(self, rows: Sequence[Features]) -> Floats:
+        """On a scale that is logarithmic but for small values."""
         values = np.array([[row.get(name, 0) for name in self._columns] for row in rows], float)
         return np.asarray(np.arcsinh(4 * values) * self._scales)
 
     def _likeness(self, places: Floats) -> Floats:
         squares = (places**2).sum(1)[:, None] + (self._known**2).sum(1) - 2 * places @ self._known.T
-        return np.asarray(np.exp(-np.sqrt(np.maximum(squares, 0) / len(self._columns)) / _REACH))
+        return np.asarray(np.exp(-np.sqrt(np.maximum(squares, 0) / len(self._columns))))
 
 
 def _telling(observations: Sequence[Observation], most: int) -> list[Observation]:

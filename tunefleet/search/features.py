@@ -26,7 +26,7 @@ _OF_TILES = """vectors lane_use rows loads_per_multiply padding scatters guarded
     producer_repeats tiled_axes tiles_across tiles_down panel_is_whole_rows reduction_loops
     inner_turns output_run_bytes output_panel_l1 output_l2 has_epilogue"""
 _OF_ROWS = """row_tile chunks rows_l1 rows_l2 row_vectors sum_vectors sum_tail costly_vectors
-    costly_tail plain_vectors plain_tail"""
+    costly_tail plain_vectors plain_tail folding_share"""
 SCHEMA = (
     STAGE_CYCLES,
     "register_share",

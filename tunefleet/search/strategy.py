@@ -62,6 +62,8 @@ class Learner:
         self._pending, self._rng = known.pending, rng
         self._model = CostModel(known.observations, known.prior, known.related)
         self.predicts_seconds = self._model.trained
+        # The less the scores can be trusted, the more variety is worth.
+        self._penalty = 0.1 if self._model.trained or known.prior.corrections else 0.4
 
     def scores(self, candidates: Sequence[Located]) -> Floats:
         return self._model.predict([candidate.features for candidate in candidates])
@@ -81,7 +83,6 @@ class Learner:
 
     def _varied(self, shortlist: Sequence[Mapping[str, int]], scores: Floats) -> Iterator[int]:
         """The best first, but each pick counts against those like it: they would teach little."""
-        penalty = 0.1 if self._model.trained else 0.4
         names = list({name for decisions in shortlist for name in decisions})
         table = np.array([_in_order(decisions, names) for decisions in shortlist])
         likeness = np.zeros(len(shortlist))
@@ -90,7 +91,7 @@ class Learner:
             for decisions in picked:
                 shared = (table == _in_order(decisions, names)).sum(axis=1)
                 likeness = np.maximum(likeness, shared / max(1, len(decisions)))
-            best = int(np.argmin(scores + penalty * likeness))
+            best = int(np.argmin(scores + self._penalty * likeness))
             scores[best] = math.inf
             picked = [shortlist[best]]
             yield best

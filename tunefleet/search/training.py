@@ -19,10 +19,10 @@ _FEWEST_TRIALS, _FEWEST_TASKS = 8, 8
 _HELD_OUT_EVERY = 3
 _CLEARLY_BETTER = 0.02
 _ROUNDS_FOR_A_FLEET = 80
-_LARGEST_PULL = 0.15
+_LARGEST_PULL = 0.3
 """Of one trial, in the logarithm of its time. A disturbed timing would otherwise be chased."""
 _PARAMETERS = {
-    "max_depth": 5,
+    "max_depth": 7,
     "eta": 0.08,
     "min_child_weight": 3,
     "lambda": 5,

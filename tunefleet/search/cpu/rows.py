@@ -102,7 +102,7 @@ class RowPlan:
         stage, tile = self.stage, math.prod(self.tiles)
         rows = math.prod(stage.rows)
         jobs = rows // tile * self.chunks
-        cycles = 0.0
+        cycles = folding = 0.0
         features: dict[str, float] = {}
         for position, (block, width) in enumerate(zip(stage.blocks, self.widths, strict=True)):
             vectors = ceil_div(width, stage.lanes(block))
@@ -115,13 +115,14 @@ class RowPlan:
                 step = max(4 / tile, vectors * loaded / tile, vectors / 2)
                 step *= 1.5 if vectors * tile > stage.hardware.vector_registers else 1
                 # Folding the lanes is a chain of dependent steps, which only other rows can hide.
-                cycles += (10 + 20 / tile) * rows * self.chunks
+                folding += (10 + 70 / tile) * rows * self.chunks
             tail = block.extents[-1] % width if len(block.extents) > stage.depth else 0
             cycles += block.size / width * step + rows * (
                 ceil_div(tail, stage.lanes(block)) + 2 * tail.bit_count()
             )
             features |= {f"width{position}": float(width), f"tail{position}": float(tail)}
-        cycles *= imbalance(jobs, self.cores) / self.cores
+        features["folding_share"] = folding / cycles
+        cycles = (cycles + folding) * imbalance(jobs, self.cores) / self.cores
         features |= {"row_tile": tile, "jobs": jobs, "chunks": self.chunks, "cores": self.cores}
         features |= {f"row_tile{axis}": size for axis, size in enumerate(self.tiles[::-1][:2])}
         features |= self._demands(jobs)

@@ -30,6 +30,7 @@ _CYCLES_PER_PRODUCED_VECTOR = {
     Placement.INLINED: 0.5,
 }
 _CYCLES_TO_ROUND_A_VECTOR = 4
+_CYCLES_TO_TEST_AN_ELEMENT = 0.7
 _MULTIPLIES_IN_DECODED_CACHE = 256
 _CACHE_LINE = 64
 _PAGE = 4096
@@ -74,6 +75,9 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
         }.get(placement, read.footprint(tiling.strip(block)) * tiles * passes)
         rounds = producer.costly and str(read.buffer.dtype) == "bfloat16"
         per_vector = _CYCLES_PER_PRODUCED_VECTOR[placement] + _CYCLES_TO_ROUND_A_VECTOR * rounds
+        if len(producer.extents) - 1 in (producer.branch_axes or ()):
+            # Its test differs from lane to lane.
+            per_vector = max(per_vector, _CYCLES_TO_TEST_AN_ELEMENT * work.lanes)
         copying += produced / work.lanes * per_vector
         features["producer_placement"] = placement
         features["producer_repeats"] = produced / producer.size
