@@ -1,7 +1,7 @@
 """Turns the sizes at which a function was tuned into the variants that one kernel chooses from."""
 
 import random
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from tunefleet.search.evolution import with_estimate
 from tunefleet.search.prior import Prior
 
 _SAMPLES, _CLIMBS, _MOST_STEPS = 80, 2, 6
+_CLOSE = 1.1
 _LAYOUT_DECISIONS = ("sketch", "vector_axis", "width", "dot")
 
 
@@ -73,14 +74,12 @@ def find_variants(program: Program, tuning: Tuning) -> Variants:
 
 
 def first_guess(space: DeviceSpace) -> Candidate:
-    """By the shipped prior, like the search's, but from fewer candidates."""
+    """Like the search's, but from fewer candidates. It climbs by the estimate, which is smooth."""
     rng = random.Random(0)
     samples = {each.key: each for each in (space.candidate(Chooser(rng)) for _ in range(_SAMPLES))}
 
-    def ranked(candidates: Iterable[Candidate]) -> list[Candidate]:
-        given = [*map(with_estimate, candidates)]
-        scores = Prior.shipped().log_cycles([each.features for each in given])
-        return [given[n] for n in scores.argsort(kind="stable")]
+    def cycles(candidate: Candidate) -> float:
+        return candidate.cycles
 
     def steps(parent: Candidate) -> Iterator[Candidate]:
         for name, options in parent.options.items():
@@ -89,12 +88,15 @@ def first_guess(space: DeviceSpace) -> Candidate:
 
     def climb(best: Candidate) -> Candidate:
         for _ in range(_MOST_STEPS):
-            if (better := ranked([best, *steps(best)])[0]) is best:
+            if (better := min([best, *steps(best)], key=cycles)) is best:
                 break
             best = better
         return best
 
-    return ranked(map(climb, ranked(samples.values())[:_CLIMBS]))[0]
+    tops = [*map(climb, sorted(samples.values(), key=cycles)[:_CLIMBS])]
+    around = [with_estimate(each) for top in tops for each in (top, *steps(top))]
+    close = [each for each in around if each.cycles <= _CLOSE * min(map(cycles, tops))]
+    return close[Prior.shipped().log_cycles([each.features for each in close]).argmin()]
 
 
 def fixed_blocks(program: Program, constants: Collection[Tensor]) -> list[Block]:

@@ -20,8 +20,8 @@ estimate, changes its meaning. Trials that were stored with another then train n
 
 _OF_AN_OPERAND = """pack is_constant strip_l1 panel_l2 whole_l2 step_bytes step_clash row_clash
     is_window"""
-_OF_TILES = """vectors lane_use rows loads_per_multiply padding scatters guarded prefetches
-    imbalance depth passes unroll unrolled_multiplies vector_panels_first vector_tiles_first
+_OF_TILES = """lane_use padding scatters guarded prefetches
+    imbalance depth passes unroll vector_panels_first vector_tiles_first
     copy_share near_share far_share cold_share step_over_least steps_share producer_placement
     producer_repeats tiled_axes tiles_across tiles_down panel_is_whole_rows reduction_loops
     inner_turns output_run_bytes output_panel_l1 output_l2 has_epilogue"""
