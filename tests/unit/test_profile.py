@@ -1,5 +1,8 @@
 """A profile counts each call of a real run once, under the ONNX nodes behind it."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tvm
@@ -55,3 +58,14 @@ def test_work_counts_a_products_terms_and_only_the_rows_that_a_gather_reads():
     assert (gather.products, gather.constant_bytes) == ({}, 30 * 64 * 4)
     assert (matmul.products, matmul.constant_bytes) == ({"float32": 30 * 64 * 48}, 64 * 48 * 4)
     assert matmul.all_bytes == 4 * (30 * 64 + 64 * 48 + 30 * 48)
+
+
+def test_measuring_the_limits_in_a_started_process_keeps_all_its_threads():
+    program = """if True:
+        import os, tvm
+        from tunefleet.compiler.patches.thread_pool import start_thread_pool
+        cores = len(os.sched_getaffinity(0))
+        start_thread_pool(), start_thread_pool()
+        assert int(os.environ["TVM_NUM_THREADS"]) == cores
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,6 +5,7 @@ process's affinity.
 """
 
 import os
+from functools import cache
 from pathlib import Path
 
 import tvm
@@ -13,8 +14,9 @@ _SPIN_COUNT = 20_000
 """TVM's own 300,000 would keep the cores busy well into the next build."""
 
 
+@cache
 def start_thread_pool() -> None:
-    """Give each of this process's cores one of TVM's threads."""
+    """Give each of this process's cores one of TVM's threads. Only once: it pins this one too."""
     cores = sorted(os.sched_getaffinity(0))
     os.environ["TVM_NUM_THREADS"] = str(len(cores))
     os.environ["TVM_BIND_THREADS"] = "0"
