@@ -63,9 +63,14 @@ def openvino(case: Case, arrays: list[Any], keeps_layout: bool = False) -> Kerne
     compiled = core.compile_model(core.read_model(model.content), "CPU", settings)
     request = compiled.create_infer_request()
     for name, array in model.feeds.items():
-        request.set_tensor(name, runtime.Tensor(array, shared_memory=True))
-    request.set_output_tensor(runtime.Tensor(model.out, shared_memory=True))
-    return Kernel(lambda: request.infer(share_outputs=True), lambda: model.result)
+        # Its own tensors, since its kernels may reach past the end of one that it is lent.
+        request.get_tensor(name).data[...] = array
+
+    def result() -> Any:
+        model.out[...] = request.get_output_tensor().data
+        return model.result
+
+    return Kernel(lambda: request.infer(share_outputs=True), result)
 
 
 def _model(case: Case, arrays: list[Any], keeps_layout: bool = False) -> _Model:
