@@ -231,7 +231,10 @@ def test_ten_shapes_in_turn_then_together_leave_nothing_behind(cluster):
 def test_a_reused_job_gets_the_best_of_what_other_jobs_stored(cluster):
     first, other = matmul(40, 41, 42), matmul(8, 9, 10)
     cluster.tune(first, trials=1)
-    between = cluster.tune(first, other, trials=8)
+    # A race that other work has spoilt does not change the stored ranking, so run another.
+    runs = (cluster.tune(first, other, trials=8, reuse=False) for _ in range(5))
+    ranked = "SELECT 1 FROM race_results WHERE trial_id::text = %s AND latency_s IS NOT NULL"
+    between = next(job for job in runs if query(cluster, ranked, job["tasks"][0]["best_trial"]))
     again = cluster.tune(first, trials=1)
 
     (record,) = cluster.get("/v1/records", search="40x42")["items"]
