@@ -1,6 +1,6 @@
 """Small helpers for reading TIR."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +19,13 @@ def find_all(root: Any, *node_types: type) -> list[Any]:
 def substituted(root: Any, values: Mapping[Any, Any]) -> Any:
     """With these values in place of their variables."""
     return tvm_ffi.structural_map(root, (tirx.Var, lambda each: values.get(each, each)))
+
+
+def rewritten(module: tvm.IRModule, node_type: type, change: Callable[[Any], Any]) -> tvm.IRModule:
+    """With each node of that type in `main` replaced by what `change` gives for it."""
+    function = module["main"]
+    body = tvm_ffi.structural_map(function.body, (node_type, change))
+    return tvm.IRModule({"main": function.with_body(body)}, module.attrs)
 
 
 def block_names(module: tvm.IRModule) -> list[str]:

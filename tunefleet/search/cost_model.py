@@ -60,16 +60,16 @@ class CostModel:
         """The logarithm of each candidate's time in seconds."""
         predicted = self._prior.log_cycles(candidates) + self._offset
         if self.trained and candidates:
-            predicted += self._likeness(self._places(candidates)) @ self._pulls
+            predicted += self._likeness(self._places(candidates) * self._scales) @ self._pulls
         return predicted
 
     def _train(self, lessons: dict[int, Lesson]) -> None:
         features = [row for lesson in lessons.values() for row in lesson.features]
         self._offset = next(iter(lessons.values())).offset
         self._columns = sorted({name for row in features for name in row})
-        self._scales: Floats = np.ones(len(self._columns))
-        self._scales /= self._places(features).std(axis=0) + _LEAST_SPREAD
-        self._known = self._places(features)
+        places = self._places(features)
+        self._scales = 1 / (places.std(axis=0) + _LEAST_SPREAD)
+        self._known = places * self._scales
         tasks = np.repeat([*lessons], [len(lesson.features) for lesson in lessons.values()])
         errors, weights = (
             np.concatenate([getattr(lesson, name) for lesson in lessons.values()])
@@ -82,7 +82,7 @@ class CostModel:
     def _places(self, rows: Sequence[Features]) -> Floats:
         """On a scale that is logarithmic but for small values."""
         values = np.array([[row.get(name, 0) for name in self._columns] for row in rows], float)
-        return np.asarray(np.arcsinh(4 * values) * self._scales)
+        return np.asarray(np.arcsinh(4 * values))
 
     def _likeness(self, places: Floats) -> Floats:
         squares = (places**2).sum(1)[:, None] + (self._known**2).sum(1) - 2 * places @ self._known.T

@@ -7,10 +7,9 @@ only marks the loop, which stock TVM runs on one core.
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet.compiler.ir import find_all
+from tunefleet.compiler.ir import find_all, rewritten
 
 _MARK = "tunefleet_parallel"
 
@@ -23,8 +22,7 @@ def spread(module: tvm.IRModule) -> tvm.IRModule:
     function = module["main"]
     if not any(_MARK in loop.annotations for loop in find_all(function.body, tirx.For)):
         return module
-    body = tvm_ffi.structural_map(function.body, (tirx.For, _parallel_if_marked))
-    return tvm.IRModule({"main": function.with_body(body)}, module.attrs)
+    return rewritten(module, tirx.For, _parallel_if_marked)
 
 
 def _parallel_if_marked(loop: Any) -> Any:

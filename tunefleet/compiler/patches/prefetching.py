@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet.compiler.ir import find_all, substituted
+from tunefleet.compiler.ir import find_all, rewritten, substituted
 from tunefleet.compiler.patches import llvm_imports
 
 CACHE_LINE = 64
@@ -53,8 +52,7 @@ def with_prefetches(module: tvm.IRModule) -> tvm.IRModule:
         body = tirx.stmt_seq(*_prefetches(nest), loop.body)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
 
-    body = tvm_ffi.structural_map(function.body, (tirx.For, changed))
-    return tvm.IRModule({"main": function.with_body(body)}, module.attrs)
+    return rewritten(module, tirx.For, changed)
 
 
 def _marked_nests(root: Any) -> Iterator[list[Any]]:

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet.compiler.ir import find_all, substituted
+from tunefleet.compiler.ir import find_all, rewritten, substituted
 
 _MARK = "tunefleet_repeated_rows"
 
@@ -25,8 +25,7 @@ def without_tests(module: tvm.IRModule) -> tvm.IRModule:
     function = module["main"]
     if not any(_MARK in block.annotations for block in find_all(function.body, s_tir.SBlock)):
         return module
-    body = tvm_ffi.structural_map(function.body, (s_tir.SBlock, _repeating))
-    return tvm.IRModule({"main": function.with_body(body)}, module.attrs)
+    return rewritten(module, s_tir.SBlock, _repeating)
 
 
 def _repeating(block: Any) -> Any:

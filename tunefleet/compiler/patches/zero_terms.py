@@ -10,10 +10,9 @@ from functools import reduce
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet.compiler.ir import find_all, substituted
+from tunefleet.compiler.ir import find_all, rewritten, substituted
 
 _MARK = "tunefleet_zero_terms"
 
@@ -38,8 +37,7 @@ def skipping(module: tvm.IRModule) -> tvm.IRModule:
         body = tirx.IfThenElse(reduce(tirx.And, tests[loop.loop_var]), loop.body, None)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
 
-    body = tvm_ffi.structural_map(function.body, (tirx.For, guarded))
-    return tvm.IRModule({"main": function.with_body(body)}, module.attrs)
+    return rewritten(module, tirx.For, guarded)
 
 
 def _placed_tests(root: Any, realize: Any) -> Iterator[tuple[Any, Any]]:

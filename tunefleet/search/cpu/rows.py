@@ -129,7 +129,7 @@ class RowPlan:
         return cycles + (rewrite.LAUNCH_CYCLES if self.cores > 1 else 0), features
 
     def _demands(self, jobs: int) -> dict[str, float]:
-        """As shares of what the device has. Blocks count by their sizes."""
+        """As shares of what the device has."""
         stage, hardware, tile = self.stage, self.stage.hardware, math.prod(self.tiles)
         touched = {a.name: a for block in stage.blocks for a in (*block.reads, *block.writes)}
         size = sum(math.prod(access.shape) * access.item_size for access in touched.values())
