@@ -47,7 +47,7 @@ def _read_rates(hardware: Hardware) -> dict[int, float]:
     sums = te.compute(shape, lambda n, lane: te.sum(x[n, axes[1], lane], axes), "sums")
     kernel, out = _summing([x, sums, passes], hardware), tvm.runtime.empty(shape, "int32")
     memory = as_array(whole := tvm.runtime.empty((LARGEST_READ // 4,), "int32"))
-    memory[:], rates, size = 1, {}, _FEWEST_BYTES
+    memory[:], rates, size = 1, {}, max(_FEWEST_BYTES, 4 * cores * width)
     while size <= 4 * whole.shape[0]:
         part = memory[: size // 4 - size // 4 % (cores * width)].reshape(cores, -1, width)
         count = max(1, _BYTES_A_TIMING // size)
