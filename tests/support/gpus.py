@@ -57,7 +57,7 @@ def request_for(function, trace=EMPTY_TRACE, compiler="nvrtc", hardware=H100):
 
 
 def source_of(function, trace, hardware=H100):
-    module = traces.replay(kernels.module_of(function), trace).mod
+    module = traces.scheduled(kernels.module_of(function), trace)
     with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
         return tvm.tirx.build(module, target=hardware.target).imports[0].inspect_source("cuda")
 

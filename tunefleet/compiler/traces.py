@@ -3,6 +3,7 @@
 import tvm
 from tvm import s_tir, tirx
 
+from tunefleet.compiler.cuda.pipelines.writer import pipelined
 from tunefleet.compiler.ir import block_names
 from tunefleet.compiler.patches import (
     byte_dot,
@@ -36,7 +37,7 @@ def scheduled(module: tvm.IRModule, trace: TraceJson) -> tvm.IRModule:
     """What is compiled for a trace."""
     module = byte_dot.accumulating(pair_dot.tensorize_marked(replay(module, trace).mod))
     module = zero_terms.skipping(prefetching.with_prefetches(parallel_loops.spread(module)))
-    return gelu.spelt_out(repeated_rows.without_tests(module))
+    return pipelined(gelu.spelt_out(repeated_rows.without_tests(module)))
 
 
 def for_main(trace: TraceJson) -> TraceJson:

@@ -64,12 +64,12 @@ def _build_for_gpu(module: tvm.IRModule, request: ModelBuild) -> bytes:
 def _schedule_for_gpu(module: tvm.IRModule, request: ModelBuild) -> tvm.IRModule:
     for name in set(bindings.kernel_calls(module)):
         if (kernel := request.scheduled.get(name)) and kernel.trace[0]:
-            schedule = traces.replay(tvm.ir.load_json(kernel.module_json), kernel.trace)
+            scheduled = traces.scheduled(tvm.ir.load_json(kernel.module_json), kernel.trace)
         else:
             try:
                 alone = tvm.IRModule({"main": module[name].with_attr("global_symbol", "main")})
-                schedule = defaults.default_schedule(alone, request.target)
+                scheduled = defaults.default_schedule(alone, request.target).mod
             except ValueError:
                 raise ValueError(f"dlight has no GPU schedule for its kernel {name}") from None
-        module[name] = schedule.mod["main"].without_attr("global_symbol")
+        module[name] = scheduled["main"].without_attr("global_symbol")
     return module

@@ -56,7 +56,7 @@ class Plan(Protocol):
     def describe(self) -> tuple[float, dict[str, float]]:
         """A rough count of cycles, and the features that the cost model refines it with."""
 
-    def apply(self, schedule: s_tir.Schedule) -> None: ...
+    def apply(self, schedule: s_tir.Schedule) -> object: ...
 
 
 class Stage(Protocol):

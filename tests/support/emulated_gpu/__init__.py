@@ -62,7 +62,7 @@ class EmulatedGpus:
         def for_both(source, *arguments):
             cubin = real(source, *arguments)
             name = _hash_of(cubin.content)
-            (self.folder / f"{name}.cpp").write_text(_for_cpu(source))
+            (self.folder / f"{name}.cpp").write_text(_for_cpu(source, cubin.usage))
             checks = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
             self._compile(f"{name}.cpp", "libcudart.so.13", f"-o{name}.so", *checks)
             return cubin
@@ -87,13 +87,22 @@ def _hash_of(cubin):
     return total
 
 
-def _for_cpu(source):
-    kernels = source[source.index('extern "C" __global__') :]
+def _as_call(asm):
+    operands = re.sub(r'"[+=]\w"', "ptx::ref", asm[2].replace('"memory"', ""))
+    parts = re.sub(r'"\w"', "ptx::val", operands).split(" :")
+    return f"PTX({', '.join([asm[1], *filter(str.strip, parts)])});"
+
+
+def _for_cpu(source, usage):
+    starts = 'extern "C" __global__', "#ifndef tunefleet_", "#define TUNEFLEET_INLINE"
+    kernels = source[min(source.index(start) for start in starts if start in source) :]
+    kernels, uses_ptx = re.subn(r'asm volatile\((".*?")(.*)\);', _as_call, kernels)
     kernels = re.sub(
         r"extern __shared__ .*?(\w+) (\w+)\[\];",
         r"\1* \2 = (\1*)emulated_dynamic_shared;",
         kernels,
     )
     kernels = re.sub(r"__shared__ (alignas\(\d+\))?(.*);", r"\1 static \2 SHARED;", kernels)
-    names = dict.fromkeys(re.findall(r"__global__ void (?:__launch_bounds__\S* )?(\w+)\(", kernels))
-    return "\n".join(['#include "language.h"', kernels, *(f"EXPORT({name})" for name in names)])
+    headers = ['#include "language.h"', '#include "ptx.h"' * bool(uses_ptx)]
+    exports = (f"EXPORT({name}, {used.shared_bytes})" for name, used in usage.items())
+    return "\n".join([*headers, kernels, *exports])

@@ -27,7 +27,7 @@ unsigned char* emulated_dynamic_shared;
 namespace {
 
 enum Status { ok = 0, invalid = 1, no_device = 100, no_binary = 209, illegal_address = 700 };
-constexpr size_t page = 4096, stack_bytes = 256 << 10, static_shared_bytes = 48 << 10;
+constexpr size_t page = 4096, stack_bytes = 256 << 10, shared_without_asking = 48 << 10;
 
 struct Launch { Index grid, block; unsigned shared_bytes; };
 struct Thread { ucontext_t context; Wait waits; };
@@ -166,11 +166,12 @@ int cuModuleLoadData(void** module, const unsigned char* image) {
 int cuModuleUnload(void* module) { return dlclose(module); }
 int cuModuleGetFunction(Kernel** kernel, void* module, const char* name) {
   *kernel = (Kernel*)dlsym(module, (std::string("emulated_") + name).c_str());
-  allowed_shared[*kernel] = static_shared_bytes;
-  return *kernel ? ok : invalid;
+  if (!*kernel) return invalid;
+  return allowed_shared[*kernel] = shared_without_asking - (*kernel)->static_shared_bytes, ok;
 }
 int cuFuncSetAttribute(Kernel* kernel, int, int bytes) {
-  return bytes <= visible()[0]->attributes.at(97) ? (allowed_shared[kernel] = bytes, ok) : invalid;
+  if (bytes + kernel->static_shared_bytes > visible()[0]->attributes.at(97)) return invalid;
+  return allowed_shared[kernel] = bytes, ok;
 }
 
 int cuLaunchKernelEx(const Launch* launch, Kernel* kernel, void** arguments, void**) {

@@ -8,18 +8,36 @@
 #include "threads.h"
 
 #define __global__
+#define __device__
+#define __forceinline__ inline
 #define __launch_bounds__(...)
 typedef unsigned uint;
 typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef _Float16 half;
 
+template <class To, class From> To with_bits(From value) {
+  To result;
+  return memcpy(&result, &value, sizeof result), result;
+}
+#define __uint_as_float with_bits<float>
+
+struct nv_bfloat16 {
+  ushort bits;
+  nv_bfloat16() = default;
+  nv_bfloat16(float value) {
+    uint word = with_bits<uint>(value);
+    bits = isnan(value) ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  }
+  operator float() const { return with_bits<float>(uint(bits) << 16); }
+};
+
 #define VECTORS(name, type)                                                               \
   struct alignas(2 * sizeof(type)) name##2 { type x, y; };                                \
   struct alignas(sizeof(type) < 8 ? 4 * sizeof(type) : 16) name##4 { type x, y, z, w; };  \
   inline name##2 make_##name##2(type x, type y) { return {x, y}; }                        \
   inline name##4 make_##name##4(type x, type y, type z, type w) { return {x, y, z, w}; }
-VECTORS(float, float) VECTORS(double, double) VECTORS(half, half)
+VECTORS(float, float) VECTORS(double, double) VECTORS(half, half) VECTORS(nv_bfloat16, nv_bfloat16)
 VECTORS(int, int) VECTORS(uint, uint) VECTORS(char, signed char) VECTORS(uchar, uchar)
 VECTORS(short, short) VECTORS(ushort, ushort) VECTORS(longlong, long long)
 VECTORS(ulonglong, unsigned long long)
@@ -27,11 +45,9 @@ VECTORS(ulonglong, unsigned long long)
 template <class A, class B> auto max(A a, B b) { return a < b ? b : a; }
 template <class A, class B> auto min(A a, B b) { return b < a ? b : a; }
 inline half __float2half_rn(float x) { return x; }
-inline uint __pack_half2(half x, half y) {
-  half both[] = {x, y};
-  uint packed;
-  return memcpy(&packed, both, sizeof both), packed;
-}
+inline nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
+inline uint __pack_half2(half x, half y) { return with_bits<uint>(half2{x, y}); }
+inline uint __pack_nv_bfloat162(nv_bfloat16 x, nv_bfloat16 y) { return with_bits<uint>(nv_bfloat162{x, y}); }
 #define __expf expf
 #define __logf logf
 #define __powf powf
@@ -52,6 +68,11 @@ template <class T> T __shfl_down_sync(uint, T value, unsigned delta, unsigned wi
 template <class T> T __shfl_sync(uint, T value, unsigned lane, unsigned width) {
   return exchange(value, emulated_lane / width * width + lane % width);
 }
+
+template <class T> T __shfl_xor_sync(uint, T value, unsigned mask) {
+  return exchange(value, emulated_lane ^ mask);
+}
+inline uint __cvta_generic_to_shared(const void* at) { return (const uchar*)at - emulated_dynamic_shared; }
 
 // A warp's first lane holds the whole of each fragment.
 namespace nvcuda::wmma {
@@ -96,5 +117,5 @@ template <class... P> void call(void (*kernel)(P...), void** given) {
 #define SHARED __attribute__((section("shared")))
 extern char __start_shared[] __attribute__((weak, visibility("hidden")));
 extern char __stop_shared[] __attribute__((weak, visibility("hidden")));
-#define EXPORT(name) \
-  Kernel emulated_##name = {[](void** given) { call(name, given); }, __start_shared, __stop_shared};
+#define EXPORT(name, bytes) \
+  Kernel emulated_##name = {[](void** given) { call(name, given); }, __start_shared, __stop_shared, bytes};

@@ -9,6 +9,7 @@ import tvm
 from tunefleet.compiler.cuda import limits
 from tunefleet.compiler.cuda.compilers import Usage, compile_cubin
 from tunefleet.compiler.libraries import link
+from tunefleet.compiler.patches import shared_memory
 from tunefleet.compiler.patches.cubins import keep_sources, pack_imports
 from tunefleet.protocol.steps import CudaBuild
 
@@ -22,6 +23,7 @@ def build_library(
 ) -> bytes:
     """`lower` calls TVM's build. Raises `OverLimit`."""
     keep_sources()
+    shared_memory.ask_when_needed()
     launches: list[limits.Launch] = []
     with tvm.transform.PassContext(instruments=[limits.LaunchReader(launches)]):
         built = lower()

@@ -10,8 +10,8 @@ from tvm import tirx
 
 from tunefleet.compiler.cuda.compilers import Usage
 from tunefleet.compiler.ir import find_all
+from tunefleet.compiler.patches.shared_memory import DYNAMIC_TAG, PASS_NAME, is_launch
 
-_DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 _LONGEST = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535, "threadIdx.z": 64}
 _TOLERABLE_SPILL_BYTES = 256
 """For each thread. A few spilled registers stay in L1, and the fastest kernel may have some."""
@@ -40,11 +40,11 @@ class LaunchReader:
         self._launches = launches
 
     def run_after_pass(self, module: tvm.IRModule, info: Any) -> None:
-        if not info.name.endswith(".SplitHostDevice"):
+        if info.name != PASS_NAME:
             return
         for function in module.functions.values():
             for call in find_all(function.body, tvm.ir.Call):
-                if getattr(call.op, "name", "").endswith(".call_ffi_kernel"):
+                if is_launch(call):
                     tags = [str(tag) for tag in call.attrs.launch_params]
                     sizes = zip(tags, call.args[len(call.args) - len(tags) :], strict=True)
                     fixed = {tag: int(size) for tag, size in sizes if isinstance(size, tirx.IntImm)}
@@ -60,7 +60,7 @@ def check_launch(launch: Launch, target: Mapping[str, Any]) -> None:
 
 
 def check_shared_memory(launch: Launch, usage: Usage, allowed_bytes: int) -> None:
-    if (needed := usage.shared_bytes + launch.sizes.get(_DYNAMIC_SHARED, 0)) > allowed_bytes:
+    if (needed := usage.shared_bytes + launch.sizes.get(DYNAMIC_TAG, 0)) > allowed_bytes:
         raise OverLimit(
             f"a block needs {needed:,} bytes of shared memory, and the GPU allows {allowed_bytes:,}"
         )

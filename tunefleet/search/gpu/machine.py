@@ -19,6 +19,10 @@ _RESIDENT_BLOCKS = 16
 _L2_BYTES_PER_CYCLE = 24
 """To one multiprocessor."""
 _UNFIT = 1000.0
+_HALF_RATE = (75, 80)
+_RESERVED_SHARED_BYTES = 1024
+"""For each block."""
+_REGISTERS_AT_ONCE = 8
 
 
 class Unfit(Exception):
@@ -39,6 +43,29 @@ def powers_of_two(low: int, high: int) -> list[int]:
 def covering(extent: int) -> int:
     """The least power of two that is not less."""
     return 1 << (extent - 1).bit_length()
+
+
+def float_units(hardware: Hardware) -> int:
+    """Of one multiprocessor."""
+    return 64 if gpu_of(hardware).capability in _HALF_RATE else 128
+
+
+def registers_for(hardware: Hardware, threads: int) -> int:
+    """The most that each can have, if so many share a multiprocessor."""
+    warps = ceil_div(threads, WARP * SCHEDULERS) * SCHEDULERS
+    share = _REGISTER_FILE // (warps * WARP) // _REGISTERS_AT_ONCE * _REGISTERS_AT_ONCE
+    return min(hardware.vector_registers, share)
+
+
+def resident_blocks(hardware: Hardware, threads: int, registers: int, shared_bytes: int) -> int:
+    warps = ceil_div(threads, WARP)
+    allotted = ceil_div(registers, _REGISTERS_AT_ONCE) * _REGISTERS_AT_ONCE * WARP
+    return min(
+        _RESIDENT_BLOCKS,
+        gpu_of(hardware).resident_threads // (warps * WARP),
+        _REGISTER_FILE // SCHEDULERS // allotted * SCHEDULERS // warps,
+        hardware.l1_bytes // (shared_bytes + _RESERVED_SHARED_BYTES),
+    )
 
 
 @dataclass(frozen=True)
@@ -62,8 +89,7 @@ class Kernel:
         target = self.hardware.target
         return bool(
             self.threads <= target["max_threads_per_block"]
-            and self.registers
-            <= min(self.hardware.vector_registers, _REGISTER_FILE // self.threads)
+            and self.registers <= registers_for(self.hardware, self.threads)
             and self.static_shared_bytes <= target["max_shared_memory_per_block"]
             and self.dynamic_shared_bytes <= gpu_of(self.hardware).shared_bytes
         )
@@ -76,12 +102,7 @@ class Kernel:
         hardware, gpu = self.hardware, gpu_of(self.hardware)
         warps = ceil_div(self.threads, WARP)
         shared = self.static_shared_bytes + self.dynamic_shared_bytes
-        resident = min(
-            _RESIDENT_BLOCKS,
-            gpu.resident_threads // (warps * WARP),
-            _REGISTER_FILE // (warps * WARP * self.registers),
-            hardware.l1_bytes // max(1, shared),
-        )
+        resident = resident_blocks(hardware, self.threads, self.registers, shared)
         queued = ceil_div(self.blocks, hardware.cores)
         together = max(1, min(resident, queued))
         alone = self.busy_cycles * max(1, SCHEDULERS / warps) + self.stalled_cycles

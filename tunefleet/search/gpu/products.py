@@ -125,23 +125,27 @@ class Tiling:
         features |= {f"tile{group}": self.tile[group] for group in (ROWS, COLUMNS, DEPTH)}
         features |= {f"lanes{n}": lanes for n, lanes in enumerate(self.lanes)}
         features |= {"chunks": self.chunks, "pipelined": self.pipelined}
-        features |= {"useful": work.block.size / padded}
+        features |= {"useful": work.block.size / padded, "steps": self.steps(work)}
+        features |= {"item_size": work.operands[0].read.item_size}
+        features |= {"is_gathered": not all(each.read.is_plain for each in work.operands)}
         if self.chunks > 1:
             cycles += _summing_kernel(work, self).describe()[0]
         return cycles, features
+
+
+def decide_chunks(work: Product, chooser: Chooser, tile: Sequence[int]) -> int:
+    tiles = math.prod(map(ceil_div, work.sizes[:DEPTH], tile))
+    steps = ceil_div(work.sizes[DEPTH], tile[DEPTH])
+    most = min(_MOST_CHUNKS, 4 * work.hardware.cores // tiles, steps // _FEWEST_STEPS_A_CHUNK)
+    counts = [n for n in range(1, most + 1) if steps % n == 0 or n & (n - 1) == 0]
+    return chooser.choose("chunks", counts or [1])
 
 
 def decide_tiling(
     work: Product, chooser: Chooser, rows: int, columns: int, depth: int, thread_count: int
 ) -> Tiling:
     tile = (1, rows, columns, depth)
-    tiles, steps = (
-        math.prod(map(ceil_div, work.sizes[:DEPTH], tile)),
-        ceil_div(work.sizes[DEPTH], depth),
-    )
-    most = min(_MOST_CHUNKS, 4 * work.hardware.cores // tiles, steps // _FEWEST_STEPS_A_CHUNK)
-    counts = [n for n in range(1, most + 1) if steps % n == 0 or n & (n - 1) == 0]
-    chunks = chooser.choose("chunks", counts or [1])
+    steps, chunks = ceil_div(work.sizes[DEPTH], depth), decide_chunks(work, chooser, tile)
     lanes = [
         chooser.choose(f"lanes{n}", operand.lane_options(tile)[-2:])
         for n, operand in enumerate(work.operands)

@@ -11,7 +11,7 @@ from tunefleet.core.hardware import Hardware
 from tunefleet.search.analysis.blocks import Block, consumers_of, is_output
 from tunefleet.search.analysis.outline import Outline
 from tunefleet.search.choices import Candidate, Chooser, Plan, Stage, decide_stages
-from tunefleet.search.gpu import rows, tensor_cores
+from tunefleet.search.gpu import pipelines, rows, tensor_cores
 from tunefleet.search.gpu.points import PointStage
 from tunefleet.search.gpu.products import COLUMNS, ROWS, Product
 from tunefleet.search.gpu.tiles import TileStage
@@ -69,6 +69,8 @@ class GpuSpace:
             ways[1] = tensor_cores.TensorCoreStage(work)
         if _is_narrow(work):
             ways[2] = direct
+        for unit in pipelines.units_for(work):
+            ways[3 + unit] = pipelines.PipelineStage(work, unit)
         return _OneOf(ways)
 
     def _product(

@@ -79,7 +79,7 @@ class TensorCorePlan:
     columns: _Side
 
     @property
-    def _layouts(self) -> tuple[int, int]:
+    def layouts(self) -> tuple[int, int]:
         """TVM has intrinsics for either layout of the right operand only."""
         return DEPTH, self.work.operands[1].along
 
@@ -88,7 +88,7 @@ class TensorCorePlan:
         tile, copies = self.tiling.tile, 1 + self.tiling.pipelined
         return [
             2 * copies * tile[own] * tile[DEPTH] // tile[along] * (tile[along] + _ROW_PADDING)
-            for own, along in zip((ROWS, COLUMNS), self._layouts, strict=True)
+            for own, along in zip((ROWS, COLUMNS), self.layouts, strict=True)
         ]
 
     @property
@@ -103,7 +103,7 @@ class TensorCorePlan:
 
     def describe(self) -> tuple[float, dict[str, float]]:
         cycles, features = self.tiling.describe(self.work, self._kernel())
-        features |= {"row_fragments": self.rows.fragments}
+        features |= {"unit": 1, "row_fragments": self.rows.fragments}
         return cycles, features | {"column_fragments": self.columns.fragments}
 
     def _kernel(self) -> machine.Kernel:
@@ -115,7 +115,7 @@ class TensorCorePlan:
             slices * sums * _CYCLES_PER_FRAGMENT,
             (slices * loads * _FRAGMENT_BYTES + tile_bytes) / machine.SHARED_BYTES_PER_CYCLE,
         )
-        busy += warps * tiling.copy_instructions(work, self._layouts) / machine.SCHEDULERS
+        busy += warps * tiling.copy_instructions(work, self.layouts) / machine.SCHEDULERS
         in_flight = tile_bytes // (4 * tiling.threads) if tiling.pipelined else 0
         wait = machine.MEMORY_LATENCY - (min(busy, machine.MEMORY_LATENCY) * tiling.pipelined)
         item_size = work.block.writes[0].item_size
@@ -133,7 +133,8 @@ class TensorCorePlan:
             dynamic_shared_bytes=max(sum(self._staged_bytes), rows.tile * self._stride * item_size),
         )
 
-    def apply(self, schedule: s_tir.Schedule) -> None:
+    def apply(self, schedule: s_tir.Schedule) -> Any:
+        """Returns the loop over its blocks."""
         self._kernel().require_fit()
         work, tiling = self.work, self.tiling
         names = cuda_intrinsics.load_wmma(
@@ -141,9 +142,9 @@ class TensorCorePlan:
             store_scope=_SCOPE,
             in_dtype="float16",
             out_dtype=str(work.block.writes[0].buffer.dtype),
-            trans_b=self._layouts[1] == DEPTH,
+            trans_b=self.layouts[1] == DEPTH,
         )
-        product = Matrices(schedule, work, tiling, self._layouts)
+        product = Matrices(schedule, work, tiling, self.layouts)
         rows, columns = (
             schedule.split(loop, [None, side.warps, side.fragments, _FRAGMENT])
             for loop, side in ((product.rows, self.rows), (product.columns, self.columns))
@@ -152,7 +153,7 @@ class TensorCorePlan:
         slices = tiling.tile[DEPTH] // _FRAGMENT
         step, part, depth = schedule.split(product.depth, [None, slices, _FRAGMENT])
         schedule.reorder(*tiles, *warps, step, part, *fragments, *elements, depth)
-        threads.bind_grid(schedule, schedule.fuse(*product.batches, *tiles))
+        threads.bind_grid(schedule, grid := schedule.fuse(*product.batches, *tiles))
         warp = schedule.fuse(*warps)
         schedule.bind(warp, "threadIdx.y")
         threads.unroll(schedule, part, *fragments)
@@ -177,6 +178,7 @@ class TensorCorePlan:
         schedule.storage_align(unload, 0, -2, self._stride + 1, self._stride)
         schedule.tensorize(schedule.get_loops(clear)[-2], names["init"])
         schedule.tensorize(elements[0], names["compute"])
+        return grid
 
     def _spread_store(self, schedule: s_tir.Schedule, store: Any) -> None:
         is_whole = self.tiling.chunks > 1 or self.work.output_run % _STORE_LANES == 0

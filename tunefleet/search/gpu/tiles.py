@@ -22,15 +22,12 @@ from tunefleet.search.gpu.products import (
     decide_tiling,
 )
 
-_LAYOUTS = (ROWS, COLUMNS)
 _WARP_SHAPE = (4, 8)
 """Threads by rows and columns. Either operand then takes one pass through shared memory."""
 _FEWEST_THREADS, _MOST_THREADS = 32, 512
 _LONGEST_DEPTH = 36
 _ROW_PADDING = 4
 _OTHER_REGISTERS = 28
-_HALF_RATE = (75, 80)
-"""These have 64 float32 units a multiprocessor, and later ones 128."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +79,20 @@ class TilePlan:
     rows: _Side
     columns: _Side
 
+    layouts = (ROWS, COLUMNS)
+
     def describe(self) -> tuple[float, dict[str, float]]:
         cycles, features = self.tiling.describe(self.work, self._kernel())
         for name, side in (("rows", self.rows), ("columns", self.columns)):
             features |= {f"own_{name}": side.own, f"{name}_width": side.width}
-        return cycles, features
+        return cycles, features | {"unit": 0, "sums": self.rows.own * self.columns.own}
 
     def _kernel(self) -> machine.Kernel:
         work, tiling, rows, columns = self.work, self.tiling, self.rows, self.columns
         steps, depth, warps = tiling.steps(work), tiling.tile[DEPTH], tiling.threads / machine.WARP
         sums, loads = rows.own * columns.own, rows.strips + columns.strips
-        copying = tiling.copy_instructions(work, _LAYOUTS)
-        rate = 0.5 if machine.gpu_of(work.hardware).capability in _HALF_RATE else 1
+        copying = tiling.copy_instructions(work, self.layouts)
+        rate = machine.float_units(work.hardware) / (machine.SCHEDULERS * machine.WARP)
         issued = max(depth * (sums + loads) + copying + 12, depth * sums / rate)
         passes = sum(side.strips * max(1, side.width / 2) for side in (rows, columns))
         tile_bytes, words = tiling.tile_bytes(work), max(1, work.block.writes[0].item_size // 4)
@@ -112,16 +111,17 @@ class TilePlan:
             static_shared_bytes=(tile_bytes + padding) * (1 + tiling.pipelined),
         )
 
-    def apply(self, schedule: s_tir.Schedule) -> None:
+    def apply(self, schedule: s_tir.Schedule) -> Any:
+        """Returns the loop over its blocks."""
         self._kernel().require_fit()
         work, tiling = self.work, self.tiling
-        product = Matrices(schedule, work, tiling, _LAYOUTS)
+        product = Matrices(schedule, work, tiling, self.layouts)
         rows = self._split(schedule, product.rows, self.rows, _WARP_SHAPE[0])
         columns = self._split(schedule, product.columns, self.columns, _WARP_SHAPE[1])
         tiles, strips, warps, lanes, own = zip(rows, columns, strict=True)
         step, depth = schedule.split(product.depth, [None, tiling.tile[DEPTH]])
         schedule.reorder(*tiles, *strips, *warps, *lanes, step, depth, *own)
-        threads.bind_grid(schedule, schedule.fuse(*product.batches, *tiles))
+        threads.bind_grid(schedule, grid := schedule.fuse(*product.batches, *tiles))
         for loop, tag in zip(strips, ("vthread.y", "vthread.x"), strict=True):
             schedule.bind(loop, tag)
         workers = schedule.fuse(*warps, *lanes)
@@ -142,6 +142,7 @@ class TilePlan:
             self._load_strips(schedule, product.handle, copy, depth)
         schedule.decompose_reduction(product.handle, step)
         product.finish(step)
+        return grid
 
     def _split(self, schedule: s_tir.Schedule, loop: Any, side: _Side, in_warp: int) -> list[Any]:
         lanes = min(side.threads, in_warp)

@@ -19,6 +19,8 @@ _FIXED = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED":
 _FIXED["ORT_DISABLE_TELEMETRY"] = "1"
 # Only a GPU's own runner may touch it.
 _FIXED["CUDA_VISIBLE_DEVICES"] = ""
+# Where PyTorch is installed, TVM would compile a bridge to it, and start CUDA before a fork.
+_FIXED["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
 _RESTART_PAUSE_S = 1.0
 
 log = logging.getLogger(__name__)

@@ -158,8 +158,11 @@ def main() -> None:
     processes.adopt_orphans()
     # Collections while importing find nothing, and later ones would dirty the shared pages.
     gc.disable()
+    # TVM imports PyTorch if it can, which takes seconds. A plugin still may, later.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     for module in modules:
         importlib.import_module(module)
+    del sys.modules["torch"]
     gc.freeze()
     gc.enable()
     with tempfile.TemporaryDirectory(prefix="tunefleet-") as scratch:

@@ -1,0 +1,112 @@
+"""Reads from an ordinary schedule's loop nest where its operands come from and its sums go."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tunefleet.compiler.cuda.pipelines.recipe import Recipe, Side
+from tunefleet.compiler.ir import find_all, substituted
+
+
+@dataclass(frozen=True)
+class Gather:
+    """An operand's elements, by batch, own index and depth. `lane` moves along a load."""
+
+    coordinates: tuple[Any, Any, Any]
+    """The one along which it lies in memory counts whole loads."""
+    lane: Any
+    value: Any
+    plain: tuple[Any, Any] | None
+    """If a load is a run of memory or else all zeros: its first element, and whether it is read."""
+
+    def at(self, expression: Any, coordinates: Sequence[Any], lane: Any = 0) -> Any:
+        return _with_values(expression, [*self.coordinates, self.lane], [*coordinates, lane])
+
+
+@dataclass(frozen=True)
+class Scatter:
+    statement: Any
+    total: Any
+    """The load that stands for a sum."""
+
+    def at(self, coordinates: Sequence[Any], value: Any) -> Any:
+        own = (
+            tvm.ir.TensorLoad,
+            lambda load: value if load.source.same_as(self.total.source) else load,
+        )
+        stored = tvm_ffi.structural_map(self.statement, own)
+        return _with_values(stored, self.total.indices, coordinates)
+
+
+def read_nest(nest: Any, recipe: Recipe) -> tuple[list[Gather], Scatter]:
+    blocks = [b for b in find_all(nest, s_tir.SBlock) if not find_all(b.body, s_tir.SBlock)]
+    copies = [
+        block.body
+        for block in blocks
+        if isinstance(block.body, tirx.BufferStore) and block.body.buffer.scope() != "local"
+    ]
+    loads = find_all(blocks[-1].body, tvm.ir.TensorLoad)
+    total = next(load for load in loads if load.source.scope() != "global")
+    gathers = [_gather(*pair, recipe) for pair in zip(copies, recipe.sides, strict=False)]
+    return gathers, Scatter(blocks[-1].body, total)
+
+
+def _gather(copy: Any, side: Side, recipe: Recipe) -> Gather:
+    *batches, slow, fast = copy.indices
+    batch, own, depth, lane = (tirx.Var(name, fast.ty) for name in ("b", "own", "k", "lane"))
+    along, analyzer = depth if side.lies_along_depth else own, tvm.sym.Analyzer()
+    for axis, size in {batch: recipe.batches, own: side.size, depth: recipe.depth}.items():
+        extent = size // side.lanes if axis is along else size
+        analyzer.bind(axis, _up_to(extent, axis))
+    analyzer.bind(lane, _up_to(side.lanes, lane))
+    spelt = [axis * side.lanes + lane if axis is along else axis for axis in (own, depth)]
+    order = spelt if side.was_staged_along_depth else spelt[::-1]
+    value = _with_values(copy.value, [*batches, slow, fast], [*[batch] * len(batches), *order])
+    value = analyzer.simplify(value, 3)
+    return Gather((batch, own, depth), lane, value, _plain(value, lane, side.lanes, analyzer))
+
+
+def _plain(value: Any, lane: Any, lanes: int, analyzer: Any) -> tuple[Any, Any] | None:
+    conditions = [tirx.const(True)]
+    while getattr(getattr(value, "op", None), "name", "").endswith(".if_then_else"):
+        condition, value, otherwise = value.args
+        if str(getattr(otherwise, "value", None)) not in ("0", "0.0"):
+            return None
+        conditions.append(condition)
+    condition = reduce(tirx.And, conditions)
+    if not isinstance(value, tvm.ir.TensorLoad) or value.source.strides:
+        return None
+    if any(map(lane.same_as, find_all(condition, tirx.Var))) or _reads_memory(value, condition):
+        return None
+    offset = reduce(
+        lambda outer, each: outer * each[0] + each[1],
+        zip(value.source.shape, value.indices, strict=True),
+        0,
+    )
+    first = _with_values(offset, [lane], [0])
+    if not analyzer.can_prove(tirx.all(tirx.EQ(offset, first + lane), first % lanes == 0)):
+        return None
+    return _with_values(value, [lane], [0]), condition
+
+
+def _reads_memory(load: Any, condition: Any) -> bool:
+    """Its address and its condition are computed even beyond the operand's end."""
+    return any(find_all(part, tvm.ir.TensorLoad) for part in (*load.indices, condition))
+
+
+def _up_to(extent: int, variable: Any) -> Any:
+    return tvm.ir.Range(*(tirx.const(n, str(variable.ty.dtype)) for n in (0, extent)))
+
+
+def _with_values(root: Any, variables: Sequence[Any], values: Sequence[Any]) -> Any:
+    typed = {
+        variable: tirx.const(value, dtype) if isinstance(value, int) else value.astype(dtype)
+        for variable, value in zip(variables, values, strict=True)
+        for dtype in [str(variable.ty.dtype)]
+    }
+    return substituted(root, typed)
