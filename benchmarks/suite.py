@@ -16,7 +16,7 @@ _MOST_ELEMENTS = 6e6
 
 
 @dataclass
-class _Draw:
+class Draw:
     rng: random.Random
 
     def between(self, low: int, high: int, step: int = 1) -> int:
@@ -34,40 +34,40 @@ class _Draw:
         return [self.between(low, high)] * rank
 
 
-def _dense(draw: _Draw) -> Case:
+def _dense(draw: Draw) -> Case:
     m, n, k = draw.between(4, 64), draw.width(256, 3072), draw.width(256, 3072)
     gemm = make_node("Gemm", ["x0", "x1", "x2"], ["y"], transB=1)
     return from_catalog(f"dense:m={m},n={n},k={k},bias=true", gemm, constants=(1, 2))
 
 
-def _batched(draw: _Draw) -> Case:
+def _batched(draw: Draw) -> Case:
     sizes = draw.between(2, 32), draw.between(32, 256), draw.width(32, 256), draw.width(32, 128)
     return product(*sizes, (draw.one_of(0, 1) == 1, True))
 
 
-def _depthwise(draw: _Draw) -> Case:
+def _depthwise(draw: Draw) -> Case:
     c, taps, stride = draw.width(32, 960), draw.one_of(3, 3, 5, 7), draw.one_of(1, 1, 2)
     return convolution(draw.image(14, 112), c, c, taps, stride, groups=c)
 
 
-def _grouped(draw: _Draw) -> Case:
+def _grouped(draw: Draw) -> Case:
     c = (groups := draw.one_of(4, 8, 16, 32)) * draw.one_of(4, 8, 16, 32)
     return convolution(draw.image(14, 56), c, c, 3, groups=groups)
 
 
-def _rows(name: str, node: str, operands: int, draw: _Draw) -> Case:
+def _rows(name: str, node: str, operands: int, draw: Draw) -> Case:
     text = f"{name}:m={draw.between(64, 2048)},n={draw.between(64, 2048, draw.one_of(1, 16, 64))}"
     onnx_node = make_node(node, [f"x{n}" for n in range(operands)], ["y"])
     return from_catalog(text, onnx_node, constants=tuple(range(1, operands)))
 
 
-def _channels_first(draw: _Draw) -> Case:
+def _channels_first(draw: Draw) -> Case:
     (h, w), ci, co = draw.image(14, 112), draw.width(8, 128), draw.width(16, 128)
     text = f"conv2d:h={h},w={w},ci={ci},co={co},kh=3,kw=3,padding=1,layout=NCHW"
     return from_catalog(text, make_node("Conv", ["x0", "x1"], ["y"], pads=[1] * 4), constants=(1,))
 
 
-_COMPARED: dict[str, Callable[[_Draw], Case]] = {
+_COMPARED: dict[str, Callable[[Draw], Case]] = {
     "matmul": lambda d: product(
         0, d.between(49, 1500), d.width(64, 1536), d.width(64, 1536), (False, False)
     ),
@@ -111,14 +111,19 @@ COMPARED, KINDS = [*_COMPARED], [*_KINDS]
 
 def case_of(name: str) -> Case:
     """From a kind and a seed, such as `dense@7`, or from one of the catalog's operators."""
+    return drawn(name, _KINDS, _MOST_FLOPS, _MOST_ELEMENTS)
+
+
+def drawn(
+    name: str, kinds: dict[str, Callable[[Draw], Case]], most_flops: float, most_elements: float
+) -> Case:
+    def is_quick(case: Case) -> bool:
+        flops = tvm.s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": case.function}))
+        elements = sum(math.prod(map(int, tensor.shape)) for tensor in case.function.params)
+        return bool(flops <= most_flops and elements <= most_elements)
+
     kind, is_drawn, _ = name.partition("@")
     if not is_drawn:
         return from_catalog(name)
-    draw = _Draw(random.Random(name))
-    return next(filter(_is_quick, iter(lambda: _KINDS[kind](draw), None)))
-
-
-def _is_quick(case: Case) -> bool:
-    flops = tvm.s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": case.function}))
-    elements = sum(math.prod(map(int, tensor.shape)) for tensor in case.function.params)
-    return bool(flops <= _MOST_FLOPS and elements <= _MOST_ELEMENTS)
+    draw = Draw(random.Random(name))
+    return next(filter(is_quick, iter(lambda: kinds[kind](draw), None)))

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from tests.support import emulated_gpu
 from tunefleet.host import linkers
+from tunefleet.host.typical_gpus import typical_gpu
 from tunefleet_workers.build.toolchains import Toolchains
-from tunefleet_workers.self_check import archive, building
+from tunefleet_workers.packs import archive
+from tunefleet_workers.packs.self_check import building
 
 
 def run_pack(path, *arguments, **environment):
@@ -38,12 +40,12 @@ def test_a_pack_checks_a_gpu_and_fails_where_it_should(tmp_path):
     functions = building.parse_operators(["matmul:m=32,n=32,k=32,dtype=float16"])
     with emulated.compiling():
         tools = Toolchains(linkers.find_linkers(), "nvrtc")
-        suite = building.build_suite(building.any_gpu(90), tools, functions, 1)
+        suite = building.build_suite(typical_gpu(90), tools, functions, 1)
     kernels = suite.misbehaving.candidates
     broken = replace(suite.misbehaving, name="broken", candidates={"bad": kernels["unwritten"]})
     suite.workloads.append(broken)
     kernels["wrong"] = kernels["right"]
-    archive.write_pack(tmp_path / "check.sh", {"sm_90": suite})
+    archive.write_pack(tmp_path / "check.sh", "self_check", {"sm_90": suite}, True)
 
     status, lines = run_pack(tmp_path / "check.sh", "--device", "cuda:1", **emulated.environment)
     other_status, other = run_pack(tmp_path / "check.sh", **emulated.environment)

@@ -154,7 +154,8 @@ def test_another_jobs_timeout_may_be_tried_again(database, link_id):
     patient = rows.add_job(database, "patient")
 
     with database.read() as session:
-        known = [trials.known_traces(session, session.get(Link, n)) for n in (link_id, patient)]
+        links = [session.get(Link, n) for n in (link_id, patient)]
+        known = [trials.known_traces(session, link.task_id, link.job_id) for link in links]
 
     assert [len(hashes) for hashes in known] == [1, 0]
     assert rows.measure(database, patient, [rows.trial(1)], lambda _, t: rows.timed(t, 1.0))

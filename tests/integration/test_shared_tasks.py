@@ -20,7 +20,7 @@ LONG_AGO, SINCE = datetime(2000, 1, 1, tzinfo=UTC), datetime(2001, 1, 1, tzinfo=
 
 def best_unknown(database, _child, order):
     with database.read() as session:
-        known = trials.known_traces(session, session.get(Link, order.link_id))
+        known = trials.known_traces(session, order.task_id, order.job_id)
     return proposer.Found(
         [Proposal(t.trace, None) for t in BEST_FIRST if t.trace_hash not in known]
     )

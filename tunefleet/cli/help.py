@@ -16,7 +16,8 @@ _PANELS = {
         "status": ["status 3fa9c1d20b7e --json"],
         "cancel": ["cancel 3fa9c1d20b7e"],
         "export": ["export 3fa9c1d20b7e --out tuned"],
-        "import": ["import work_dir --best 32"],
+        "pack": ["pack 3fa9c1d20b7e round.sh --arch sm_90"],
+        "import": ["import work_dir --best 32", "import results.json"],
     },
     "Look": {
         "jobs": ["jobs --limit 5"],

@@ -9,6 +9,7 @@ import typer
 import tunefleet
 from tunefleet.cli import (
     job_commands,
+    pack_commands,
     profile_command,
     secret_commands,
     service_commands,
@@ -30,6 +31,7 @@ app.add_typer(tuning_commands.commands)
 app.add_typer(job_commands.commands)
 app.add_typer(upkeep_commands.commands)
 app.add_typer(service_commands.commands)
+app.add_typer(pack_commands.commands)
 app.command()(profile_command.profile)
 app.command()(token_commands.dashboard)
 app.add_typer(token_commands.commands, name="token")

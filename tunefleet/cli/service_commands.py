@@ -1,7 +1,6 @@
 """Commands that run services: all of them with `up`, or one each."""
 
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -23,7 +22,7 @@ from tunefleet.local import devices as own_devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import Home
 from tunefleet.protocol import access
-from tunefleet.service.launch import Launch, PackOrder, Service
+from tunefleet.service.launch import Launch, Service
 from tunefleet.service.settings import Settings, load_settings
 
 _CHECK_INTERVAL_S = 0.25
@@ -100,13 +99,13 @@ def api(
     host: Host = None, port: Port = None, database: DatabaseUrl = None, broker: BrokerUrl = None
 ) -> None:
     """Run the HTTP API."""
-    _become(Service.API, Launch(), _settings(database, broker, host=host, port=port))
+    become(Service.API, Launch(), service_settings(database, broker, host=host, port=port))
 
 
 @commands.command()
 def scheduler(database: DatabaseUrl = None, broker: BrokerUrl = None) -> None:
     """Run the search loop."""
-    _become(Service.SCHEDULER, Launch(), _settings(database, broker))
+    become(Service.SCHEDULER, Launch(), service_settings(database, broker))
 
 
 @commands.command()
@@ -116,7 +115,7 @@ def flower(
     broker: BrokerUrl = None,
 ) -> None:
     """Run Flower. Its login is `admin` and the admin token."""
-    _become(Service.FLOWER, Launch(), _settings(None, broker, host=host, flower_port=port))
+    become(Service.FLOWER, Launch(), service_settings(None, broker, host=host, flower_port=port))
 
 
 @commands.command()
@@ -135,7 +134,7 @@ def migrate(
 ) -> None:
     """Create the database's tables, or bring them to this release."""
     launch = Launch(declared_classes=dict(map(_declaration, declare or ())), wait_s=wait)
-    _become(Service.MIGRATE, launch, _settings(database, None))
+    become(Service.MIGRATE, launch, service_settings(database, None))
 
 
 @commands.command()
@@ -147,39 +146,8 @@ def doctor(
     server: Server = None,
 ) -> None:
     """Check TVM, the compilers, the database, the store, the broker and the devices."""
-    settings = _settings(database, broker, server=server or context.obj)
-    _become(Service.DOCTOR, Launch(as_json=as_json), settings)
-
-
-@commands.command()
-def pack_check(
-    file: Annotated[Path, typer.Argument(help="The pack to write.")],
-    operators: Annotated[
-        list[str] | None, typer.Argument(metavar="[OPERATOR...]", help="More to verify and time.")
-    ] = None,
-    arch: Annotated[
-        str, typer.Option(help="The GPUs to build for, or `none`. The CPU is always included.")
-    ] = "sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_120",
-    candidates: Annotated[int, typer.Option(min=1, help="For each operator.")] = 2,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
-) -> None:
-    """Pack a self-check of under 64 MiB, for a GPU host with nothing but its driver.
-
-    There, `sh FILE` prints PASS or FAIL for each behaviour.
-    """
-    settings = _settings(None, None)
-    if file.is_dir() or (file.exists() and not overwrite):
-        raise BadInput(f"{file} exists; choose another name, or give --overwrite to replace a file")
-    if not os.access(file.parent, os.W_OK):
-        raise BadInput(f"{file} cannot be written; choose a folder that exists and is yours")
-    names = [name for name in arch.lower().replace(" ", "").split(",") if name not in ("", "none")]
-    order = PackOrder(
-        path=file,
-        capabilities=list(map(_capability, names)),
-        operators=operators or [],
-        candidates=candidates,
-    )
-    _become(Service.PACK_CHECK, Launch(pack=order), settings)
+    settings = service_settings(database, broker, server=server or context.obj)
+    become(Service.DOCTOR, Launch(as_json=as_json), settings)
 
 
 @worker_commands.command()
@@ -192,10 +160,10 @@ def build(
     broker: BrokerUrl = None,
 ) -> None:
     """Compile candidates."""
-    settings = _settings(database, broker, build_children=children)
+    settings = service_settings(database, broker, build_children=children)
     if cores is not None:
         os.sched_setaffinity(0, parse_cores(cores))
-    _become(Service.BUILD, Launch(), settings)
+    become(Service.BUILD, Launch(), settings)
 
 
 @worker_commands.command()
@@ -210,16 +178,16 @@ def measure(
     broker: BrokerUrl = None,
 ) -> None:
     """Verify and time candidates on one device."""
-    settings = _settings(database, broker)
+    settings = service_settings(database, broker)
     launch = Launch(device_class=device_class and check_class_name(device_class))
     if isinstance(owned := own_devices.only(device, cores or settings.cores), HostGpu):
         launch.gpu, launch.cores = owned, parse_cores(cores) if cores else ()
     else:
         launch.cores = owned
-    _become(Service.MEASURE, launch, settings)
+    become(Service.MEASURE, launch, settings)
 
 
-def _settings(database: str | None, broker: str | None, **flags: object) -> Settings:
+def service_settings(database: str | None, broker: str | None, **flags: object) -> Settings:
     """A service joins the cluster running in its home, if any, unless it has another database."""
     _require_linux()
     settings = load_settings(database_url=database, broker_url=broker, **flags)
@@ -246,17 +214,11 @@ def _declaration(text: str) -> tuple[str, str]:
     return check_class_name(name), kind
 
 
-def _capability(name: str) -> int:
-    if found := re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", name):
-        return int(found[1] + found[2])
-    raise BadInput(f"--arch '{name}' cannot be read; write sm_90 for compute capability 9.0")
-
-
 def _require_linux() -> None:
     if sys.platform != "linux":
         raise BadInput("the services run only on Linux; use `docker compose up`, and give --server")
 
 
-def _become(service: Service, launch: Launch, settings: Settings) -> NoReturn:
+def become(service: Service, launch: Launch, settings: Settings) -> NoReturn:
     command = processes.python_module(*launch.arguments(service))
     os.execve(command[0], command, settings.as_environment())

@@ -28,13 +28,18 @@ from tunefleet.client.attachment import Attachment
 from tunefleet.client.connection import Connection
 from tunefleet.client.following import follow
 from tunefleet.client.servers import own_cpu_class
-from tunefleet.errors import Conflict, TunefleetError
+from tunefleet.core.limits import MAX_RESULTS_BYTES
+from tunefleet.errors import BadInput, Conflict, TooLarge, TunefleetError
 from tunefleet.formats import exports, job_files
 from tunefleet.formats.job_files import Submission
+from tunefleet.formats.uploads import read_whole
 from tunefleet.local import devices
+from tunefleet.local.home import Home
 from tunefleet.protocol.spec import ImportSpec, JobSpec
 from tunefleet.protocol.views import JobView
 from tunefleet.service.settings import Settings
+
+_TELLING_BYTES = 100
 
 commands = typer.Typer()
 
@@ -160,7 +165,10 @@ def watch(
 def import_database(
     context: typer.Context,
     folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="An export, or a stock run's work_dir.")
+        Path,
+        typer.Argument(
+            metavar="DIR|RESULTS", help="An export, a stock run's work_dir, or a pack's results."
+        ),
     ],
     device: Annotated[
         str | None, typer.Option(help="A device class. Default: the kind that its records are for.")
@@ -176,11 +184,42 @@ def import_database(
     as_json: AsJson = False,
     server: Server = None,
 ) -> None:
-    """Verify and time the traces of an export or a stock JSONDatabase, to serve and reuse them."""
+    """Verify and time the traces of an export or a stock JSONDatabase, to serve and reuse them.
+
+    A pack's results were verified and timed on their own host, and are stored as they are.
+    """
+    if _is_of_a_round(folder):
+        if device or best or inputs or plugin:
+            raise BadInput("a pack's results take no --device, --best, --inputs or --plugin")
+        _import_round(client_settings(context, server), folder, as_json)
+        return
     plugins = [job_files.read_plugin(path) for path in plugin or ()]
     fields = {"device": device, "best": best}
     submission = job_files.assemble_import(folder, fields, plugins, inputs or ())
     _run(client_settings(context, server), submission, lambda _, job: display.show(job, as_json))
+
+
+def _is_of_a_round(path: Path) -> bool:
+    """By its first field, so that one that is cut short is still recognised."""
+    with suppress(OSError), path.open("rb") as file:
+        return b'"tunefleet round ' in file.read(_TELLING_BYTES)
+    return False
+
+
+def _import_round(settings: Settings, path: Path, as_json: bool) -> None:
+    if path.stat().st_size > MAX_RESULTS_BYTES:
+        raise TooLarge(f"{path} is over the limit of {MAX_RESULTS_BYTES >> 20} MiB")
+    content = read_whole(path)
+    take_signals_as_ctrl_c()
+    with Attachment(settings, own_cluster if Home(settings).has_run else None) as cluster:
+        job = cluster.call(lambda connection: connection.import_round(content))
+    display.show(job, as_json)
+    if not as_json and job.state == "succeeded":
+        export, pack = (
+            command_line(settings, *x) for x in (["export", job.id], ["pack", job.id, "FILE"])
+        )
+        print(f"{export} writes its files, and {pack} packs the next round.")
+    _exit_as(job)
 
 
 def _run(

@@ -113,6 +113,14 @@ class Connection:
     def job(self, job_id: str) -> JobView:
         return self._get(JobView, "GET", _job_path(job_id), timeout=_POLL_TIMEOUT_S)
 
+    def round(self, job_id: str, capability: int | None) -> bytes:
+        """A `Round` in JSON."""
+        query = {} if capability is None else {"capability": capability}
+        return self._request("GET", f"{_job_path(job_id)}/round", params=query).content
+
+    def import_round(self, results: bytes) -> JobView:
+        return self._get(JobView, "POST", "/v1/rounds", content=results)
+
     def profile(self, job_id: str) -> Profile:
         return self._get(Profile, "GET", f"{_job_path(job_id)}/profile")
 

@@ -29,8 +29,8 @@ def build_candidate(request: BuildRequest) -> Library:
     if request.cuda is not None:
         module = defaults.default_schedule(module, request.target).mod if is_default else module
         lower = partial(compile_module, module, request.target)
-        return Library(
-            libraries.build_library(lower, request.target, request.cuda, request.linker, is_default)
+        return libraries.build_library(
+            lower, request.target, request.cuda, request.linker, is_default
         )
     packed: tuple[Argument, ...] = ()
     if request.constants:

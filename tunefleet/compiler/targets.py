@@ -1,17 +1,15 @@
 """Describes the CPU that a measure worker runs on, so that users never type a target."""
 
 import platform
-import re
-from pathlib import Path
 
 from tvm.target import Target, codegen
 
 from tunefleet.core import isas
 from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
+from tunefleet.host import cpus
 
 # LLVM infers these from the model's name, but a hypervisor may have switched them off.
 _X86_FLAGS = {n.replace("_", ""): n for n in ("avx", "avx2", "fma", "avx512f", "avx512_vnni")}
-_UNITS = {"K": 1 << 10, "M": 1 << 20}
 
 
 def describe_cpu(cores: tuple[int, ...]) -> Hardware:
@@ -22,7 +20,7 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         "mcpu": cpu,
         "num-cores": len(cores),
     }
-    vector_bits, registers, flags = 128, 32, set(_cpuinfo("(?:flags|Features)").split())
+    vector_bits, registers, flags = 128, 32, cpus.flags()
     if architecture == "x86_64":
         assumed = codegen.llvm_get_cpu_features(Target(target))
         missing = [
@@ -38,36 +36,13 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         vector_bits = 512 if "avx512f" in flags else 256 if "avx" in flags else 128
         registers = 32 if "avx512f" in flags else 16
     return Hardware(
-        model=_model_name(_cpuinfo("model name"), cpu),
+        model=cpus.model_name(cpu),
         architecture=architecture,
         target=target,
         cores=len(cores),
         vector_bits=vector_bits,
         vector_registers=registers,
-        l1_bytes=_cache_bytes(cores[0], level=1) or 32 << 10,
-        l2_bytes=_cache_bytes(cores[0], level=2) or 512 << 10,
         features=tuple(sorted(flags & {BYTE_DOT, BFLOAT16_DOT})),
         isas=isas.runnable_with(architecture, flags),
+        **cpus.cache_sizes(cores[0]),
     )
-
-
-def _model_name(marketed: str, microarchitecture: str) -> str:
-    """Both names, because clouds give one marketed name to several generations."""
-    marketed = re.sub(r"\((r|tm)\)|@.*|\b(cpu|processor|\d+-core)\b", " ", marketed.lower())
-    return "-".join(re.findall(r"[a-z0-9]+", f"{marketed} {microarchitecture}"))
-
-
-def _cpuinfo(field: str) -> str:
-    match = re.search(rf"^{field}\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return match[1] if match else ""
-
-
-def _cache_bytes(core: int, level: int) -> int | None:
-    for cache in Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*"):
-        try:
-            found, kind, size = ((cache / n).read_text().strip() for n in ("level", "type", "size"))
-        except OSError:
-            continue
-        if int(found) == level and kind != "Instruction":
-            return int(size.rstrip("KM")) * _UNITS.get(size[-1], 1)
-    return None

@@ -23,3 +23,5 @@ MAX_STOCK_MODEL_BYTES = 1 << 30
 
 MODEL_COPIES = 16
 """A child that handles a model may take this many times its size, beyond its usual memory."""
+MAX_RESULTS_BYTES = 256 << 20
+"""Of the file that an offline round writes."""

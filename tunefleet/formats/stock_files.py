@@ -65,7 +65,9 @@ def find_files(path: Path) -> tuple[Path, Path]:
             continue
         _refuse_log(first, str(file))
     missing = " and no ".join(n for n in (WORKLOADS, RECORDS) if not (folder / n).is_file())
-    raise BadInput(f"{path} has no {missing}; give the work_dir of a stock tuning run")
+    raise BadInput(
+        f"{path} has no {missing}; give the work_dir of a stock tuning run, or a pack's results"
+    )
 
 
 def read(workloads_file: bytes, records_file: bytes) -> list[StockWorkload]:

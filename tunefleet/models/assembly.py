@@ -58,7 +58,7 @@ def _build_for_gpu(module: tvm.IRModule, request: ModelBuild) -> bytes:
     # A GPU's default pipeline would fuse and schedule the kernels again.
     target, pipeline = tvm.target.Target(request.target), relax.get_pipeline("default_build")
     lower = partial(relax.build, _schedule_for_gpu(module, request), target, None, pipeline)
-    return libraries.build_library(lower, request.target, request.cuda, request.linker)
+    return libraries.build_library(lower, request.target, request.cuda, request.linker).content
 
 
 def _schedule_for_gpu(module: tvm.IRModule, request: ModelBuild) -> tvm.IRModule:

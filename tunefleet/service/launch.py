@@ -23,14 +23,15 @@ class Service(Enum):
     MIGRATE = "tunefleet_db"
     FLOWER = "tunefleet_scheduler.monitor"
     DOCTOR = "tunefleet_workers.doctor"
-    PACK_CHECK = "tunefleet_workers.self_check.packing"
+    PACK = "tunefleet_workers.packs.rounds.packing"
+    PACK_CHECK = "tunefleet_workers.packs.self_check.packing"
 
 
 class PackOrder(BaseModel):
     path: Path
-    capabilities: list[int]
-    operators: list[str]
     candidates: int
+    capabilities: list[int] = []
+    operators: list[str] = []
 
 
 class Launch(BaseModel):

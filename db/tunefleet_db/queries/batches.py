@@ -46,7 +46,7 @@ class NewTrial:
     predicted_s: float | None = None
 
 
-def add_reference(session: Session, link: Link) -> None:
+def add_reference(session: Session, link: Link) -> Batch:
     """A batch that computes the task's reference, and times the function as submitted."""
     batch = Batch(link=link, kind="reference", size=1)
     session.add(batch)
@@ -54,6 +54,7 @@ def add_reference(session: Session, link: Link) -> None:
     default = Trial(origin="default", trace=EMPTY_TRACE, trace_hash=content_key(EMPTY_TRACE))
     default.task_id, default.batch_id = link.task_id, batch.id
     session.add(default)
+    return batch
 
 
 def add_trials(session: Session, link: Link, trials: Sequence[NewTrial], size: int) -> list[Batch]:
@@ -73,10 +74,12 @@ def add_trials(session: Session, link: Link, trials: Sequence[NewTrial], size: i
     return added
 
 
-def add_race(session: Session, link: Link, finalists: Sequence[Trial]) -> None:
+def add_race(session: Session, link: Link, finalists: Sequence[Trial]) -> Batch:
     stage = "measure" if all(trial.binary_blob for trial in finalists) else "build"
-    session.add(Batch(link=link, kind="race", size=len(finalists), stage=stage))
+    session.add(batch := Batch(link=link, kind="race", size=len(finalists), stage=stage))
     session.add_all(Finalist(link_id=link.id, trial_id=trial.id) for trial in finalists)
+    session.flush()
+    return batch
 
 
 def add_playoff(session: Session, link: Link, size: int) -> Batch:

@@ -137,24 +137,23 @@ def record_reference(
     task = session.get_one(Task, batch.task_id, with_for_update={"key_share": True})
     if task.reference_blob is None:
         task.reference_blob, task.default_rtol = blobs.put(session, reference), default_rtol
-    _finish_default(session, batch, device_id, default)
-    leases.finish(session, batch)
+    record_default(session, batch, device_id, default)
 
 
 def record_no_reference(
     session: Session, batch: Held, device_id: int, default: Measured, error: str
 ) -> None:
-    _finish_default(session, batch, device_id, default)
+    record_default(session, batch, device_id, default)
     batch.link(session).error = error
-    leases.finish(session, batch)
 
 
 def lock_task(session: Session, task_id: int) -> None:
     _LOCK_TASK.rows(session, task=task_id)
 
 
-def _finish_default(session: Session, batch: Held, device_id: int, default: Measured) -> None:
+def record_default(session: Session, batch: Held, device_id: int, default: Measured) -> None:
     blobs.release(session, _store(session, *_endings(session, batch, device_id, [default])))
+    leases.finish(session, batch)
 
 
 def _endings(

@@ -11,7 +11,7 @@ from tunefleet.core.signatures import Signature
 from tunefleet.search.messages import Observation, Point, SearchRequest
 from tunefleet_db.queries import neighbours, priors, trials
 from tunefleet_db.queries.trials import Lesson
-from tunefleet_db.tables import Link, Task
+from tunefleet_db.tables import Job, Link, Task
 
 _NEIGHBOURS = 3
 _ENOUGH_OF_ITS_OWN = 128
@@ -19,21 +19,25 @@ _ENOUGH_OF_ITS_OWN = 128
 
 
 def search_request(session: Session, link: Link, count: int) -> SearchRequest:
+    return task_request(session, link.task, link.job, count)
+
+
+def task_request(session: Session, task: Task, job: Job, count: int) -> SearchRequest:
     """Everything that the search knows about a task, from rows alone."""
-    history = trials.history(session, link)
+    history = trials.history(session, task.id, job.id)
     finished = [trial for trial in history if trial.outcome is not None]
-    nearest = _nearest_tasks(session, link.task) if len(finished) < _ENOUGH_OF_ITS_OWN else []
+    nearest = _nearest_tasks(session, task) if len(finished) < _ENOUGH_OF_ITS_OWN else []
     return SearchRequest(
-        module_json=link.task.workload.module_json,
-        hardware=link.task.device_class.hardware,
-        constants=link.task.conditions.constants,
+        module_json=task.workload.module_json,
+        hardware=task.device_class.hardware,
+        constants=task.conditions.constants,
         count=count,
-        seed=link.job.spec.seed,
-        observations=_observe(finished, link.tolerance),
+        seed=job.spec.seed,
+        observations=_observe(finished, job.tolerance_for(task)),
         pending=[_point(trial) for trial in history if trial.outcome is None],
-        known_traces=trials.known_traces(session, link),
+        known_traces=trials.known_traces(session, task.id, job.id),
         related=[observations_of(session, task) for task in nearest],
-        fleets_trees=priors.trees_of(session, link.task.class_name),
+        fleets_trees=priors.trees_of(session, task.class_name),
     )
 
 

@@ -53,15 +53,16 @@ def add_workload(
     return workload.id
 
 
+def find(
+    session: Session, workload_id: int, class_name: str, conditions: Conditions
+) -> Task | None:
+    return session.scalar(select(Task).filter_by(**_key(workload_id, class_name, conditions)))
+
+
 def find_or_add(
     session: Session, workload_id: int, class_name: str, conditions: Conditions
 ) -> Task:
-    key = {
-        "workload_id": workload_id,
-        "class_name": class_name,
-        # Defaults are left out, so that a field added later leaves the stored keys valid.
-        "conditions_key": content_key(conditions.model_dump(mode="json", exclude_defaults=True)),
-    }
+    key = _key(workload_id, class_name, conditions)
     # The lock keeps the deletion of its last job from freeing its files meanwhile.
     task = session.scalar(select(Task).filter_by(**key).with_for_update(read=True, key_share=True))
     if task is None:
@@ -84,6 +85,15 @@ def renew_leases(session: Session, task_ids: Collection[int], scheduler: str) ->
 def release(session: Session, task_id: int, scheduler: str) -> bool:
     """False if the lease had passed to another scheduler."""
     return _change_lease(session, _RELEASE, task_id, scheduler)
+
+
+def _key(workload_id: int, class_name: str, conditions: Conditions) -> dict[str, object]:
+    return {
+        "workload_id": workload_id,
+        "class_name": class_name,
+        # Defaults are left out, so that a field added later leaves the stored keys valid.
+        "conditions_key": content_key(conditions.model_dump(mode="json", exclude_defaults=True)),
+    }
 
 
 def _change_lease(session: Session, change: Update, task_id: int, scheduler: str) -> bool:

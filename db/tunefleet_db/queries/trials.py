@@ -245,15 +245,15 @@ def finished_by_job(session: Session, job_id: str, after: int, limit: int) -> Se
     ).all()
 
 
-def known_traces(session: Session, link: Link) -> frozenset[str]:
+def known_traces(session: Session, task_id: int, job_id: str) -> frozenset[str]:
     """Hashes of the traces that this job must not propose."""
-    own = {"task": link.task_id, "job": link.job_id}
+    own = {"task": task_id, "job": job_id}
     return frozenset(session.connection().scalars(_KNOWN_TRACES, own).all())
 
 
-def history(session: Session, link: Link) -> list[Lesson]:
+def history(session: Session, task_id: int, job_id: str) -> list[Lesson]:
     """The searched trials to learn from: all of a short run, the latest and best of a long one."""
-    connection, own = session.connection(), {"task": link.task_id, "job": link.job_id}
+    connection, own = session.connection(), {"task": task_id, "job": job_id}
     found = as_lessons(connection.execute(_LATEST, own))
     if len(found) == _HISTORY_LATEST:
         found += as_lessons(connection.execute(_FASTEST_EARLIER, own | {"cut": found[-1].id}))

@@ -94,6 +94,10 @@ class Job(Row):
     def device_class(self) -> DeviceClass:
         return self.carrier.task.device_class
 
+    def tolerance_for(self, task: Task) -> Tolerance:
+        rtol = task.default_rtol if self.rtol is None else self.rtol
+        return Tolerance(rtol=rtol or 0, atol=self.atol)
+
     def queue(self, stage: Stage) -> str:
         return self.carrier.task.queue(stage)
 
@@ -148,8 +152,7 @@ class Link(Row):
 
     @property
     def tolerance(self) -> Tolerance:
-        rtol = self.task.default_rtol if self.job.rtol is None else self.job.rtol
-        return Tolerance(rtol=rtol or 0, atol=self.job.atol)
+        return self.job.tolerance_for(self.task)
 
     @property
     def rivals(self) -> list["Link"]:

@@ -29,10 +29,13 @@ namespace {
 enum Status { ok = 0, invalid = 1, no_device = 100, no_binary = 209, illegal_address = 700 };
 constexpr size_t page = 4096, stack_bytes = 256 << 10, shared_without_asking = 48 << 10;
 
-struct Launch { Index grid, block; unsigned shared_bytes; };
+struct Launch { Index grid, block; unsigned shared_bytes; void* stream; };
 struct Thread { ucontext_t context; Wait waits; };
 struct Allocation { char* base; size_t bytes; };
+struct Recorded { Launch launch; Kernel* kernel; std::vector<uint64_t> arguments; };
+using Graph = std::vector<Recorded>;
 
+Graph* capturing;
 int sticky = ok;
 std::map<void*, Allocation> allocations;
 std::map<Kernel*, unsigned> allowed_shared;
@@ -107,6 +110,7 @@ void run_block(unsigned count, bool backwards) {
 void run_grid(const Launch& launch) {
   alignas(1024) static unsigned char dynamic_shared[256 << 10];
   emulated_dynamic_shared = dynamic_shared;
+  memset(dynamic_shared, 0xff, sizeof dynamic_shared);
   gridDim = launch.grid, blockDim = launch.block;
   for (unsigned n = 0; n < gridDim.x * gridDim.y * gridDim.z; n++) {
     blockIdx = {n % gridDim.x, n / gridDim.x % gridDim.y, n / gridDim.x / gridDim.y};
@@ -114,6 +118,8 @@ void run_grid(const Launch& launch) {
     memset(running->shared_begin, 0xff, running->shared_end - running->shared_begin);
     run_block(blockDim.x * blockDim.y * blockDim.z, n % 2);
   }
+  for (size_t n = launch.shared_bytes; n < sizeof dynamic_shared; n++)
+    if (dynamic_shared[n] != 0xff) sticky = illegal_address;
 }
 
 const char* describe(int status) {
@@ -178,6 +184,13 @@ int cuLaunchKernelEx(const Launch* launch, Kernel* kernel, void** arguments, voi
   if (sticky) return sticky;
   if (launch->block.x * launch->block.y * launch->block.z > 1024) return invalid;
   if (launch->shared_bytes > allowed_shared[kernel]) return invalid;
+  if (capturing) {
+    if (!launch->stream) return invalid;
+    capturing->push_back({*launch, kernel});
+    for (unsigned n = 0; n < kernel->parameters; n++)
+      capturing->back().arguments.push_back(*(uint64_t*)arguments[n]);
+    return ok;
+  }
   running = kernel, running_arguments = arguments;
   Unprotected access;
   const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP};
@@ -200,7 +213,7 @@ const char* cudaGetErrorString(int status) { return describe(status); }
 const char* cudaGetErrorName(int status) { return describe(status); }
 int cudaGetLastError() { return sticky; }
 int cudaPeekAtLastError() { return sticky; }
-int cudaStreamSynchronize(void*) { return sticky; }
+int cudaStreamSynchronize(void*) { return capturing ? invalid : sticky; }
 int cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = 8ul << 30, sticky; }
 
 int cudaMalloc(void** pointer, size_t bytes) {
@@ -213,7 +226,10 @@ int cudaFree(void* pointer) {
   if (auto each = allocations.extract(pointer)) munmap(each.mapped().base, each.mapped().bytes + page);
   return sticky;
 }
+int cudaMallocHost(void** pointer, size_t bytes) { return posix_memalign(pointer, page, bytes), sticky; }
+int cudaFreeHost(void* pointer) { return free(pointer), sticky; }
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void*) {
+  if (capturing) return invalid;
   Unprotected access;
   return memcpy(to, from, bytes), sticky;
 }
@@ -228,10 +244,23 @@ int cudaEventRecord(double* event, void*) { return *event = now_ms(), sticky; }
 int cudaEventSynchronize(double*) { return sticky; }
 int cudaEventElapsedTime(float* ms, double* start, double* end) { return *ms = *end - *start, sticky; }
 
+int cudaStreamCreate(void** stream) { return *stream = &sticky, sticky; }
+int cudaStreamDestroy(void*) { return sticky; }
+int cudaStreamBeginCapture(void*, int) { return capturing = new Graph, sticky; }
+int cudaStreamEndCapture(void*, Graph** graph) { return *graph = capturing, capturing = nullptr, sticky; }
+int cudaGraphInstantiate(Graph** copy, Graph* graph) { return *copy = new Graph(*graph), sticky; }
+int cudaGraphDestroy(Graph* graph) { return delete graph, sticky; }
+int cudaGraphExecDestroy(Graph* graph) { return delete graph, sticky; }
+int cudaGraphLaunch(Graph* graph, void*) {
+  for (Recorded& each : *graph) {
+    std::vector<void*> arguments;
+    for (uint64_t& value : each.arguments) arguments.push_back(&value);
+    cuLaunchKernelEx(&each.launch, each.kernel, arguments.data(), nullptr);
+  }
+  return sticky;
+}
+
 #define UNUSED(name) int name() { return invalid; }
-UNUSED(cuTensorMapEncodeTiled) UNUSED(cudaFreeHost) UNUSED(cudaGetDeviceProperties)
-UNUSED(cudaGraphDestroy) UNUSED(cudaGraphExecDestroy) UNUSED(cudaGraphInstantiate)
-UNUSED(cudaGraphLaunch) UNUSED(cudaMallocHost) UNUSED(cudaMemcpyPeerAsync)
-UNUSED(cudaStreamBeginCapture) UNUSED(cudaStreamCreate) UNUSED(cudaStreamCreateWithFlags)
-UNUSED(cudaStreamDestroy) UNUSED(cudaStreamEndCapture) UNUSED(cudaStreamWaitEvent)
+UNUSED(cuTensorMapEncodeTiled) UNUSED(cudaGetDeviceProperties) UNUSED(cudaMemcpyPeerAsync)
+UNUSED(cudaStreamCreateWithFlags) UNUSED(cudaStreamWaitEvent)
 }

@@ -114,8 +114,11 @@ template <class... P> void call(void (*kernel)(P...), void** given) {
   unpack(kernel, given, std::index_sequence_for<P...>());
 }
 
+template <class... P> unsigned count_of(void (*)(P...)) { return sizeof...(P); }
+
 #define SHARED __attribute__((section("shared")))
 extern char __start_shared[] __attribute__((weak, visibility("hidden")));
 extern char __stop_shared[] __attribute__((weak, visibility("hidden")));
 #define EXPORT(name, bytes) \
-  Kernel emulated_##name = {[](void** given) { call(name, given); }, __start_shared, __stop_shared, bytes};
+  Kernel emulated_##name = {[](void** given) { call(name, given); }, __start_shared, __stop_shared, \
+                            bytes, count_of(name)};

@@ -14,5 +14,5 @@ void emulated_wait(Wait);
 struct Kernel {
   void (*run)(void** arguments);
   char *shared_begin, *shared_end;
-  unsigned static_shared_bytes;
+  unsigned static_shared_bytes, parameters;
 };

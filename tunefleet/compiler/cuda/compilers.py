@@ -13,6 +13,7 @@ from pathlib import Path
 from cuda import pathfinder
 
 from tunefleet.compiler.patches.cuda_source import without_unused_traits
+from tunefleet.core.libraries import Usage
 from tunefleet.protocol.steps import CudaCompiler
 
 _OPTIONS = (
@@ -27,15 +28,6 @@ _PROBE = """
 extern "C" __global__ void probe(half* x) { *x = *x + *x; }
 """
 _PROBE_ARCH = "sm_80"
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What one thread of a kernel takes, and its block's static shared memory."""
-
-    registers: int
-    spilled_bytes: int
-    shared_bytes: int
 
 
 @dataclass(frozen=True)

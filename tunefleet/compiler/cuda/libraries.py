@@ -7,10 +7,11 @@ from typing import Any
 import tvm
 
 from tunefleet.compiler.cuda import limits
-from tunefleet.compiler.cuda.compilers import Usage, compile_cubin
+from tunefleet.compiler.cuda.compilers import compile_cubin
 from tunefleet.compiler.libraries import link
 from tunefleet.compiler.patches import shared_memory
 from tunefleet.compiler.patches.cubins import keep_sources, pack_imports
+from tunefleet.core.libraries import Library, Usage
 from tunefleet.protocol.steps import CudaBuild
 
 
@@ -20,7 +21,7 @@ def build_library(
     cuda: CudaBuild,
     linker: str | None,
     may_spill: bool = True,
-) -> bytes:
+) -> Library:
     """`lower` calls TVM's build. Raises `OverLimit`."""
     keep_sources()
     shared_memory.ask_when_needed()
@@ -39,7 +40,8 @@ def build_library(
         limits.check_shared_memory(launch, usage[launch.kernel], cuda.shared_bytes)
         if not may_spill:
             limits.check_spills(usage[launch.kernel])
-    return link(module, linker, fpack_imports=partial(pack_imports, cubins))
+    content = link(module, linker, fpack_imports=partial(pack_imports, cubins))
+    return Library(content, usage=tuple(usage[launch.kernel] for launch in launches))
 
 
 def _sources(module: tvm.runtime.Module) -> Iterator[str]:

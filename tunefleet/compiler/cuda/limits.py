@@ -8,9 +8,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tunefleet.compiler.cuda.compilers import Usage
 from tunefleet.compiler.ir import find_all
 from tunefleet.compiler.patches.shared_memory import DYNAMIC_TAG, PASS_NAME, is_launch
+from tunefleet.core.libraries import Usage
 
 _LONGEST = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535, "threadIdx.z": 64}
 _TOLERABLE_SPILL_BYTES = 256

@@ -24,7 +24,7 @@ def registers_of(recipe: Recipe) -> int:
             for side, lanes in ((rows, shapes.LANES_DOWN), (columns, shapes.LANES_ACROSS))
         ),
         Unit.MMA: (rows.warp_tile + columns.warp_tile) // 4,
-        Unit.WGMMA: 0,
+        Unit.WGMMA: 8,
     }
     held = sum(_tile_bytes(recipe, x) for x in recipe.sides if not x.can_bypass_registers)
     return recipe.sums + operands[recipe.unit] + held // (4 * recipe.threads) + _OTHER_REGISTERS

@@ -122,7 +122,9 @@ class PipelineStage:
     def _staging(self, chooser: Chooser, operand: Operand) -> int:
         if self._unit == Unit.FMA and operand.along == DEPTH:
             ways = _AS_IT_LIES, _TURNED_IN_REGISTERS, _TURNED_BY_WORDS
-            return chooser.choose(f"staging{operand.own}", ways if operand.run % 2 == 0 else ways[::2])
+            return chooser.choose(
+                f"staging{operand.own}", ways if operand.run % 2 == 0 else ways[::2]
+            )
         # Tensor cores can transpose only 16-bit types.
         must_turn = operand.read.item_size == 1 and operand.along != DEPTH
         return _TURNED_IN_REGISTERS if must_turn else _AS_IT_LIES

@@ -38,6 +38,8 @@ def can_take(work: Product) -> bool:
     return (
         all(str(operand.read.buffer.dtype) == "float16" for operand in work.operands)
         and str(work.block.writes[0].buffer.dtype) in ("float16", "float32")
+        # The intrinsic matches the factors only in this order.
+        and work.operands[0].read is work.block.reads[0]
         and min(work.sizes[ROWS:]) >= _FRAGMENT // 2
     )
 

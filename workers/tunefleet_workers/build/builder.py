@@ -26,7 +26,7 @@ from tunefleet_workers.standby import Standby
 
 _REMEMBERED_TASKS = 64
 _ANALYSIS_LIMIT_S = 60
-_HEAVY_FLOPS = 3e8
+HEAVY_FLOPS = 3e8
 """Unscheduled, so many may take a second."""
 
 
@@ -110,7 +110,7 @@ class Builder:
         with self._database.read() as session:
             task = session.get_one(Task, task_id)
             if (rival := task.conditions.rival_of) is None:
-                return replace(own, is_heavy=task.workload.signature.flop_count > _HEAVY_FLOPS)
+                return replace(own, is_heavy=task.workload.signature.flop_count > HEAVY_FLOPS)
             module_json = session.get_one(Workload, rival).module_json
         return replace(own, module_json=module_json, is_rivals=True)
 

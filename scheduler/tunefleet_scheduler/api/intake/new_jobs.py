@@ -18,7 +18,7 @@ from tunefleet_scheduler.api.intake.naming import job_name
 from tunefleet_scheduler.api.intake.request import JobRequest
 
 
-def _new_job(request: JobRequest, plugins: PluginSet, name: str) -> Job:
+def new_job(request: JobRequest, plugins: PluginSet, name: str) -> Job:
     spec, tolerance = request.spec, request.spec.tolerance or ToleranceSpec()
     key = request.idempotency_key
     return Job(
@@ -45,7 +45,7 @@ def insert_failed(
 ) -> Job:
     """So that a plugin's failure looks the same wherever it shows first. The job has no tasks."""
     first = request.spec.workloads[0]
-    job = _new_job(request, plugins, first.name or first.filename or first.op or "job")
+    job = new_job(request, plugins, first.name or first.filename or first.op or "job")
     session.add(job)
     session.flush()
     # A plugin may raise any text, and the database stores neither NUL nor half of a character.
@@ -63,7 +63,7 @@ def insert_job(
 ) -> Job:
     fleet.add_if_restricted(session, class_name)
     spec, links = request.spec, links_for(session, matches, class_name, key_of(contents.plugins))
-    job = _new_job(request, contents.plugins, job_name(spec, [link.name for link in links]))
+    job = new_job(request, contents.plugins, job_name(spec, [link.name for link in links]))
     job.warnings = list(contents.warnings)
     if spec.trials is None and spec.seconds is None and spec.search:
         wanted = sum(link.trial_budget or DEFAULT_TRIALS_PER_TASK for link in links)

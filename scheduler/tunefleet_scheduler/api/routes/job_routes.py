@@ -51,6 +51,7 @@ async def accept(
     request: Request,
     response: Response,
     submit: Callable[[IO[bytes]], str],
+    limit_bytes: int = MAX_JOB_BYTES,
 ) -> JobView:
     """For each route that starts a job. `submit` turns the request's body into the job's id."""
 
@@ -58,7 +59,7 @@ async def accept(
         caller.confirm(context)
         return get_job(context, submit(body))
 
-    async with bodies.received(context, request, MAX_JOB_BYTES) as body:
+    async with bodies.received(context, request, limit_bytes) as body:
         job = await context.lanes.submits.run(store, body)
     with logs.about(job=job.id, token=caller.name):
         log.info("the job was accepted")

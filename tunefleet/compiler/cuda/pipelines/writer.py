@@ -95,7 +95,9 @@ class _Kernel:
         ]
         limit = "tirx.launch_bounds_min_blocks_per_sm", tirx.const(recipe.resident_blocks)
         kernel = tirx.SeqStmt([*map(tirx.AllocBuffer, self._buffers), *body])
-        threads = _bound(self._thread, recipe.threads, "threadIdx.x", tirx.AttrStmt(0, *limit, kernel))
+        threads = _bound(
+            self._thread, recipe.threads, "threadIdx.x", tirx.AttrStmt(0, *limit, kernel)
+        )
         # The compiler unrolls faster than it reads unrolled source.
         return _bound(self._block, self._blocks, "blockIdx.x", threads, pragma_unroll_explicit=0)
 
@@ -120,7 +122,9 @@ class _Kernel:
         def source(turn: Any, line: Any = 0) -> tuple[list[Any], Any]:
             own, depth = map(sum, zip(first, share.place(turn, line), strict=True))
             is_inside = tirx.all(own < side.size, depth < recipe.depth, step < recipe.steps)
-            loads = [own, depth // side.lanes] if side.lies_along_depth else [own // side.lanes, depth]
+            loads = (
+                [own, depth // side.lanes] if side.lies_along_depth else [own // side.lanes, depth]
+            )
             return [self._batch, *loads], is_inside
 
         def run_of_memory(*where: Any) -> list[Any]:
@@ -148,7 +152,9 @@ class _Kernel:
 
             def element(lane: Any) -> Any:
                 value, zero = gather.at(gather.value, coordinates, lane), tirx.const(0, side.dtype)
-                return tirx.BufferStore(held, tirx.if_then_else(is_inside, value, zero), [at + lane])
+                return tirx.BufferStore(
+                    held, tirx.if_then_else(is_inside, value, zero), [at + lane]
+                )
 
             return _in_vectors(side.lanes, element, gather.value)
 
@@ -201,7 +207,10 @@ class _Kernel:
         together, fragments = 4 if recipe.unit == Unit.WGMMA else 1, columns.warp_tile // FRAGMENT
         top = down // together * together * rows.warp_tile + down % together * FRAGMENT
         row = group // 2 // fragments * together * FRAGMENT + group % 2 * 8 + lane // 4
-        return top + row, left + group // 2 % fragments * FRAGMENT + lane % 2 * 8 + lane // 2 % 2 * 4
+        return (
+            top + row,
+            left + group // 2 % fragments * FRAGMENT + lane % 2 * 8 + lane // 2 % 2 * 4,
+        )
 
     def _allocate(self, name: str, count: int, dtype: str, scope: str) -> Any:
         self._buffers.append(tirx.decl_buffer((count,), dtype, name, scope=scope, layout=None))
@@ -268,7 +277,8 @@ def _when(condition: Any, body: Any) -> Any:
 
 
 def _start(buffer: Any, index: Any = 0) -> Any:
-    return tirx.address_of(buffer[index])
+    """After `address_of`, TVM would cut the buffer down to the elements that it saw."""
+    return buffer.access_ptr("r", offset=index)
 
 
 def _call(name: str, *arguments: Any, source: str = "") -> Any:

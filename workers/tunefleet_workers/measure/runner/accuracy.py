@@ -1,7 +1,8 @@
 """Compares a kernel's results with the reference."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +10,13 @@ from tunefleet.core.signatures import Argument
 from tunefleet.core.tensors import Array, is_inexact
 from tunefleet_workers.measure.messages import Verdict
 
-_CHUNK = 1 << 16
+_CHUNK, _SLAB = 1 << 16, 1 << 20
+
+Mapper = Callable[[Callable[[int], Any], range], Iterable[Any]]
+"""`map`, or that of a pool of threads."""
 
 
-def compare(argument: Argument, actual: Array, expected: Array) -> Verdict:
+def compare(argument: Argument, actual: Array, expected: Array, each: Mapper = map) -> Verdict:
     """Each element's error counts against its own size plus the tensor's typical size.
 
     Its own size alone would fail any sum that cancels; the largest alone would hide the small.
@@ -27,24 +31,41 @@ def compare(argument: Argument, actual: Array, expected: Array) -> Verdict:
         return Verdict(0, 0, "")
 
     typical = _root_mean_square(expected) or 1.0
-    relative, absolute, worst = 0.0, 0.0, 0
-    for start in range(0, actual.size, _CHUNK):
-        ours = _wide(actual[start : start + _CHUNK])
-        theirs = _wide(expected[start : start + _CHUNK])
+
+    def errors_from(start: int) -> tuple[float, float, int] | Array:
+        """The largest of both kinds and where the first is, or which elements cannot be right."""
+        ours, theirs = (_wide(side[start : start + _CHUNK]) for side in (actual, expected))
         with np.errstate(invalid="ignore"):
             errors = np.abs(ours - theirs)
         if not np.isfinite(errors).all():
             agree = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
             errors[agree], theirs[agree] = 0, 0
-            if not np.isfinite(errors).all():
-                wrong = np.isfinite(actual) != np.isfinite(expected)
-                wrong[start : start + _CHUNK] |= ~np.isfinite(errors)
-                return _mismatch(argument, actual, expected, wrong, "are unwritten or not finite")
-        absolute = max(absolute, float(errors.max()))
+            if not (is_finite := np.isfinite(errors)).all():
+                return np.asarray(~is_finite)
+        largest = float(errors.max())
         errors /= np.abs(theirs) + typical
-        if (largest := float(errors.max())) > relative:
-            relative, worst = largest, start + int(errors.argmax())
+        return float(errors.max()), largest, start + int(errors.argmax())
+
+    relative, absolute, worst, starts = 0.0, 0.0, 0, range(0, actual.size, _CHUNK)
+    for start, found in zip(starts, each(errors_from, starts), strict=True):
+        if not isinstance(found, tuple):
+            wrong = np.isfinite(actual) != np.isfinite(expected)
+            wrong[start : start + _CHUNK] |= found
+            return _mismatch(argument, actual, expected, wrong, "are unwritten or not finite")
+        absolute = max(absolute, found[1])
+        if found[0] > relative:
+            relative, _, worst = found
     return Verdict(relative, absolute, _element(argument, actual, expected, worst))
+
+
+def differ(left: Array, right: Array, each: Mapper = map) -> bool:
+    """By their bits, so that a NaN equals itself."""
+    ours, theirs = (side.reshape(-1).view(f"u{left.itemsize}") for side in (left, right))
+
+    def differ_from(start: int) -> bool:
+        return not np.array_equal(ours[start : start + _SLAB], theirs[start : start + _SLAB])
+
+    return any([*each(differ_from, range(0, ours.size, _SLAB))])
 
 
 def worst_of(verdicts: Sequence[Verdict]) -> Verdict:

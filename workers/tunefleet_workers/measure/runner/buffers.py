@@ -65,9 +65,15 @@ class Reference:
 class Buffers:
     """One tensor for each parameter. `widened` makes the floats float64, with the same values."""
 
-    def __init__(self, setup: Setup, recipe: Recipe, widened: bool = False) -> None:
-        self.conditions = setup.conditions
-        self.device = tvm.cpu()
+    def __init__(
+        self,
+        setup: Setup,
+        recipe: Recipe,
+        widened: bool = False,
+        memory: tvm.runtime.Device | None = None,
+        each: accuracy.Mapper = map,
+    ) -> None:
+        self.conditions, self.device, self._each = setup.conditions, tvm.cpu(), each
         self._arguments = setup.signature.arguments
         samples = tensors.read_samples(setup.samples, "inputs") if setup.samples else {}
         given = supplied_values.generate_inputs(setup, _SEED) | {
@@ -84,7 +90,10 @@ class Buffers:
             for argument in self._arguments
         ]
         shapes = [argument.shape for argument in self._arguments]
-        self.tensors = [tvm.runtime.empty(*pair) for pair in zip(shapes, types, strict=True)]
+        self.tensors = [
+            tvm.runtime.empty(*pair, memory or self.device)
+            for pair in zip(shapes, types, strict=True)
+        ]
         self._views = list(map(as_array, self.tensors))
         self.constants = [self.tensors[position] for position in setup.conditions.constants]
         self.reset("input", "inout", "output")
@@ -129,14 +138,17 @@ class Buffers:
         for argument, view, initial in zip(
             self._arguments, self._views, self._initial, strict=True
         ):
-            if argument.role == "input" and initial is not None and differ(view, initial):
+            is_input = argument.role == "input"
+            if is_input and initial is not None and accuracy.differ(view, initial, self._each):
                 return Verdict(None, None, f"it overwrote its input {argument.name}")
         return None
 
     def _check_outputs(self, reference: Reference) -> Verdict:
         return accuracy.worst_of(
             [
-                accuracy.compare(self._arguments[position], self._numbers(position), expected)
+                accuracy.compare(
+                    self._arguments[position], self._numbers(position), expected, self._each
+                )
                 for position, expected in reference.outputs.items()
             ]
         )
@@ -175,9 +187,3 @@ def _stored(values: Array) -> Array:
     return values.astype(
         "float32" if values.dtype.name in ("float16", "bfloat16") else values.dtype
     )
-
-
-def differ(left: Array, right: Array) -> bool:
-    """By their bits, so that a NaN equals itself."""
-    bits = f"u{left.itemsize}"
-    return not np.array_equal(left.reshape(-1).view(bits), right.reshape(-1).view(bits))

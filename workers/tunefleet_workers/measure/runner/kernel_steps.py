@@ -121,7 +121,7 @@ def _verify(
 ) -> tuple[Verdict, timing.Kernel]:
     verdicts = []
     # A library that packs has two entries, and users may call either.
-    for binary in dict.fromkeys([Library(request.binary.content), request.binary]):
+    for binary in dict.fromkeys([request.binary._replace(packed=()), request.binary]):
         buffers.reset("output", "inout")
         with time_limit(request.limit_s):
             kernel = _bench.load(binary, buffers, request.entry)

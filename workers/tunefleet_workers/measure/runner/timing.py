@@ -81,7 +81,9 @@ class Kernel:
         if self._cold or self.latest_s > _LONG_RUN_S:
             return self.run()
         count = min(max(1, math.ceil(at_least_s / self.latest_s)), _MAX_RUNS)
-        device = self._buffers.device
-        timer = self._module.time_evaluator(self._entry, device, number=count, repeat=1)
-        self.latest_s = max(float(timer(*self._tensors).mean), 1e-10)
+        self.latest_s = max(self._mean_of(count), 1e-10)
         return self.latest_s
+
+    def _mean_of(self, count: int) -> float:
+        timer = self._module.time_evaluator(self._entry, tvm.cpu(), number=count, repeat=1)
+        return float(timer(*self._tensors).mean)

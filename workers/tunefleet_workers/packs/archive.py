@@ -2,21 +2,24 @@
 
 import importlib.metadata
 import os
+import pickle
+import platform
 import re
 import subprocess
 import sys
 import sysconfig
 import tarfile
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import tunefleet
 import tunefleet_workers
 from tunefleet.errors import BadInput
 from tunefleet.host import processes
-from tunefleet_workers.self_check import suite
 
 MAX_BYTES = 64 << 20
 
@@ -28,11 +31,13 @@ _RUNNER_NEEDS = (
     "pyelftools",
     "pydantic-settings",
 )
-_INVENTORY = "tunefleet_workers.self_check.inventory"
+_INVENTORY = "tunefleet_workers.packs.inventory"
 _PYTHON = f"python{sysconfig.get_python_version()}"
 _SCRIPT = f"""#!/bin/sh
-# tunefleet's self-check. Run it with: sh THIS_FILE [--device cuda:N|cpu]
+# One of tunefleet's packs. See: sh THIS_FILE --help
 set -eu
+export PACK_STARTED="$(date +%s.%N)"
+export HOSTS_LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:-}}" HOSTS_PYTHONPATH="${{PYTHONPATH:-}}"
 pack=$(mktemp -d)
 trap 'rm -rf "$pack"' EXIT
 trap 'exit 130' INT TERM
@@ -46,7 +51,10 @@ python=$pack/bin/{_PYTHON}
     echo "FAIL  the pack's Python does not start here; install {_PYTHON}, or pack on an older host"
     exit 1
 }}
-"$python" -P -m tunefleet_workers.self_check "$pack/suites" "$@"
+# In the background, so that a signal to this shell can be passed on.
+"$python" -P -m tunefleet_workers.packs.PROGRAM "$pack/contents" "$@" &
+trap 'kill $!; wait $!; exit' INT TERM HUP
+wait $!
 exit
 """
 _NOT_AT_RUN_TIME = re.compile(
@@ -59,15 +67,14 @@ Files = Iterator[tuple[str, Path]]
 """Each with its name in the archive."""
 
 
-def write_pack(path: Path, suites: Mapping[str, suite.Suite]) -> int:
-    """Returns its size. An earlier file is replaced only by a whole pack."""
+def write_pack(path: Path, program: str, contents: Mapping[str, object], with_cuda: bool) -> int:
+    """It runs this package of `packs`. Returns its size. Only a whole pack replaces a file."""
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        for name, kernels in suites.items():
-            suite.write(Path(scratch), name, kernels)
-        files = {f"suites/{file.name}": file for file in Path(scratch).iterdir()}
-        files |= _runtime(with_cuda=set(suites) != {suite.CPU})
+        for name, content in contents.items():
+            Path(scratch, name).write_bytes(pickle.dumps(content))
+        files = {f"contents/{name}": Path(scratch, name) for name in contents} | _runtime(with_cuda)
         with (packed := Path(scratch, "pack")).open("wb") as output:
-            output.write(_SCRIPT.encode())
+            output.write(_SCRIPT.replace("PROGRAM", program).encode())
             with tarfile.open(
                 fileobj=output, mode="w:gz", compresslevel=6, dereference=True
             ) as tar:
@@ -76,11 +83,33 @@ def write_pack(path: Path, suites: Mapping[str, suite.Suite]) -> int:
         if (size := packed.stat().st_size) >= MAX_BYTES:
             raise BadInput(
                 f"the pack would take {size >> 20} MiB, and the limit is {MAX_BYTES >> 20}; "
-                "give fewer architectures, operators or candidates"
+                "give fewer candidates, architectures or operators"
             )
         packed.chmod(0o755)
         packed.replace(path)
     return size
+
+
+def require_own_architecture(architecture: str) -> None:
+    if architecture != platform.machine():
+        raise BadInput(
+            f"a pack holds this machine's Python, which is for {platform.machine()}; "
+            f"pack on a machine that is {architecture}"
+        )
+
+
+def read_contents(folder: Path) -> dict[str, Any]:
+    return {path.name: pickle.loads(path.read_bytes()) for path in sorted(folder.iterdir())}
+
+
+def seconds_since_start() -> float:
+    """With the time that unpacking took."""
+    return time.time() - float(os.environ["PACK_STARTED"].removesuffix("%N"))
+
+
+def hosts_environment() -> dict[str, str]:
+    """As it was before the pack changed it."""
+    return os.environ | {n: os.environ[f"HOSTS_{n}"] for n in ("LD_LIBRARY_PATH", "PYTHONPATH")}
 
 
 def _runtime(with_cuda: bool) -> dict[str, Path]:

@@ -10,17 +10,16 @@ import tvm
 from tunefleet.compiler import build, scripts
 from tunefleet.compiler.cuda.limits import OverLimit
 from tunefleet.compiler.workloads import parse_function, parse_workload
-from tunefleet.core.hardware import Gpu, Hardware
+from tunefleet.core.hardware import Hardware
 from tunefleet.formats.job_files import read_operator
-from tunefleet.host import gpus
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.protocol.steps import ParsedFunction, ParseRequest
 from tunefleet.protocol.validation import parse
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.proposals import propose
 from tunefleet_workers.build.toolchains import Toolchains
-from tunefleet_workers.self_check import misbehaving
-from tunefleet_workers.self_check.suite import Case, Suite
+from tunefleet_workers.packs.self_check import misbehaving
+from tunefleet_workers.packs.self_check.suite import Case, Suite
 
 OPERATORS = (
     "matmul:m=128,n=128,k=128",
@@ -42,29 +41,6 @@ def any_cpu() -> Hardware:
         vector_registers=16,
         l1_bytes=32 << 10,
         l2_bytes=512 << 10,
-    )
-
-
-def any_gpu(capability: int) -> Hardware:
-    """Within the limits of every model. The other figures only steer the search."""
-    shared_bytes = (64 if capability < 80 else 99) << 10
-    limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
-    return any_cpu().model_copy(
-        update={
-            "target": gpus.cuda_target(
-                capability, platform.machine(), thread_warp_size=32, **limits
-            ),
-            "cores": 100,
-            "vector_registers": 255,
-            "l1_bytes": shared_bytes,
-            "l2_bytes": 32 << 20,
-            "gpu": Gpu(
-                capability=capability,
-                shared_bytes=shared_bytes,
-                resident_threads=1024,
-                bytes_per_cycle=1000,
-            ),
-        }
     )
 
 

@@ -1,23 +1,25 @@
 """What a pack runs on its host: it prints PASS or FAIL for each behaviour."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from tunefleet.errors import BadInput, TunefleetError
-from tunefleet.host import gpus
 from tunefleet.host.cores import format_cores
 from tunefleet.host.gpus import HostGpu
 from tunefleet.local import devices
 from tunefleet.protocol.children import Step
 from tunefleet.service.children.handle import Child
 from tunefleet.service.settings import load_settings
-from tunefleet_workers.measure.nurseries import runner_options, runtime_nursery
-from tunefleet_workers.self_check import suite
-from tunefleet_workers.self_check.behaviours import Behaviour, Behaviours, Unexpected
+from tunefleet_workers.packs import archive, hosts
+from tunefleet_workers.packs.self_check import suite
+from tunefleet_workers.packs.self_check.behaviours import Behaviour, Behaviours, Unexpected
 
-_TAKE_LOCK = Step[tuple[HostGpu, Path], None]("tunefleet_workers.self_check.rival", "take_lock")
+_TAKE_LOCK = Step[tuple[HostGpu, Path], None](
+    "tunefleet_workers.packs.self_check.rival", "take_lock"
+)
 _LIMIT_S = 60
 
 
@@ -41,7 +43,7 @@ def main(folder: Path, arguments: list[str]) -> int:
 
 
 def _behaviours(wanted: str, folder: Path) -> Iterator[Behaviour]:
-    settings, suites = load_settings(), suite.read_all(folder)
+    settings, suites = load_settings(), archive.read_contents(folder)
     device = devices.only(wanted, None)
     gpu, cores = (device, ()) if isinstance(device, HostGpu) else (None, device)
     facts = gpu and gpu.hardware.gpu
@@ -50,10 +52,7 @@ def _behaviours(wanted: str, folder: Path) -> Iterator[Behaviour]:
         raise BadInput(
             f"it is {name}, and this pack is for {', '.join(suites)}; pack again with --arch {name}"
         )
-    if gpu:
-        gpus.lock(gpu, settings.lock_dir)
-    options = runner_options(settings.run_memory_mb, settings.lock_dir, cores, gpu is not None)
-    with runtime_nursery(gpu) as nursery, Child(nursery.address, options) as runner:
+    with hosts.runner_on(device, settings) as runner:
         described = _describe(gpu) if gpu else f"cores {format_cores(cores)}"
         yield "the device can be used", lambda: described
         if gpu:
@@ -79,4 +78,5 @@ def _refusal(other_process: Child, gpu: HostGpu, lock_dir: Path) -> str:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(130))
     sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

@@ -12,7 +12,7 @@ from tunefleet.service.children.handle import Child
 from tunefleet_workers.measure import baseline, final_race, messages
 from tunefleet_workers.measure.device import Device
 from tunefleet_workers.measure.messages import Setup, TrialRequest
-from tunefleet_workers.self_check.suite import Case, Suite
+from tunefleet_workers.packs.self_check.suite import Case, Suite
 
 Behaviour = tuple[str, Callable[[], str]]
 """Its name, and a function that says what it saw or raises."""

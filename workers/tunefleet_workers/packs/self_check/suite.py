@@ -1,8 +1,6 @@
 """The kernels that a pack holds for one kind of device."""
 
-import pickle
 from dataclasses import dataclass
-from pathlib import Path
 
 from tunefleet.core.libraries import Library
 from tunefleet.core.signatures import Signature
@@ -29,11 +27,3 @@ class Suite:
 
 def name_for(capability: int) -> str:
     return f"sm_{capability}"
-
-
-def write(folder: Path, name: str, suite: Suite) -> None:
-    (folder / f"{name}.pickle").write_bytes(pickle.dumps(suite))
-
-
-def read_all(folder: Path) -> dict[str, Suite]:
-    return {path.stem: pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.pickle"))}
