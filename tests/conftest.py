@@ -44,6 +44,15 @@ def real_gpu():
         pytest.skip(f"needs a GPU: {error}")
 
 
+@pytest.fixture(scope="module", params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def bench(request, tmp_path_factory):
+    from tests.support.gpus import GpuBench
+
+    gpu = request.getfixturevalue("real_gpu") if request.param == "real" else None
+    with GpuBench(tmp_path_factory.mktemp("gpu"), gpu) as bench:
+        yield bench
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with servers.postgres() as server:

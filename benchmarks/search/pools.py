@@ -187,6 +187,4 @@ def _space(name: str, hardware_json: str) -> Space:
     hardware = Hardware.model_validate_json(hardware_json)
     function = _function(name, hardware.gpu is not None)
     module = load_module(function.module_json)
-    if hardware.gpu:
-        return GpuSpace(module, hardware)
-    return DeviceSpace(module, hardware, function.constants)
+    return (GpuSpace if hardware.gpu else DeviceSpace)(module, hardware, function.constants)

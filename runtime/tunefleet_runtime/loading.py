@@ -1,6 +1,7 @@
 """Loads an export's library, and keeps it for as long as its model is in use."""
 
 import ctypes
+import json
 import os
 import platform
 import struct
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunefleet_runtime import native
 from tunefleet_runtime.errors import CannotLoad, InvalidArgument
@@ -23,7 +24,17 @@ Results = list[tuple[str, native.Array]]
 """A sequence gives its name to each of its tensors."""
 
 
+class Port(NamedTuple):
+    """A sequence has no shape, and a size that varies is None."""
+
+    name: str
+    dtype: str
+    shape: list[int | None] | None
+
+
 class LoadedModel:
+    provider = "CPUExecutionProvider"
+
     def __init__(self, folder: Path, threads: int) -> None:
         with ExitStack() as held:
             self.library, self.model = _load(folder / _LIBRARY, held)
@@ -34,6 +45,9 @@ class LoadedModel:
             held.callback(self.model.close, self.opened)
             # At exit, a daemon thread may still be running it.
             weakref.finalize(self, held.pop_all().close).atexit = False
+        self.inputs = list(map(_port, self.model.inputs.contents.each()))
+        self.outputs = list(map(_port, self.model.outputs.contents.each()))
+        self.metadata = json.loads(self.model.metadata_json)
 
     @property
     def threads(self) -> int:
@@ -72,13 +86,18 @@ class LoadedState:
         return self._loaded.call(partial(self.calls.run, self.opened), feed)
 
 
+def _port(port: native.Tensor) -> Port:
+    shape = None if port.rank < 0 else [None if n < 0 else n for n in port.shape[: port.rank]]
+    return Port(port.name.decode(), port.dtype.decode(), shape)
+
+
 def _close_state(calls: native.States, opened: int, _kept_loaded: LoadedModel) -> None:
     calls.close(opened)
 
 
 def _load(path: Path, held: ExitStack) -> tuple[ctypes.CDLL, native.Model]:
     """It loads a copy, since dlopen would take a new export at an old path for the one it has."""
-    content = _read_library(path)
+    content = read_library(path)
     try:
         copy = held.enter_context(os.fdopen(os.memfd_create(_LIBRARY), "wb"))
         copy.write(content)
@@ -90,11 +109,11 @@ def _load(path: Path, held: ExitStack) -> tuple[ctypes.CDLL, native.Model]:
         raise CannotLoad(f"{path} cannot be loaded: {error}") from None
 
 
-def _read_library(path: Path) -> bytes:
+def read_library(path: Path) -> bytes:
     try:
         content = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
-        raise CannotLoad(_why_missing(path.parent)) from None
+        raise CannotLoad(_why_missing(path.parent, path.name)) from None
     except OSError as error:
         raise CannotLoad(f"{path} cannot be read: {error.strerror}") from None
     header = content[: _ELF_HEADER.size].ljust(_ELF_HEADER.size, b"\xff")
@@ -111,12 +130,12 @@ def _read_library(path: Path) -> bytes:
     return content
 
 
-def _why_missing(folder: Path) -> str:
+def _why_missing(folder: Path, name: str) -> str:
     if not folder.is_dir():
         return f"{folder} is not a folder; give the one that `tunefleet tune --out` wrote"
     if (folder / "model.so").exists():
         return (
-            f"{folder} has no {_LIBRARY}: its model is for a GPU, or was tuned before there were "
-            "sessions. Run its model.so in TVM, or tune it again for a CPU"
+            f"{folder} has no {name}: its model was tuned before there were sessions. "
+            "Run its model.so in TVM, or tune it again"
         )
-    return f"{folder} has no {_LIBRARY}; give the folder of a model's export"
+    return f"{folder} has no {name}; give the folder of a model's export"

@@ -26,7 +26,7 @@ def run_observed(session: Session, feed: Mapping[str, Any], at_landmark: AtLandm
             raised.append(error)
         return len(raised)
 
-    run = partial(session._loaded.run, observer=native.Observer(observe))
+    run = partial(session._on_cpu.run, observer=native.Observer(observe))
     try:
         return session._run(None, feed, run, session._output_names)
     except RunFailed as error:
@@ -42,7 +42,7 @@ class Timed(NamedTuple):
 
 
 def run_timed(session: Session, feed: Mapping[str, Any], steps: Sequence[int]) -> Timed:
-    loaded = session._loaded
+    loaded = session._on_cpu
     clock = native.Clock.in_dll(loaded.library, "tunefleet_clock")
     nanoseconds, counts = (np.full(clock.step_count[0], start, "int64") for start in (0, -1))
     counts[[*steps]], integers = 0, np.zeros(clock.value_count[0], "int64")

@@ -1,6 +1,5 @@
 """A tuned model, with the calls of onnxruntime's `InferenceSession`."""
 
-import json
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tunefleet_runtime import native
+from tunefleet_runtime import gpu, native
 from tunefleet_runtime.errors import InvalidArgument
-from tunefleet_runtime.loading import Feed, LoadedModel, LoadedState, Results
+from tunefleet_runtime.loading import Feed, LoadedModel, LoadedState, Port, Results
 
 _ONNX_TYPES = {"float32": "float", "float64": "double"}
 _MOST_THREADS = 1024
@@ -40,15 +39,17 @@ class ModelMetadata:
 
 
 class Session:
-    """Any number of threads may run it at once, and so may the child of a fork."""
+    """Any number of threads may run it at once, and on a CPU so may the child of a fork."""
 
     def __init__(self, folder: str | os.PathLike[str], threads: int | None = None) -> None:
         """By default it takes as many threads as it was tuned for, if it may use so many CPUs."""
-        self._loaded = LoadedModel(Path(folder).expanduser(), _thread_count(threads))
-        inputs, outputs = self._loaded.model.inputs.contents, self._loaded.model.outputs.contents
-        self._input_types = {port.name.decode(): port.dtype for port in inputs.each()}
-        self._output_names = [port.name.decode() for port in outputs.each()]
-        self._sequences = {port.name.decode() for port in outputs.each() if port.rank < 0}
+        path, count = Path(folder).expanduser(), _thread_count(threads)
+        self._loaded = (
+            gpu.GpuModel(path) if (path / gpu.PORTS).exists() else LoadedModel(path, count)
+        )
+        self._input_types = {port.name: port.dtype.encode() for port in self._loaded.inputs}
+        self._output_names = [port.name for port in self._loaded.outputs]
+        self._sequences = {port.name for port in self._loaded.outputs if port.shape is None}
 
     @property
     def threads(self) -> int:
@@ -68,19 +69,25 @@ class Session:
         return State(self)
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._loaded.model.inputs.contents.each()))
+        return list(map(_node_arg, self._loaded.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._loaded.model.outputs.contents.each()))
+        return list(map(_node_arg, self._loaded.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return []
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(**json.loads(self._loaded.model.metadata_json))
+        return ModelMetadata(**self._loaded.metadata)
 
     def get_providers(self) -> list[str]:
-        return ["CPUExecutionProvider"]
+        return [self._loaded.provider]
+
+    @property
+    def _on_cpu(self) -> LoadedModel:
+        if not isinstance(self._loaded, LoadedModel):
+            raise InvalidArgument("the model is for a GPU, where it has no states and no profile")
+        return self._loaded
 
     def _run(
         self,
@@ -124,7 +131,7 @@ class State:
     """One conversation with a decoder. A session may have many, each for one thread at a time."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._loaded = session, LoadedState(session._loaded)
+        self._session, self._loaded = session, LoadedState(session._on_cpu)
         self._output_names = [port.name for port in self.get_outputs()]
 
     @property
@@ -163,10 +170,8 @@ def _thread_count(threads: Any) -> int:
     return count
 
 
-def _node_arg(port: native.Tensor) -> NodeArg:
-    kind = f"tensor({_ONNX_TYPES.get(dtype := port.dtype.decode(), dtype)})"
-    if port.rank < 0:
-        return NodeArg(port.name.decode(), [], f"seq({kind})")
-    return NodeArg(
-        port.name.decode(), [None if n < 0 else n for n in port.shape[: port.rank]], kind
-    )
+def _node_arg(port: Port) -> NodeArg:
+    kind = f"tensor({_ONNX_TYPES.get(port.dtype, port.dtype)})"
+    if port.shape is None:
+        return NodeArg(port.name, [], f"seq({kind})")
+    return NodeArg(port.name, [*port.shape], kind)

@@ -1,13 +1,14 @@
 """Schedules for a GPU, built and run through the real runner: emulated, and on a GPU if any."""
 
+import re
+
 import pytest
 
-from tests.support import gpus, kernels, onnx_models
-from tests.support.gpus import GpuBench, random_traces
+from tests.support import gpus, kernels
+from tests.support.gpus import random_traces
 from tests.support.kernels import elementwise, script
+from tunefleet.compiler import traces
 from tunefleet.core.traces import EMPTY_TRACE
-from tunefleet.models import assembly
-from tunefleet.protocol import steps
 from tunefleet.protocol.plugin_files import PluginFile
 from tunefleet.search.gpu.space import GpuSpace
 from tunefleet.search.messages import SearchRequest
@@ -15,13 +16,6 @@ from tunefleet.search.proposals import propose
 from tunefleet.search.rules.stock import StockSpace
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module", params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
-def bench(request, tmp_path_factory):
-    gpu = request.getfixturevalue("real_gpu") if request.param == "real" else None
-    with GpuBench(tmp_path_factory.mktemp("gpu"), gpu) as bench:
-        yield bench
 
 
 def assert_right(bench, function, found):
@@ -49,6 +43,77 @@ def test_tensor_core_schedules_are_right(bench, operator):
 
     assert "mma_sync" in gpus.source_of(function, found[0], bench.hardware)
     assert_right(bench, function, found)
+
+
+_CONVOLUTION = "conv2d:h=7,w=7,ci=16,co=40,kh=3,kw=3,padding=1,bias=true"
+_FMA, _MMA, _WGMMA = 3, 4, 5
+
+
+@pytest.mark.parametrize(
+    ("operator", "decisions", "instruction"),
+    [
+        ("matmul:m=70,n=100,k=72", {"way": _FMA, "staging1": 0, "chunks": 2}, r"LDGSTS"),
+        ("dense:m=33,n=50,k=40", {"way": _FMA, "staging1": 1, "staging2": 2}, r"LDGSTS"),
+        (f"{_CONVOLUTION},dtype=float16,layout=NCHW", {"way": _MMA}, r"HMMA\.16816\.F32 "),
+        (f"{_CONVOLUTION},dtype=bfloat16", {"way": _MMA}, r"HMMA\.16816\.F32\.BF16"),
+        ("dense:m=33,n=50,k=160,dtype=uint8", {"way": _MMA}, r"IMMA\.16832\.U8\.S8"),
+        (
+            "matmul:m=130,n=72,k=264,dtype=bfloat16",
+            {"way": _WGMMA, "stages": 3, "overlaps": 1, "depth": 64, "warps1": 2, "chunks": 1},
+            r"HGMMA\.64x\d+x16\.F32\.BF16",
+        ),
+        ("batch_matmul:b=2,m=40,n=36,k=64,dtype=int8", {"way": _WGMMA}, r"IGMMA\S*S8\.S8"),
+    ],
+)
+def test_a_pipelined_product_has_its_instruction_and_is_right(
+    bench, operator, decisions, instruction
+):
+    if decisions["way"] == _WGMMA and bench.hardware.gpu.capability != 90:
+        pytest.skip("only Hopper has WGMMA")
+    function = kernels.parse_operator(operator)
+    (trace,) = random_traces(function, 1, bench.hardware, **decisions)
+
+    assert re.search(instruction, gpus.disassemble(bench.build(function, trace)))
+    assert_right(bench, function, [trace])
+
+
+def test_stock_tvm_builds_a_pipelined_trace_as_an_ordinary_schedule(bench, monkeypatch):
+    function = kernels.parse_operator("matmul:m=40,n=48,k=256,dtype=float16")
+    (trace,) = random_traces(function, 1, bench.hardware, way=_MMA, chunks=2)
+    monkeypatch.setattr(traces, "pipelined", lambda module: module)
+
+    assert "tunefleet::" not in gpus.source_of(function, trace, bench.hardware)
+    assert_right(bench, function, [trace])
+
+
+def test_constant_bytes_are_turned_ahead_of_time(bench):
+    sizes = {"m": 32, "n": 48, "k": 64}
+    (function,) = kernels.parse(op="matmul", params=sizes, dtype="int8", constants=["B"])
+    (trace,) = random_traces(function, 1, bench.hardware, way=_MMA)
+
+    assert [each.shape for each in bench.build(function, trace).packed] == [(48, 64)]
+    assert "::put<" not in gpus.source_of(function, trace, bench.hardware)
+    assert_right(bench, function, [trace])
+
+
+def test_static_and_dynamic_shared_memory_may_pass_48_kib_together(bench):
+    function = kernels.parse_operator("matmul:m=32,n=80,k=128")
+
+    def write(schedule):
+        block = schedule.get_sblock("C")
+        rows, _, _ = schedule.get_loops(block)
+        grid, threads = schedule.split(rows, [None, 32])
+        schedule.bind(grid, "blockIdx.x")
+        schedule.bind(threads, "threadIdx.x")
+        for position, scope in enumerate(["shared", "shared.dyn"]):
+            schedule.compute_at(copy := schedule.cache_read(block, position, scope), threads)
+            elements = schedule.fuse(*schedule.get_loops(copy)[-2:])
+            schedule.bind(schedule.split(elements, [None, 32])[1], "threadIdx.x")
+
+    trace = kernels.trace_of(function, write)
+
+    assert bench.build(function, trace).usage[0].shared_bytes == 16 << 10
+    assert_right(bench, function, [trace])
 
 
 def test_a_shape_that_tensor_cores_cannot_take_gets_plain_rules(bench):
@@ -128,26 +193,3 @@ plugin = tunefleet.Plugin(references={"twice": lambda a: 2 * a, "thrice": lambda
         bench.device.use_plugins(())
 
     assert [default.outcome for default in found] == ["ok", "wrong_result"]
-
-
-def test_a_model_runs_with_one_kernel_tuned_and_the_rest_from_dlight(bench):
-    source = onnx_models.model(
-        "(float[64,16] x) => (float[64,8] y)",
-        "h = Gemm (x, w, b)\nr = Relu (h)\ny = Softmax (r)",
-        w=(16, 8),
-        b=(8,),
-    )
-    parsed = onnx_models.parse(source)
-    plan, tuned = parsed.model.plan, max(parsed.functions, key=lambda f: f.signature.flop_count)
-    (trace,) = random_traces(tuned, 1, bench.hardware)
-    request = gpus.request_for(tuned, trace, hardware=bench.hardware)
-    choice = onnx_models.choice_of(parsed, [0] * len(plan.sites))
-
-    scheduled = {tuned.name: request}
-    assembly.build_model(
-        steps.ModelBuild(choice, request.target, scheduled=scheduled, cuda=request.cuda)
-    )
-    reply = bench.device.check_model(onnx_models.check_request(parsed, choice.weights.parent))
-
-    assert (reply.mismatch, reply.onnxruntime_latency_s) == (None, None)
-    assert len(parsed.functions) > 1

@@ -56,11 +56,3 @@ def test_a_class_must_be_known_to_run_it(api, database):
 
     offer(database, "upgraded")
     api.submit(matmul(8, 8, 8), device="upgraded", isa=OLDEST)
-
-
-@pytest.mark.parametrize("backend", ["sqlite"])
-def test_a_gpu_takes_no_precision(api, database):
-    offer(database, "gpu", H100)
-
-    job = {"workloads": [{"onnx": "unread"}], "device": "gpu", "precision": "bf16"}
-    assert "only for CPUs" in refusal(api, **job)

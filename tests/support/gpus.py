@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 from functools import cache
@@ -14,12 +15,13 @@ import pytest
 import tvm
 from cuda import pathfinder
 
-from tests.support import emulated_gpu, kernels
+from tests.support import emulated_gpu, kernels, onnx_models
 from tunefleet.compiler import build, traces
 from tunefleet.core.conditions import Conditions, Tolerance
 from tunefleet.core.traces import EMPTY_TRACE
 from tunefleet.host import gpus
-from tunefleet.protocol.steps import BuildRequest, CudaBuild
+from tunefleet.models import assembly
+from tunefleet.protocol.steps import BuildRequest, CudaBuild, ModelBuild
 from tunefleet.search.choices import Chooser
 from tunefleet.search.gpu.machine import Unfit
 from tunefleet.search.gpu.space import GpuSpace
@@ -37,11 +39,12 @@ needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="nvcc is no
 
 @cache
 def disassemble(library):
-    """Of the first cubin in a library, where TVM has put its size before it."""
-    start = library.content.index(b"\x7fELF", 1)
-    size = int.from_bytes(library.content[start - 8 : start], "little")
+    """Of the first cubin in a library or its bytes, where TVM has put its size before it."""
+    content = getattr(library, "content", library)
+    start = content.index(b"\x7fELF", 1)
+    size = int.from_bytes(content[start - 8 : start], "little")
     with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(library.content[start : start + size])
+        cubin.write(content[start : start + size])
         cubin.flush()
         tool = pathfinder.find_nvidia_binary_utility("nvdisasm")
         return subprocess.check_output([tool, cubin.name], text=True)
@@ -53,7 +56,7 @@ def architecture_of(library):
 
 def request_for(function, trace=EMPTY_TRACE, compiler="nvrtc", hardware=H100):
     cuda = CudaBuild(compiler, hardware.gpu.shared_bytes)
-    return BuildRequest(function.module_json, hardware.target, trace, cuda=cuda)
+    return BuildRequest(function.module_json, hardware.target, trace, function.constants, cuda=cuda)
 
 
 def source_of(function, trace, hardware=H100):
@@ -64,7 +67,11 @@ def source_of(function, trace, hardware=H100):
 
 def random_traces(function, count, hardware=H100, seed=0, **kept):
     """Of schedules that fit. A decision is kept wherever its name ends in a keyword."""
-    space, rng, found = GpuSpace(kernels.module_of(function), hardware), random.Random(seed), {}
+    space, rng, found = (
+        GpuSpace(kernels.module_of(function), hardware, function.constants),
+        random.Random(seed),
+        {},
+    )
 
     class Steered(Chooser):
         def choose(self, name, options):
@@ -95,7 +102,7 @@ class GpuBench(ExitStack):
             nursery, whole = (
                 self.enter_context(of(gpu)) for of in (runtime_nursery, plugins_nursery)
             )
-        self.hardware = gpu.hardware
+        self.hardware, self._environment = gpu.hardware, os.environ | environment
         self.runner = self.enter_context(
             Child(nursery.address, runner_options(4096, folder, (), is_gpu=True), whole.address)
         )
@@ -103,7 +110,9 @@ class GpuBench(ExitStack):
 
     def establish(self, function, **conditions):
         self.function, request = function, request_for(function, hardware=self.hardware)
-        setup = Setup(function.signature, Conditions(**conditions), None, None)
+        setup = Setup(
+            function.signature, Conditions(constants=function.constants, **conditions), None, None
+        )
         libraries = build.build_candidate(request), build.build_reference(request).content
         self.baseline = baseline.establish(self.device, setup, 0, *libraries, 60)
         return self.baseline
@@ -114,3 +123,22 @@ class GpuBench(ExitStack):
 
     def build(self, function, trace=EMPTY_TRACE):
         return build.build_candidate(request_for(function, trace, hardware=self.hardware))
+
+    def build_model(self, parsed, choices=None, **kept):
+        """With a random schedule for each kernel. Returns the folder of its files."""
+        choice = onnx_models.choice_of(parsed, choices or [0] * len(parsed.model.plan.sites))
+        scheduled = {
+            function.name: request_for(function, trace, hardware=self.hardware)
+            for function in parsed.functions
+            for trace in random_traces(function, 1, self.hardware, **kept)
+        }
+        cuda = CudaBuild("nvrtc", self.hardware.gpu.shared_bytes)
+        assembly.build_model(ModelBuild(choice, self.hardware.target, {}, scheduled, cuda=cuda))
+        return choice.weights.parent
+
+    def python(self, source, *arguments):
+        """Runs a program that sees the GPU. Returns what it printed."""
+        command = [sys.executable, "-c", source, *map(str, arguments)]
+        done = subprocess.run(command, env=self._environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout

@@ -69,7 +69,13 @@ class Read(steps.Parsed):
 
 
 def parse(
-    source, *samples, precision="model", features=HARDWARE.features, max_error=None, **workload
+    source,
+    *samples,
+    precision="model",
+    features=HARDWARE.features,
+    max_error=None,
+    for_cpu=True,
+    **workload,
 ):
     """A model, its bytes, or its files."""
     if not isinstance(source, steps.OnnxFiles):
@@ -81,7 +87,7 @@ def parse(
         source.model.with_name("source.weights"),
     )
     request = steps.ModelRequest(
-        spec, "test.onnx", list(samples), source, weights, precision, True, features, max_error
+        spec, "test.onnx", list(samples), source, weights, precision, for_cpu, features, max_error
     )
     parsed = parse_model(request)
     return Read(**vars(parsed), files=source)

@@ -89,9 +89,12 @@ class Job:
         """The checked model, with the calls of onnxruntime's `InferenceSession`."""
         from tunefleet_runtime import Session
 
-        with self._exported(model_files.SESSION_LIBRARY, model_files.SESSION_WEIGHTS) as folder:
-            if not (folder / model_files.SESSION_LIBRARY).is_file():
-                raise Conflict(f"job {self.id} has no model that has been checked on a CPU")
+        files = model_files.SESSION_LIBRARY, model_files.SESSION_WEIGHTS
+        if any(task.target.get("kind") == "cuda" for task in self.status().tasks if task.target):
+            files = model_files.GPU_PORTS, model_files.STOCK_LIBRARY
+        with self._exported(*files) as folder:
+            if not (folder / files[0]).is_file():
+                raise Conflict(f"job {self.id} has no model that has been checked")
             return Session(folder, threads)
 
     def schedule(self, task: str | None = None) -> s_tir.Schedule:

@@ -26,16 +26,16 @@ def build_candidate(request: BuildRequest) -> Library:
                 f"to {changed}; copy a parameter with cache_read before changing its layout"
             )
         module = scheduled
-    if request.cuda is not None:
-        module = defaults.default_schedule(module, request.target).mod if is_default else module
-        lower = partial(compile_module, module, request.target)
-        return libraries.build_library(
-            lower, request.target, request.cuda, request.linker, is_default
-        )
+    elif request.cuda is not None:
+        module = defaults.default_schedule(module, request.target).mod
     packed: tuple[Argument, ...] = ()
     if request.constants:
-        module, packed = split_off_packing(module, request.constants)
-    return Library(link(compile_module(module, request.target), request.linker), packed)
+        module, packed = split_off_packing(module, request.constants, request.cuda is not None)
+    lower = partial(compile_module, module, request.target)
+    if request.cuda is None:
+        return Library(link(lower(), request.linker), packed)
+    built = libraries.build_library(lower, request.target, request.cuda, request.linker, is_default)
+    return built._replace(packed=packed)
 
 
 def build_reference(request: BuildRequest) -> Library:

@@ -1,6 +1,6 @@
 """Small helpers for reading TIR."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +26,12 @@ def rewritten(module: tvm.IRModule, node_type: type, change: Callable[[Any], Any
     function = module["main"]
     body = tvm_ffi.structural_map(function.body, (node_type, change))
     return tvm.IRModule({"main": function.with_body(body)}, module.attrs)
+
+
+def with_buffers(block: Any, buffers: Sequence[Any]) -> Any:
+    """The block, allocating these in place of its own."""
+    parts = block.iter_vars, block.reads, block.writes, block.name_hint, block.body, block.init
+    return s_tir.SBlock(*parts, buffers, block.match_buffers, block.annotations)
 
 
 def block_names(module: tvm.IRModule) -> list[str]:

@@ -12,11 +12,11 @@ from tunefleet.compiler.ir import find_all
 from tunefleet.core.libraries import PACK_ENTRY, PACKED_ENTRY
 from tunefleet.core.signatures import Argument
 
-_STACK_LIMIT_BYTES = 1024
+SMALLEST_PACKED_BYTES = 1024
 
 
 def split_off_packing(
-    module: tvm.IRModule, constants: Sequence[int]
+    module: tvm.IRModule, constants: Sequence[int], on_gpu: bool = False
 ) -> tuple[tvm.IRModule, tuple[Argument, ...]]:
     """Add `pack(*constants, *packed)` and `main_packed(*parameters, *packed)` beside `main`.
 
@@ -64,8 +64,8 @@ def split_off_packing(
         for name, parameters in ((PACK_ENTRY, fixed), (PACKED_ENTRY, function.params))
     ]
     main = write("main", function.params, calls, packed, {})
-    if any(str(tensor.dtype) == "bfloat16" for tensor in (*function.params, *packed)):
-        # In such a call, TVM would label those tensors float32.
+    if on_gpu or any(str(tensor.dtype) == "bfloat16" for tensor in (*function.params, *packed)):
+        # In such a call, TVM would label those tensors float32, or put them on the CPU.
         main = s_tir.renew_defs(function.with_attr("global_symbol", "main"))
     functions = {
         "main": main.with_attr("tirx.is_entry_func", True),
@@ -82,7 +82,7 @@ def split_off_packing(
 
 def _is_on_the_heap(buffer: Any) -> bool:
     """`main` would have a smaller one on its stack, less aligned than a parameter must be."""
-    return bool(math.prod(map(int, buffer.shape)) * buffer.dtype.bits // 8 >= _STACK_LIMIT_BYTES)
+    return bool(math.prod(map(int, buffer.shape)) * buffer.dtype.bits // 8 >= SMALLEST_PACKED_BYTES)
 
 
 def _written(nest: Any) -> set[Any]:

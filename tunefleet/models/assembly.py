@@ -2,15 +2,9 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
-import tvm
-from tvm import relax
-
-from tunefleet.compiler import bindings, traces
-from tunefleet.compiler.cuda import defaults, libraries
 from tunefleet.core import model_files
-from tunefleet.models import session_forms, stock_forms
+from tunefleet.models import gpu_forms, session_forms, stock_forms
 from tunefleet.models.packed_weights import Packer
 from tunefleet.models.resolution import resolve
 from tunefleet.models.weights import WeightsFile
@@ -24,9 +18,7 @@ def build_model(request: ModelBuild) -> dict[str, Extents]:
     resolved, folder = resolve(request.choice), request.choice.weights.parent
     obstacle = resolved.program.obstacle if resolved else None
     if request.cuda is not None:
-        library = _build_for_gpu(stock_forms.module_for(request.choice, resolved), request)
-        (folder / model_files.STOCK_LIBRARY).write_bytes(library)
-        return {model_files.STOCK_LIBRARY: []}
+        return gpu_forms.write_files(request, resolved)
 
     compiled, files = request.compiled, dict[str, Extents]()
     objects = {folder / f"{kernel.symbol}.o": kernel.code for kernel in compiled.values()}
@@ -51,25 +43,3 @@ def build_model(request: ModelBuild) -> dict[str, Extents]:
             }
             files[model_files.SESSION_WEIGHTS] = weights.extents
     return files | ({model_files.STOCK_LIBRARY: stock.result()} if stock else {})
-
-
-def _build_for_gpu(module: tvm.IRModule, request: ModelBuild) -> bytes:
-    assert request.cuda is not None
-    # A GPU's default pipeline would fuse and schedule the kernels again.
-    target, pipeline = tvm.target.Target(request.target), relax.get_pipeline("default_build")
-    lower = partial(relax.build, _schedule_for_gpu(module, request), target, None, pipeline)
-    return libraries.build_library(lower, request.target, request.cuda, request.linker).content
-
-
-def _schedule_for_gpu(module: tvm.IRModule, request: ModelBuild) -> tvm.IRModule:
-    for name in set(bindings.kernel_calls(module)):
-        if (kernel := request.scheduled.get(name)) and kernel.trace[0]:
-            scheduled = traces.scheduled(tvm.ir.load_json(kernel.module_json), kernel.trace)
-        else:
-            try:
-                alone = tvm.IRModule({"main": module[name].with_attr("global_symbol", "main")})
-                scheduled = defaults.default_schedule(alone, request.target).mod
-            except ValueError:
-                raise ValueError(f"dlight has no GPU schedule for its kernel {name}") from None
-        module[name] = scheduled["main"].without_attr("global_symbol")
-    return module

@@ -50,7 +50,8 @@ def make_offers(
         for node in [nodes[core.may_round[0]]]
     ]
     is_mixed, reference = request.precision == "auto", Reference(model, request.files.model.parent)
-    if request.precision == "bf16" or (is_mixed and BFLOAT16_DOT in request.features):
+    has_bfloat16 = BFLOAT16_DOT in request.features or not request.for_cpu
+    if request.precision == "bf16" or (is_mixed and has_bfloat16):
         for product in products:
             product.core.offers.append(Offer())
     if request.precision == "bf16":

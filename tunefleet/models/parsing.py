@@ -65,7 +65,8 @@ def parse_model(request: ModelRequest) -> Parsed:
     warnings += evidence.warnings_for(samples, label)
     lengths = {graph.parameters[cache.input].shape[cache.axis] for cache in caches}
     limit = _offer_fewer_bits(model, imported, samples, request)
-    device = variants.Device(request.for_cpu, BYTE_DOT in request.features, limit is not None)
+    multiplies_bytes = BYTE_DOT in request.features or not request.for_cpu
+    device = variants.Device(request.for_cpu, multiplies_bytes, limit is not None)
     with WeightsFile(request.weights) as weights:
         lowered = lower(graph, weights, points.smallest(lengths), bool(caches), device)
     rounds = any(one.rounds for site in lowered.plan.sites for one in site.implementations)

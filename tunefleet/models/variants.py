@@ -20,7 +20,7 @@ _SMALL_IMAGE = 16
 @dataclass(frozen=True)
 class Device:
     is_cpu: bool
-    has_vnni: bool
+    multiplies_bytes: bool
     mixes: bool
     """Whether each product's precision is left for the choice to make."""
 
@@ -60,14 +60,14 @@ def plausible_variants(groups: Sequence[Group], device: Device) -> dict[Group, l
 
 
 def _in_its_precision(group: Group, variants: list[Variant], device: Device) -> list[Variant]:
-    if device.is_cpu and not device.has_vnni and precision.gains_from_widening(group):
+    if not device.multiplies_bytes and precision.gains_from_widening(group):
         return _or_winograd(group, [replace(each, operand_type="int16") for each in variants])
     if not (group.core and (offers := group.core.offers)):
         return variants
     # Winograd's transforms would magnify a float's rounding.
     others = [each for each in variants if not each.winograd_tile]
     if device.mixes:
-        if variants[-1].writer and not device.has_vnni:
+        if variants[-1].writer and not device.multiplies_bytes:
             return variants
         exact = [replace(each, writer=None) for each in variants]
         return [*exact, *(x for offer in offers for x in _rounded(group, others, offer, device))]
@@ -99,7 +99,7 @@ def _rounded(group: Group, variants: list[Variant], offer: Offer, device: Device
         ]
     # A dot product of bytes needs the channels side by side.
     return [
-        replace(each, offer=offer, operand_type="uint8" if device.has_vnni else "int16")
+        replace(each, offer=offer, operand_type="uint8" if device.multiplies_bytes else "int16")
         for each in variants
         if not each.algorithm or each.reads[0] == "channels_last"
     ]

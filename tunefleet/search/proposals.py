@@ -116,7 +116,7 @@ def _open(
             )
             return OuterLoopSpace(module, hardware) if is_needed and not hardware.gpu else None
         if hardware.gpu is not None:
-            return GpuSpace(module, hardware)
+            return GpuSpace(module, hardware, constants)
         return DeviceSpace(module, hardware, constants)
     except Unrecognised as refusal:
         return refusal

@@ -21,12 +21,13 @@ def build_library(
     cuda: CudaBuild,
     linker: str | None,
     may_spill: bool = True,
+    config: dict[str, Any] | None = None,
 ) -> Library:
     """`lower` calls TVM's build. Raises `OverLimit`."""
     keep_sources()
     shared_memory.ask_when_needed()
     launches: list[limits.Launch] = []
-    with tvm.transform.PassContext(instruments=[limits.LaunchReader(launches)]):
+    with tvm.transform.PassContext(instruments=[limits.LaunchReader(launches)], config=config):
         built = lower()
     for launch in launches:
         limits.check_launch(launch, target)

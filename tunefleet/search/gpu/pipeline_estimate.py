@@ -26,8 +26,13 @@ def registers_of(recipe: Recipe) -> int:
         Unit.MMA: (rows.warp_tile + columns.warp_tile) // 4,
         Unit.WGMMA: 8,
     }
-    held = sum(_tile_bytes(recipe, x) for x in recipe.sides if not x.can_bypass_registers)
-    return recipe.sums + operands[recipe.unit] + held // (4 * recipe.threads) + _OTHER_REGISTERS
+    # A load narrower than a register takes a whole one, and another for its address.
+    held = sum(
+        _loads(recipe, side) * (side.lanes * side.item_size // 4 or 2)
+        for side in recipe.sides
+        if not side.can_bypass_registers
+    )
+    return recipe.sums + operands[recipe.unit] + held + _OTHER_REGISTERS
 
 
 def kernel_of(work: Product, recipe: Recipe) -> machine.Kernel:
@@ -92,6 +97,11 @@ def _tile_bytes(recipe: Recipe, side: Side) -> int:
     return side.tile * recipe.tile_depth * side.item_size
 
 
+def _loads(recipe: Recipe, side: Side) -> int:
+    """Of one thread in one step."""
+    return ceil_div(side.tile * recipe.tile_depth, recipe.threads * side.lanes)
+
+
 def _loaded_at_once(recipe: Recipe, position: int) -> int:
     return 4 if recipe.sides[position].is_staged_along_depth else recipe.strip(position)
 
@@ -103,5 +113,5 @@ def _copying(work: Product, recipe: Recipe) -> float:
         each = _COPY_INSTRUCTIONS + _GATHER_INSTRUCTIONS * (not operand.read.is_plain)
         if not side.can_bypass_registers:
             each += side.lanes if side.is_turned else 1
-        total += each * ceil_div(side.tile * recipe.tile_depth, recipe.threads * side.lanes)
+        total += each * _loads(recipe, side)
     return total

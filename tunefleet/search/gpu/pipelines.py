@@ -5,15 +5,19 @@ schedule of about the same shape, for stock TVM.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tvm import s_tir
 
 from tunefleet.compiler.cuda.pipelines import recipe as shapes
 from tunefleet.compiler.cuda.pipelines.instructions import PTX_TYPES
 from tunefleet.compiler.cuda.pipelines.recipe import FRAGMENT, MARK, Recipe, Side, Unit
+from tunefleet.compiler.packing import SMALLEST_PACKED_BYTES
+from tunefleet.search.analysis.blocks import Access
 from tunefleet.search.choices import Chooser, ceil_div, divisors
-from tunefleet.search.gpu import machine, products, tensor_cores
+from tunefleet.search.gpu import machine, products, tensor_cores, threads
 from tunefleet.search.gpu.pipeline_estimate import describe_pipeline, kernel_of, registers_of
 from tunefleet.search.gpu.products import BATCH, COLUMNS, DEPTH, ROWS, Operand, Product
 from tunefleet.search.gpu.tiles import TilePlan, TileStage
@@ -31,8 +35,9 @@ _WARPS = {
 }
 _DEPTH_BYTES = {Unit.FMA: (32, 64, 128), Unit.MMA: (32, 64, 128, 256), Unit.WGMMA: (64, 128, 256)}
 _MOST_SUMS, _MOST_WARPS, _MOST_STAGES, _MOST_RESIDENT = 128, 16, 5, 8
-_BAND = 8
-_AS_IT_LIES, _TURNED_IN_REGISTERS, _TURNED_BY_WORDS = range(3)
+_BAND, _PACKING_THREADS = 8, 256
+_AS_IT_LIES, _TURNED_IN_REGISTERS, _TURNED_BY_WORDS, _PACKED = range(4)
+_TURNED_LANES = {_TURNED_IN_REGISTERS: 4, _TURNED_BY_WORDS: 1}
 
 
 def units_for(work: Product) -> list[Unit]:
@@ -51,8 +56,8 @@ def units_for(work: Product) -> list[Unit]:
 
 
 class PipelineStage:
-    def __init__(self, work: Product, unit: Unit) -> None:
-        self._work, self._unit = work, unit
+    def __init__(self, work: Product, unit: Unit, constants: Collection[str]) -> None:
+        self._work, self._unit, self._constants = work, unit, constants
 
     def decide(self, chooser: Chooser) -> "PipelinePlan":
         work, unit, item_size = self._work, self._unit, self._work.operands[0].read.item_size
@@ -102,11 +107,14 @@ class PipelineStage:
         warps = chooser.choose(
             f"warps{position}", _until_covered(counts, ceil_div(size, warp_tile))
         )
-        lies_along_depth, staging = operand.along == DEPTH, self._staging(chooser, operand)
+        is_packed = (staging := self._staging(chooser, operand)) == _PACKED
+        lies_along_depth = (operand.along == DEPTH) != is_packed
         lanes = math.gcd(
-            operand.run,
+            self._work.sizes[DEPTH if lies_along_depth else operand.own]
+            if is_packed
+            else operand.run,
             depth if lies_along_depth else warp_tile * warps,
-            (machine.WIDEST_LOAD_BYTES // item_size, 4, 1)[staging],
+            _TURNED_LANES.get(staging, machine.WIDEST_LOAD_BYTES // item_size),
         )
         return Side(
             size=size,
@@ -116,18 +124,23 @@ class PipelineStage:
             item_size=item_size,
             lanes=lanes,
             lies_along_depth=lies_along_depth,
-            is_staged_along_depth=lies_along_depth == (staging == _AS_IT_LIES),
+            is_staged_along_depth=lies_along_depth != (staging in _TURNED_LANES),
         )
 
     def _staging(self, chooser: Chooser, operand: Operand) -> int:
+        """The ordinary cores prefer tiles along their own axis. Tensor cores need bytes not to be."""
+        read = operand.read
+        can_pack = read.name in self._constants and read.is_plain and _is_large(read)
         if self._unit == Unit.FMA and operand.along == DEPTH:
-            ways = _AS_IT_LIES, _TURNED_IN_REGISTERS, _TURNED_BY_WORDS
-            return chooser.choose(
-                f"staging{operand.own}", ways if operand.run % 2 == 0 else ways[::2]
-            )
-        # Tensor cores can transpose only 16-bit types.
-        must_turn = operand.read.item_size == 1 and operand.along != DEPTH
-        return _TURNED_IN_REGISTERS if must_turn else _AS_IT_LIES
+            ways = [_AS_IT_LIES, *[_TURNED_IN_REGISTERS] * (operand.run % 2 == 0), _TURNED_BY_WORDS]
+            return _PACKED if can_pack else chooser.choose(f"staging{operand.own}", ways)
+        if read.item_size == 1 and operand.along != DEPTH:
+            return _PACKED if can_pack else _TURNED_IN_REGISTERS
+        return _AS_IT_LIES
+
+
+def _is_large(read: Access) -> bool:
+    return math.prod(read.shape) * read.item_size >= SMALLEST_PACKED_BYTES
 
 
 def _until_covered(options: list[int], size: int) -> list[int]:
@@ -151,6 +164,29 @@ class PipelinePlan:
         )
         recipe = self.recipe.model_copy(update={"sides": sides})
         schedule.annotate(grid, MARK, recipe.model_dump_json())
+        for operand, side in zip(self.work.operands, sides, strict=True):
+            if side.lies_along_depth != (operand.along == DEPTH):
+                self._pack(schedule, grid, operand, side.lies_along_depth)
+
+    def _pack(
+        self, schedule: s_tir.Schedule, grid: Any, operand: Operand, along_depth: bool
+    ) -> None:
+        """In a kernel of its own, which a build moves out of the call."""
+        copy = next(
+            block
+            for block in schedule.get_child_blocks(grid)
+            if any(read.source.same_as(operand.read.buffer) for read in schedule.get(block).reads)
+        )
+        packing = schedule.cache_read(copy, 0, "global")
+        last, plain = self.work.groups[DEPTH if along_depth else operand.own], operand.read.plain
+        order = sorted(
+            range(len(plain)), key=lambda n: last.index(plain[n]) if plain[n] in last else -1
+        )
+        schedule.transform_layout(packing, ("write", 0), lambda *index: [index[n] for n in order])
+        elements = threads.fuse_or_add(schedule, list(schedule.get_loops(packing)), packing)
+        blocks, workers = schedule.split(elements, [None, _PACKING_THREADS])
+        threads.bind_grid(schedule, blocks)
+        schedule.bind(workers, "threadIdx.x")
 
     def _ordinary(self) -> TilePlan | tensor_cores.TensorCorePlan:
         has_wmma, kept = tensor_cores.can_take(self.work), {"chunks": 1, "pipelined": 1}

@@ -25,9 +25,12 @@ class GpuSpace:
 
     name = "gpu/1"
 
-    def __init__(self, module: tvm.IRModule, hardware: Hardware) -> None:
+    def __init__(
+        self, module: tvm.IRModule, hardware: Hardware, constants: Sequence[int] = ()
+    ) -> None:
         self._hardware = hardware
         self._outline = Outline(module)
+        self._constants = {str(module["main"].params[n].name) for n in constants}
         self._blocks = self._outline.blocks
         self._sketches = [self._stages(self._blocks)]
         if runs := self._row_runs():
@@ -70,7 +73,7 @@ class GpuSpace:
         if _is_narrow(work):
             ways[2] = direct
         for unit in pipelines.units_for(work):
-            ways[3 + unit] = pipelines.PipelineStage(work, unit)
+            ways[3 + unit] = pipelines.PipelineStage(work, unit, self._constants)
         return _OneOf(ways)
 
     def _product(

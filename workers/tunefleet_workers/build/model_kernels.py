@@ -34,8 +34,7 @@ def kernels_of(
     session: Session, model: Model, recipe: Recipe, lowered: Lowered, terms: steps.BuildRequest
 ) -> tuple[list[Kernel], dict[str, CompiledKernel]]:
     """Those to compile, the heaviest first, and those that an earlier build has compiled."""
-    # On a GPU, a kernel without trials gets dlight's schedule as it is built.
-    scheduled = _scheduled(session, recipe, with_guesses=not terms.cuda)
+    scheduled = _scheduled(session, recipe)
     program, links = Program.read(lowered.module_json), model.links
     kernels = [
         _fixed(name, links[name], trial, terms)
@@ -58,14 +57,14 @@ def ranged_library_of(
     session: Session, model: Model, recipe: Recipe, terms: steps.BuildRequest
 ) -> steps.RangedLibraryBuild:
     stored = RangedFunction.model_validate_json(blobs.get(session, model.module_blob))
-    kernel = _ranged_build(stored.function, model, _scheduled(session, recipe, with_guesses=True))
+    kernel = _ranged_build(stored.function, model, _scheduled(session, recipe))
     references = (replace(terms, module_json=p.module_json, is_rivals=True) for p in stored.probes)
     return steps.RangedLibraryBuild(kernel, tuple(references), terms.linker)
 
 
-def _scheduled(session: Session, recipe: Recipe, with_guesses: bool) -> dict[str, Trial | None]:
+def _scheduled(session: Session, recipe: Recipe) -> dict[str, Trial | None]:
     trials = {name: session.get_one(Trial, number) for name, number in recipe.trials.items()}
-    return trials | dict.fromkeys(recipe.guessed if with_guesses else ())
+    return trials | dict.fromkeys(recipe.guessed)
 
 
 def _fixed(name: str, link: Link, trial: Trial | None, terms: steps.BuildRequest) -> Kernel:

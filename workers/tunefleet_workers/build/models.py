@@ -100,16 +100,14 @@ class ModelBuilder:
     def _build_model(self, lease: Lease, order: _Order, limit_s: float) -> str:
         started, files, terms = time.monotonic(), Files(self.database), order.terms
         new = {} if terms.cuda else self._compile_all(lease, order.kernels, limit_s)
+        scheduled = self._schedule_all(order.kernels) if terms.cuda else {}
         compiled_at = time.monotonic()
-        scheduled = {
-            k.name: k.request for k in order.kernels if isinstance(k.request, steps.BuildRequest)
-        }
         with scratch_folder() as folder:
             request = steps.ModelBuild(
                 order.lowered.fetch(files, order.recipe.choices, folder),
                 terms.target,
                 order.compiled | new,
-                scheduled if terms.cuda else {},
+                scheduled,
                 terms.linker,
                 terms.cuda,
                 for_stock=order.size <= MAX_STOCK_MODEL_BYTES,
@@ -139,17 +137,24 @@ class ModelBuilder:
             raise first
         return done
 
+    def _schedule_all(self, kernels: list[Kernel]) -> dict[str, steps.BuildRequest]:
+        """A GPU's kernels are compiled together, as its library is linked."""
+        found = zip(kernels, self.threads.map(self._with_schedule, kernels), strict=True)
+        return {kernel.name: each for kernel, each in found if isinstance(each, steps.BuildRequest)}
+
+    def _with_schedule(self, kernel: Kernel) -> steps.BuildRequest | steps.RangedBuild | None:
+        """None if the search has none for it."""
+        if kernel.search is None or not isinstance(kernel.request, steps.BuildRequest):
+            return kernel.request
+        with self.child() as child, suppress(Fault, PluginFailed):
+            for proposal in child.run(PROPOSE, kernel.search, _GUESS_LIMIT_S):
+                return replace(kernel.request, trace=proposal.trace)
+        return None
+
     def _compile(self, kernel: Kernel, limit_s: float) -> CompiledKernel | None:
-        """None if the search has no schedule for it."""
+        if (request := self._with_schedule(kernel)) is None:
+            return None
         with self.child() as child:
-            request = kernel.request
-            if kernel.search is not None and isinstance(request, steps.BuildRequest):
-                proposals = []
-                with suppress(Fault, PluginFailed):
-                    proposals = child.run(PROPOSE, kernel.search, _GUESS_LIMIT_S)
-                if not proposals:
-                    return None
-                request = replace(request, trace=proposals[0].trace)
             try:
                 if isinstance(request, steps.RangedBuild):
                     return child.run(steps.COMPILE_RANGED, request, limit_s * len(kernel.tasks))

@@ -15,8 +15,6 @@ from tunefleet_db.tables import DeviceClass
 
 def class_name_for(session: Session, spec: JobSpec) -> str:
     offered = resolve_class(session, spec.device)
-    if spec.precision != "model" and offered.kind != "cpu":
-        raise BadInput(f"precision '{spec.precision}' is only for CPUs; leave it out on a GPU")
     if spec.isa is not None:
         if offered.kind != "cpu":
             raise BadInput(ISA_ON_GPU)

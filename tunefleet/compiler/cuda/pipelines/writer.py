@@ -15,7 +15,7 @@ from tunefleet.compiler.cuda.pipelines import recipe as shapes
 from tunefleet.compiler.cuda.pipelines.extraction import Gather, Scatter, read_nest
 from tunefleet.compiler.cuda.pipelines.instructions import instruction_for
 from tunefleet.compiler.cuda.pipelines.recipe import FRAGMENT, MARK, WARP, Recipe, Side, Unit
-from tunefleet.compiler.ir import find_all, rewritten
+from tunefleet.compiler.ir import find_all, rewritten, with_buffers
 
 _SECTOR_BYTES = 32
 _MOST_LANES = 4
@@ -40,11 +40,7 @@ def _without_unused_buffers(block: Any) -> Any:
         return block
     used = {store.buffer for store in find_all(block.body, tirx.BufferStore)}
     used |= {write.source for inner in find_all(block.body, s_tir.SBlock) for write in inner.writes}
-    kept = [buffer for buffer in block.alloc_buffers if buffer in used]
-    return s_tir.SBlock(
-        *(block.iter_vars, block.reads, block.writes, block.name_hint, block.body, block.init),
-        *(kept, block.match_buffers, block.annotations),
-    )
+    return with_buffers(block, [buffer for buffer in block.alloc_buffers if buffer in used])
 
 
 @dataclass(frozen=True)

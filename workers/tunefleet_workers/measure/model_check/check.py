@@ -187,7 +187,11 @@ class _Check:
         def bound(feed: _Feed) -> Callable[[], Any]:
             return partial(main, *(tvm.runtime.tensor(array, device) for array in feed.values()))
 
-        self._check_whole(lambda feed: bound(feed)(), 1 if timings else None)
+        def outputs(feed: _Feed) -> list[Any]:
+            found = bound(feed)()
+            return [found] if len(self._reference.outputs) == 1 else [*found]
+
+        self._check_whole(outputs, 1 if timings else None)
         if self._request.on_gpu:
             run = partial(runtime().time, bound(self._samples[0]))
             return timing.time_alone(run, self._request.timing_s)

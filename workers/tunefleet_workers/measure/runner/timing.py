@@ -34,7 +34,7 @@ class Kernel:
 
     def __init__(self, binary: Library, buffers: Buffers, entry: str = "main") -> None:
         self._module = load_library(binary.content)
-        packed = [tvm.runtime.empty(tensor.shape, tensor.dtype) for tensor in binary.packed]
+        packed = [tvm.runtime.empty(x.shape, x.dtype, buffers.device) for x in binary.packed]
         if packed:
             self._module[PACK_ENTRY](*buffers.constants, *packed)
         self._entry = PACKED_ENTRY if packed else entry

@@ -29,6 +29,7 @@ class GpuBuffers(Buffers):
         ):
             self.tensors[position] = on_host.copyto(self.device)
             self._twins.append((argument.role, on_host, self.tensors[position]))
+        self.constants = [self.tensors[position] for position in setup.conditions.constants]
         self._judged: tuple[list[Array], Verdict] | None = None
 
     def reset(self, *roles: str) -> None:

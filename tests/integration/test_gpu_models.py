@@ -1,0 +1,100 @@
+"""Models for a GPU, built, checked and run in a session: emulated, and on a GPU if any."""
+
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+
+from tests.support import gpus, onnx_models
+
+pytestmark = pytest.mark.slow
+
+_MMA = 4
+
+
+def layers(kind="float"):
+    dtype = {"float": "float32"}.get(kind, kind)
+    rng = np.random.default_rng(0)
+    shapes = {"k": (16, 8, 3, 3), "w": (144, 16)}
+    weights = {n: rng.uniform(-0.3, 0.3, shape).astype(dtype) for n, shape in shapes.items()}
+    return onnx_models.model(
+        f"({kind}[2,8,5,5] x) => ({kind}[2,16] y)",
+        "c = Conv (x, k)\nr = Relu (c)\nf = Flatten (r)\ny = MatMul (f, w)",
+        **weights,
+    )
+
+
+def assert_checked(bench, parsed, folder):
+    reply = bench.device.check_model(onnx_models.check_request(parsed, folder))
+    assert (reply.mismatch, reply.onnxruntime_latency_s) == (None, None)
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "instruction", "errors"),
+    [
+        ("float16", "model", r"HMMA\.16816\.F32 ", (0, 5e-3)),
+        ("float", "bf16", r"HMMA\.16816\.F32\.BF16", (1e-4, 3e-2)),
+        ("float", "int8", r"IMMA\.16832\.U8\.S8", (1e-4, 8e-2)),
+    ],
+)
+def test_a_models_products_reach_tensor_cores(bench, kind, precision, instruction, errors):
+    x = np.random.default_rng(1).uniform(-1, 1, (2, 8, 5, 5))
+    np.savez(sample := io.BytesIO(), x=x.astype("float32"))
+    samples = [sample.getvalue()] * (precision == "int8")
+    parsed = onnx_models.parse(layers(kind), *samples, precision=precision, for_cpu=False)
+
+    folder = bench.build_model(parsed, way=_MMA, chunks=2, sketch=0)
+
+    kernels = gpus.disassemble((folder / "model.so").read_bytes()).split("\n.text.")
+    assert sum(bool(re.search(instruction, kernel)) for kernel in kernels) == 2
+    assert errors[0] <= assert_checked(bench, parsed, folder).relative_error < errors[1]
+
+
+_IN_A_SESSION = """
+import json, sys
+import numpy as np
+import tvm
+from tunefleet_runtime import InvalidArgument, Session
+session, found = Session(sys.argv[1]), []
+for feed in json.loads(sys.argv[2]):
+    try:
+        found.append(session.run(None, feed)[0].tolist())
+    except InvalidArgument as error:
+        found.append(str(error))
+print(json.dumps([session.get_providers(), vars(session.get_inputs()[0]), found]))
+"""
+
+
+def test_a_session_runs_it_again_and_again_and_refuses_bad_inputs(bench):
+    source = onnx_models.model(
+        "(int64[3] ids) => (float[3,8] y)",
+        "e = Gather (table, ids)\na = MatMul (e, v)\nh = Gemm (a, w, b)\ny = Softmax (h)",
+        table=(10, 256),
+        v=(256, 256),
+        w=(256, 8),
+        b=(8,),
+    )
+    parsed = onnx_models.parse(source, for_cpu=False)
+    good = [{"ids": [1, 2, 3]}, {"ids": [9, 0, -1]}, {"ids": [4, 4, 5]}]
+    bad = [{"ids": [1, 10, 2]}, {"ids": [1, 2]}, {"ids": [0.5, 1, 2]}, {"id": [1]}, {}]
+    folder = bench.build_model(parsed, way=3, chunks=2, sketch=0)
+
+    providers, port, found = json.loads(bench.python(_IN_A_SESSION, folder, json.dumps(good + bad)))
+
+    assert providers == ["CUDAExecutionProvider"]
+    assert port == {"name": "ids", "shape": [3], "type": "tensor(int64)"}
+    for feed, ours in zip(good, found, strict=False):
+        (expected,) = onnx_models.unoptimised(source).run(None, feed)
+        np.testing.assert_allclose(ours, expected, rtol=1e-3, atol=1e-6)
+    causes = "index 10, which is out of range", "shape [2]", "holds float64", "unknown", "missing"
+    assert all(cause in error for cause, error in zip(causes, found[len(good) :], strict=True))
+
+
+def test_kernels_without_a_schedule_get_dlights(bench, monkeypatch):
+    parsed = onnx_models.parse(layers(), for_cpu=False)
+    monkeypatch.setattr(gpus, "random_traces", lambda *_: [])
+
+    assert_checked(bench, parsed, bench.build_model(parsed))
