@@ -7,10 +7,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tunefleet_runtime import native
-from tunefleet_runtime.errors import CannotLoad, InvalidArgument, RunFailed
+from tunefleet_runtime import gpu_inputs, native
+from tunefleet_runtime.errors import CannotLoad, RunFailed
 from tunefleet_runtime.loading import Feed, Port, Results, read_library
 
 PORTS = "model_ports.json"
@@ -29,7 +27,7 @@ class GpuModel:
                 [Port(each["name"], each["dtype"], each["shape"]) for each in described[kind]]
                 for kind in ("inputs", "outputs")
             )
-            self.metadata, self._index_limits = described["metadata"], described["index_limits"]
+            self.metadata, self._described = described["metadata"], described
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise CannotLoad(f"{folder / PORTS} is damaged ({error}); copy it again") from None
         self._tvm, self._turn = _tvm_with_cuda(), threading.Lock()
@@ -46,7 +44,7 @@ class GpuModel:
                 raise CannotLoad(f"{folder / _LIBRARY} cannot be loaded: {error}") from None
 
     def run(self, feed: Feed) -> Results:
-        arrays = self._checked(dict(feed))
+        arrays = gpu_inputs.checked(self._described, dict(feed))
         with self._turn:
             try:
                 found = self._main(*map(self._on_gpu, self.inputs, arrays))
@@ -65,33 +63,6 @@ class GpuModel:
             kept = self._tvm.runtime.empty(array.shape, port.dtype, self._device)
             self._tensors[port.name] = kept
         return kept.copyfrom(array)
-
-    def _checked(self, given: dict[str, native.Array]) -> list[native.Array]:
-        names = [port.name for port in self.inputs]
-        for name in (name for name in [*given, *names] if (name in given) != (name in names)):
-            takes = ", ".join(map(repr, names)) or "nothing"
-            fault = "unknown" if name in given else "missing"
-            raise InvalidArgument(f"input {name!r} is {fault}; the model takes {takes}")
-        for port in self.inputs:
-            _require_fit(port, given[port.name], self._index_limits.get(port.name))
-        return [given[name] for name in names]
-
-
-def _require_fit(port: Port, array: native.Array, index_limit: int | None) -> None:
-    if array.dtype.name != port.dtype:
-        raise InvalidArgument(
-            f"input {port.name!r} holds {array.dtype.name}, but the model takes {port.dtype}"
-        )
-    if list(array.shape) != port.shape:
-        raise InvalidArgument(
-            f"input {port.name!r} has the shape {list(array.shape)}, "
-            f"but the model was tuned for {port.shape}"
-        )
-    if index_limit and (outside := array[(array < -index_limit) | (array >= index_limit)]).size:
-        raise InvalidArgument(
-            f"input {port.name!r} has the index {np.ravel(outside)[0]}, "
-            f"which is out of range for a size of {index_limit}"
-        )
 
 
 def _tvm_with_cuda() -> Any:

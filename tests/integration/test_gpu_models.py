@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import gpus, onnx_models
+from tests.unit.test_model_ranges import encoder
 
 pytestmark = pytest.mark.slow
 
@@ -98,3 +99,23 @@ def test_kernels_without_a_schedule_get_dlights(bench, monkeypatch):
     monkeypatch.setattr(gpus, "random_traces", lambda *_: [])
 
     assert_checked(bench, parsed, bench.build_model(parsed))
+
+
+def test_one_library_serves_every_size_in_its_range(bench):
+    source, rng = encoder(), np.random.default_rng(0)
+    parsed = onnx_models.parse(source, for_cpu=False, dims={"tokens": {"min": 1, "max": 40}})
+    *good, long = (
+        {"ids": rng.integers(0, 7, (1, n)).tolist(), "mask": [[1] * n]} for n in (1, 8, 33, 40, 41)
+    )
+    feeds = json.dumps([*good, long, good[1] | {"mask": [[1]]}])
+    folder = bench.build_model(parsed)
+
+    _, port, (*found, too_long, unequal) = json.loads(bench.python(_IN_A_SESSION, folder, feeds))
+
+    assert port["shape"] == [1, None]
+    for feed, ours in zip(good, found, strict=True):
+        (expected,) = onnx_models.unoptimised(source).run(None, feed)
+        np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-4)
+    assert "has the size 41 on axis 1, but the model was tuned for 1..40" in too_long
+    assert "axis 1 of 'ids' has the size 8" in unequal
+    assert_checked(bench, parsed, folder)

@@ -1,6 +1,7 @@
 """Schedules for a GPU, built and run through the real runner: emulated, and on a GPU if any."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -8,12 +9,21 @@ from tests.support import gpus, kernels
 from tests.support.gpus import random_traces
 from tests.support.kernels import elementwise, script
 from tunefleet.compiler import traces
+from tunefleet.core.ranged_functions import RangedFunction
 from tunefleet.core.traces import EMPTY_TRACE
+from tunefleet.formats.job_files import read_operator
+from tunefleet.host.typical_gpus import typical_gpu
+from tunefleet.protocol import steps
 from tunefleet.protocol.plugin_files import PluginFile
+from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.protocol.validation import parse
+from tunefleet.ranged.objects import build_library
+from tunefleet.ranged.parsing import parse_ranged
 from tunefleet.search.gpu.space import GpuSpace
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.proposals import propose
 from tunefleet.search.rules.stock import StockSpace
+from tunefleet_workers.measure.messages import RangedCheck
 
 pytestmark = pytest.mark.slow
 
@@ -37,9 +47,9 @@ def test_each_operator_is_right_by_default_and_as_scheduled(bench, name):
 @pytest.mark.parametrize(
     "operator", ["matmul:m=64,n=32,k=64", "conv2d:h=8,w=8,ci=16,co=32,kh=3,kw=3,padding=1"]
 )
-def test_tensor_core_schedules_are_right(bench, operator):
+def test_the_wmma_schedules_of_older_gpus_are_right(bench, operator):
     function = kernels.parse_operator(f"{operator},dtype=float16")
-    found = random_traces(function, 1, bench.hardware, way=1)
+    found = random_traces(function, 1, typical_gpu(75), way=1)
 
     assert "mma_sync" in gpus.source_of(function, found[0], bench.hardware)
     assert_right(bench, function, found)
@@ -118,7 +128,7 @@ def test_static_and_dynamic_shared_memory_may_pass_48_kib_together(bench):
 
 def test_a_shape_that_tensor_cores_cannot_take_gets_plain_rules(bench):
     function = kernels.parse_operator("matmul:m=7,n=5,k=3,dtype=float16")
-    found = random_traces(function, 1, bench.hardware, way=1)
+    found = random_traces(function, 1, typical_gpu(75), way=1)
 
     assert "mma_sync" not in gpus.source_of(function, found[0], bench.hardware)
     assert_right(bench, function, found)
@@ -193,3 +203,37 @@ plugin = tunefleet.Plugin(references={"twice": lambda a: 2 * a, "thrice": lambda
         bench.device.use_plugins(())
 
     assert [default.outcome for default in found] == ["ok", "wrong_result"]
+
+
+@pytest.mark.parametrize(
+    ("workload", "decisions", "instruction"),
+    [
+        ("matmul:m=1..70,n=40,k=48", {"0.0.way": _FMA}, "LDGSTS"),
+        ("batch_matmul:b=1..3,m=20,n=1..40,k=1..50,dtype=float16", {"0.0.way": _MMA}, "HMMA"),
+        (
+            "conv2d:h=3..9,w=3..12,ci=8,co=16,kh=3,kw=3,padding=1,stride=2",
+            {"0.0.way": _FMA},
+            "LDGSTS",
+        ),
+        ("softmax:m=1..9,n=1..300", {"sketch": 1, "1.0.holds": 1, "1.0.width": 64}, "SHFL"),
+    ],
+)
+def test_one_library_is_right_throughout_its_ranges(bench, workload, decisions, instruction):
+    spec = parse(WorkloadSpec, read_operator(workload))
+    parsed = parse_ranged(steps.ParseRequest(spec, workload, None))
+    stored = RangedFunction.model_validate_json(parsed.model.module_json)
+    function, terms = (
+        stored.function,
+        gpus.request_for(parsed.functions[0], hardware=bench.hardware),
+    )
+    tuned = tuple(steps.TunedSize(sizes, decisions) for sizes in function.tasks.values())
+    kernel = steps.RangedBuild(function.module_json, bench.hardware, function.ranges, tuned)
+    sources = tuple(replace(terms, module_json=probe.module_json) for probe in stored.probes)
+
+    library, *references = build_library(
+        steps.RangedLibraryBuild(kernel, sources, cuda=terms.cuda)
+    ).values()
+    reply = bench.device.check_ranged(RangedCheck(library, stored.probes, references, None, 0, 60))
+
+    assert instruction in gpus.disassemble(library)
+    assert reply.mismatch is None

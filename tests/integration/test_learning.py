@@ -19,6 +19,7 @@ from tunefleet.search.cost_model import CostModel
 from tunefleet.search.cpu.space import DeviceSpace
 from tunefleet.search.features import ESTIMATE
 from tunefleet.search.messages import Observation, Point
+from tunefleet.search.messages import OWN_CPU_SPACE
 from tunefleet.search.prior import Prior
 from tunefleet.search.rules.stock import StockSpace
 from tunefleet.service.children.handle import Child
@@ -99,16 +100,16 @@ def observed(points):
 def test_the_shipped_prior_is_small_and_beats_the_estimate_on_a_cpu_that_it_never_saw():
     task = observed([*itertools.chain(*recorded(DeviceSpace))])
 
-    shipped, estimate = (training.rank_correlation(p, task) for p in (Prior.shipped(), Prior()))
+    shipped, estimate = (training.rank_correlation(p, task) for p in (Prior.shipped(OWN_CPU_SPACE), Prior()))
 
     print(f"{shipped:.2f} against {estimate:.2f}")
     assert shipped > estimate
-    assert Path(prior.__file__).with_name(prior.SHIPPED_FILE).stat().st_size < 2e6
+    assert Path(prior.__file__).with_name("prior.npz").stat().st_size < 2e6
 
 
 def on_an_odd_device(points, dislike):
     """As the shipped prior says, except that unrolling takes so many times as long."""
-    times = np.exp(Prior.shipped().log_cycles([features for _, features, _ in points]) - 20)
+    times = np.exp(Prior.shipped(OWN_CPU_SPACE).log_cycles([features for _, features, _ in points]) - 20)
     return [
         (decisions, features, seconds * (dislike if features.get("unroll", 1) > 1 else 1))
         for (decisions, features, _), seconds in zip(points, times, strict=True)
@@ -136,4 +137,4 @@ def test_a_fleet_uses_its_own_prior_only_if_that_ranks_better(database, nursery,
         assert not priors.is_due(session, rows.CLASS)
         trees = search_request(session, session.get(Link, link_id), 1).fleets_trees
         assert (stored.score > stored.prior_score + 0.1) == bool(trees) == (dislike > 1)
-    assert training.rank_correlation(Prior.shipped(trees), observed(points)) > 0.9
+    assert training.rank_correlation(Prior.shipped(OWN_CPU_SPACE, trees), observed(points)) > 0.9

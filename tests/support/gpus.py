@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -22,6 +23,7 @@ from tunefleet.core.traces import EMPTY_TRACE
 from tunefleet.host import gpus
 from tunefleet.models import assembly
 from tunefleet.protocol.steps import BuildRequest, CudaBuild, ModelBuild
+from tunefleet.ranged import on_gpu
 from tunefleet.search.choices import Chooser
 from tunefleet.search.gpu.machine import Unfit
 from tunefleet.search.gpu.space import GpuSpace
@@ -133,7 +135,12 @@ class GpuBench(ExitStack):
             for trace in random_traces(function, 1, self.hardware, **kept)
         }
         cuda = CudaBuild("nvrtc", self.hardware.gpu.shared_bytes)
-        assembly.build_model(ModelBuild(choice, self.hardware.target, {}, scheduled, cuda=cuda))
+        ranged = {
+            name: on_gpu.schedule_ranged(replace(guess, hardware=self.hardware))
+            for name, guess in onnx_models.ranged_guesses(parsed).items()
+        }
+        target = self.hardware.target
+        assembly.build_model(ModelBuild(choice, target, {}, scheduled, cuda=cuda, ranged=ranged))
         return choice.weights.parent
 
     def python(self, source, *arguments):

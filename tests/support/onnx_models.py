@@ -137,7 +137,12 @@ def first_guesses(parsed):
             guesses[function.name] = steps.BuildRequest(
                 function.module_json, HARDWARE.target, proposal.trace, function.constants
             )
-    for name, function in functions.items():
+    return guesses | ranged_guesses(parsed)
+
+
+def ranged_guesses(parsed):
+    guesses = {}
+    for name, function in program_of(parsed).functions.items():
         if (tuned := tuple(map(steps.TunedSize, function.tasks.values()))) or function.writer:
             guesses[name] = steps.RangedBuild(
                 function.module_json,

@@ -183,9 +183,12 @@ class Program(BaseModel, frozen=True):
 
     @property
     def obstacle(self) -> str | None:
-        """What it has that only a session can run, and so neither stock TVM nor a GPU."""
-        if any(None in (port.shape or ()) for port in self.inputs):
-            return "ranges of sizes"
+        """What it has that only a session can run on a CPU, and so not stock TVM."""
+        has_ranges = any(None in (port.shape or ()) for port in self.inputs)
+        return "ranges of sizes" if has_ranges else self.obstacle_on_a_gpu
+
+    @property
+    def obstacle_on_a_gpu(self) -> str | None:
         for step in steps_in(self.main):
             if isinstance(step, Loop):
                 return "a loop"

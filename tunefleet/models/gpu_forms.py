@@ -1,6 +1,5 @@
 """A model's files for a GPU: one library for TVM's runtime, and what a session must know of it."""
 
-import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,8 +14,7 @@ from tunefleet.compiler.ir import find_all, with_buffers
 from tunefleet.compiler.packing import split_off_packing
 from tunefleet.core import model_files
 from tunefleet.core.libraries import PACK_ENTRY, PACKED_ENTRY
-from tunefleet.core.model_program import RESHAPE, Action, Program
-from tunefleet.models import relax_modules, stock_forms
+from tunefleet.models import gpu_ports, relax_modules, stock_forms
 from tunefleet.models.resolution import Resolved
 from tunefleet.protocol.steps import Extents, ModelBuild
 
@@ -35,7 +33,8 @@ def write_files(request: ModelBuild, resolved: Resolved | None) -> dict[str, Ext
     )
     files = {model_files.STOCK_LIBRARY: library.content}
     if resolved:
-        files[model_files.GPU_PORTS] = _ports(resolved.program, request.target["arch"]).encode()
+        ports = gpu_ports.described(resolved.program, request.target["arch"])
+        files[model_files.GPU_PORTS] = ports.encode()
     for name, content in files.items():
         request.choice.weights.with_name(name).write_bytes(content)
     return {name: [] for name in files}
@@ -64,7 +63,9 @@ class _Kernel:
         self._constants: Sequence[int] = ()
         self._pack: Any = None
         self._packed: Sequence[Any] = ()
-        if (tuned := request.scheduled.get(name)) and tuned.trace[0]:
+        if ranged := request.ranged.get(name):
+            function = _in_the_order_of(module[name], tvm.ir.load_json(ranged)["main"])
+        elif (tuned := request.scheduled.get(name)) and tuned.trace[0]:
             scheduled = traces.scheduled(tvm.ir.load_json(tuned.module_json), tuned.trace)
             split, self._packed = split_off_packing(scheduled, tuned.constants)
             function = split[PACKED_ENTRY if self._packed else "main"]
@@ -103,6 +104,13 @@ class _Kernel:
         return relax.Tuple([made[n] for n in range(len(results))]) if is_several else made[0]
 
 
+def _in_the_order_of(original: Any, function: Any) -> Any:
+    """Relax passes the sizes before the outputs."""
+    by_name = {str(parameter.name): parameter for parameter in function.params}
+    parameters = [by_name[str(parameter.name)] for parameter in original.params]
+    return tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs)
+
+
 def _without_scratch(body: Any) -> tuple[Any, list[Any]]:
     if not isinstance(body, s_tir.SBlockRealize):
         return body, []
@@ -113,18 +121,3 @@ def _without_scratch(body: Any) -> tuple[Any, list[Any]]:
     ]
     others = [buffer for buffer in body.block.alloc_buffers if buffer not in set(scratch)]
     return s_tir.SBlockRealize([], body.predicate, with_buffers(body.block, others)), scratch
-
-
-def _ports(program: Program, architecture: str) -> str:
-    """With the limit of each input that the model uses as indices just as it is."""
-    names = {x: port.name for x, port in zip(program.main.parameters, program.inputs, strict=True)}
-    limits: dict[str, int] = {}
-    for step in program.main.steps:
-        if isinstance(step, Action) and step.inputs and (name := names.get(step.inputs[0])):
-            if step.name == RESHAPE:
-                names[step.outputs[0]] = name
-            elif step.name == "check_indices" and [type(n) for n in step.sizes] == [int]:
-                limit = program.usual(step.sizes[0])
-                limits[name] = min(limit, limits.get(name, limit))
-    described = program.model_dump(include={"inputs", "outputs", "metadata"})
-    return json.dumps(described | {"index_limits": limits, "architecture": architecture})

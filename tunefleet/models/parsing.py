@@ -89,7 +89,7 @@ def parse_model(request: ModelRequest) -> Parsed:
     program = _described(lowered, model, imported, caches)
     parsed = ParsedModel(
         module_json=program.model_dump_json().encode(),
-        obstacle=program.obstacle,
+        obstacle=program.obstacle_on_a_gpu,
         plan=lowered.plan.model_copy(update={"limit": limit}),
         arguments=sampling.arguments_at(inputs, points.usual),
         inputs=arrays.getvalue(),

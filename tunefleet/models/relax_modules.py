@@ -67,6 +67,7 @@ class _Writer:
     def module(self) -> tvm.IRModule:
         program = self._program
         for x, port in zip(program.main.parameters, program.inputs, strict=True):
+            self._name_sizes_of(x)
             self._values[x] = relax.Var(port.name, self._type(x))
         with self._builder.function("main", [*self._values.values()]):
             results = [*zip(program.result_ports, self._block(program.main), strict=True)]
@@ -138,12 +139,15 @@ class _Writer:
     def _learn(self, tensors: Sequence[int], results: Any) -> None:
         """They tell the sizes that nothing has told yet."""
         for n, x in enumerate(tensors):
-            for number in map(symbol_in, self._program.tensors[x].shape):
-                if number is not None and not self._program.sizes[number].operation:
-                    self._symbols.setdefault(number, tirx.Var("size", "int64"))
+            self._name_sizes_of(x)
             self._values[x] = self._builder.match_cast(
                 self._builder.emit(results[n]), self._type(x)
             )
+
+    def _name_sizes_of(self, x: int) -> None:
+        for number in map(symbol_in, self._program.tensors[x].shape):
+            if number is not None and not self._program.sizes[number].operation:
+                self._symbols.setdefault(number, tirx.Var("size", "int64"))
 
     def _tensor(self, x: int) -> Any:
         return self._viewed(x, self._program.tensors[x].shape)

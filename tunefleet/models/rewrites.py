@@ -38,7 +38,8 @@ def rewrite(main: Graph) -> list[Cache]:
         _apply(_channel_shuffle, graph)
         _apply(_scaled_convolution, graph)
         _apply(_before_the_reshape, graph)
-    _apply(_growing_cache, main)
+    if main.for_cpu:
+        _apply(_growing_cache, main)
     link(main)
     found = _keep_caches(main)
     link(main)

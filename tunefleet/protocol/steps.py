@@ -103,7 +103,7 @@ class ParsedModel:
     warnings: list[str]
     weight_extents: Extents = field(default_factory=list)
     obstacle: str | None = None
-    """As `Program.obstacle`."""
+    """As `Program.obstacle_on_a_gpu`."""
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class TunedSize:
     sizes: tuple[int, ...]
     """A value for each of a function's sizes. With these, it is a task."""
     decisions: dict[str, int] | None = None
-    """Those of the task's best trial in the CPU's space. None asks for the first guess."""
+    """Those of the task's best trial in its device's own space. None asks for the first guess."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +190,7 @@ class RangedLibraryBuild:
     references: tuple[BuildRequest, ...]
     """One for each size that it is checked at."""
     linker: str | None = None
+    cuda: CudaBuild | None = None
 
 
 @dataclass(frozen=True)
@@ -223,6 +224,8 @@ class ModelBuild:
     cuda: CudaBuild | None = None
     for_stock: bool = True
     """Whether to make `model.so` even if there is a session."""
+    ranged: dict[str, str] = field(default_factory=dict)
+    """For a GPU, the scheduled modules of the kernels that take sizes."""
 
 
 @dataclass(frozen=True)
@@ -297,3 +300,4 @@ BUILD_RANGED = Step[RangedLibraryBuild, dict[str, bytes]](
 )
 BUILD_MODEL = Step[ModelBuild, dict[str, Extents]]("tunefleet.models.assembly", "build_model")
 WRITE_LOWERED = Step[ModelChoice, Path | None]("tunefleet.models.stock_forms", "write_lowered")
+SCHEDULE_RANGED = Step[RangedBuild, str]("tunefleet.ranged.on_gpu", "schedule_ranged")

@@ -17,7 +17,7 @@ from tunefleet.core.libraries import PACK_ENTRY
 from tunefleet.core.model_plan import CompiledKernel
 from tunefleet.core.ranged_functions import LIBRARY
 from tunefleet.protocol.steps import RangedBuild, RangedLibraryBuild
-from tunefleet.ranged import functions, lowering
+from tunefleet.ranged import functions, lowering, on_gpu
 from tunefleet.ranged.program import Program
 from tunefleet.ranged.reading import read_program
 from tunefleet.ranged.variants import Tuning, find_variants
@@ -58,6 +58,12 @@ def compile_ranged(request: RangedBuild) -> CompiledKernel:
 
 def build_library(request: RangedLibraryBuild) -> dict[str, bytes]:
     """With the references for its check. Its `main` takes the sizes from its tensors' shapes."""
+    files = {LIBRARY: (on_gpu.build_library if request.cuda else _for_a_cpu)(request)}
+    references = (build_reference(each).content for each in request.references)
+    return files | {model_files.reference_for(n): each for n, each in enumerate(references)}
+
+
+def _for_a_cpu(request: RangedLibraryBuild) -> bytes:
     wanted, target = request.kernel, request.kernel.hardware.target
     function = tvm.ir.load_json(wanted.module_json)["main"]
     count = len(function.params) - len(wanted.ranges)
@@ -74,9 +80,7 @@ def build_library(request: RangedLibraryBuild) -> dict[str, bytes]:
             build_as_it_is,
         )
     entry = tirx.PrimFunc(buffers, body, function.ret_type, function.attrs)
-    files = {LIBRARY: link(build({"main": entry}, target), request.linker, hooked=False)}
-    references = (build_reference(each).content for each in request.references)
-    return files | {model_files.reference_for(n): each for n, each in enumerate(references)}
+    return link(build({"main": entry}, target), request.linker, hooked=False)
 
 
 def _write(

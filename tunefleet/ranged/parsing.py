@@ -68,9 +68,7 @@ def parse_ranged(request: ParseRequest) -> Parsed:
         guessed_s=dict.fromkeys(twins, 0),
     )
     arguments, text = [*usual.signature.arguments], stored.model_dump_json().encode()
-    model = ParsedModel(
-        text, plan, arguments, b"none", usual.dims | ranges, warnings, obstacle="ranges of sizes"
-    )
+    model = ParsedModel(text, plan, arguments, b"none", usual.dims | ranges, warnings)
     return Parsed([*twins.values()], [], model)
 
 

@@ -14,7 +14,7 @@ from tunefleet.ranged.planning import Planner
 from tunefleet.ranged.program import Block, Program, Tensor
 from tunefleet.ranged.stages import Rows, Variant
 from tunefleet.search.analysis.blocks import Unrecognised
-from tunefleet.search.choices import Candidate, Chooser
+from tunefleet.search.choices import Candidate, Chooser, Space
 from tunefleet.search.cpu.space import DeviceSpace
 from tunefleet.search.evolution import with_estimate
 from tunefleet.search.prior import Prior
@@ -73,7 +73,7 @@ def find_variants(program: Program, tuning: Tuning) -> Variants:
     return Variants(base.program, ahead, found or {0: base.untuned()})
 
 
-def first_guess(space: DeviceSpace) -> Candidate:
+def first_guess(space: Space) -> Candidate:
     """Like the search's, but from fewer candidates. It climbs by the estimate, which is smooth."""
     rng = random.Random(0)
     samples = {each.key: each for each in (space.candidate(Chooser(rng)) for _ in range(_SAMPLES))}
@@ -96,7 +96,7 @@ def first_guess(space: DeviceSpace) -> Candidate:
     tops = [*map(climb, sorted(samples.values(), key=cycles)[:_CLIMBS])]
     around = [with_estimate(each) for top in tops for each in (top, *steps(top))]
     close = [each for each in around if each.cycles <= _CLOSE * min(map(cycles, tops))]
-    return close[Prior.shipped().log_cycles([each.features for each in close]).argmin()]
+    return close[Prior.shipped(space.name).log_cycles([each.features for each in close]).argmin()]
 
 
 def fixed_blocks(program: Program, constants: Collection[Tensor]) -> list[Block]:

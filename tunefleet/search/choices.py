@@ -24,6 +24,8 @@ class Chooser:
         self.decisions: Decisions = {}
         self.options: dict[str, Sequence[int]] = {}
         self.prefix = ""
+        self.forced: Mapping[str, int] = {}
+        """These are not asked at all, in any stage."""
         self._rng = rng
         self._kept = kept or {}
 
@@ -35,6 +37,8 @@ class Chooser:
         """The option nearest to the kept decision, or a random one."""
         if len(options) == 1:
             return options[0]
+        if name in self.forced:
+            return self.forced[name]
         name = self.prefix + name
         value = self._kept.get(name)
         if value is None:

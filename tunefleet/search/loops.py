@@ -1,5 +1,6 @@
 """Loop rewrites that the stages share."""
 
+import itertools
 import math
 from typing import Any
 
@@ -86,11 +87,13 @@ def hide_own_read(schedule: s_tir.Schedule, handle: Any, block: Block) -> None:
     own = [
         position
         for position, region in enumerate(schedule.get(handle).reads)
-        if any(region.source.same_as(write.buffer) for write in block.writes)
+        if any(region.source.name == write.name for write in block.writes)
     ]
     schedule.unsafe_hide_buffer_access(handle, "read", own)
 
 
 def read_position(schedule: s_tir.Schedule, handle: Any, buffer: Any) -> int:
-    regions = schedule.get(handle).reads
-    return next(n for n, region in enumerate(regions) if region.source.same_as(buffer))
+    """By its name, if the buffer is that of a twin with other sizes."""
+    read = [region.source for region in schedule.get(handle).reads]
+    own = (n for n, source in enumerate(read) if source.same_as(buffer))
+    return next(itertools.chain(own, (n for n, x in enumerate(read) if x.name == buffer.name)))

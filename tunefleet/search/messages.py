@@ -6,7 +6,7 @@ from tunefleet.core.hardware import Hardware
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.children import Step
 
-OWN_CPU_SPACE = "device/1"
+OWN_SPACES = OWN_CPU_SPACE, OWN_GPU_SPACE = "device/1", "gpu/1"
 
 
 @dataclass(frozen=True)

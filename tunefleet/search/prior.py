@@ -1,4 +1,4 @@
-"""What is known of a CPU's candidates before any is measured: how far off the estimate is."""
+"""What is known of a device's candidates before any is measured: how far off the estimate is."""
 
 import hashlib
 import io
@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tunefleet.search.features import ESTIMATE, SCHEMA, Features, Floats, stages_of
+from tunefleet.search.features import ESTIMATE, SCHEMAS, Features, Floats, stages_of
 
-SHIPPED_FILE = "prior.npz"
+_SHIPPED = resources.files(__package__) / "prior.npz"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Trees:
     They are stored and walked as plain arrays, so no search waits for XGBoost to be imported.
     """
 
+    schema: tuple[str, ...]
     roots: Any
     features: Any
     thresholds: Any
@@ -33,16 +34,16 @@ class Trees:
     def from_bytes(cls, content: bytes) -> "Trees":
         with np.load(io.BytesIO(content)) as archive:
             arrays = dict(archive)
-        if tuple(arrays.pop("schema")) != SCHEMA:
+        if (schema := tuple(arrays.pop("schema").tolist())) not in SCHEMAS.values():
             raise ValueError("the prior was trained on other features; train it again")
-        return cls(**arrays)
+        return cls(schema, **arrays)
 
     def to_bytes(self) -> bytes:
-        np.savez_compressed(stream := io.BytesIO(), schema=SCHEMA, **vars(self))
+        np.savez_compressed(stream := io.BytesIO(), **vars(self))
         return stream.getvalue()
 
     def predict(self, rows: Floats) -> Floats:
-        flat, starts = rows.astype("float32").ravel(), np.arange(len(rows))[:, None] * len(SCHEMA)
+        flat, starts = rows.astype("float32").ravel(), np.arange(len(rows))[:, None] * rows.shape[1]
         nodes, children = np.tile(self.roots, (len(rows), 1)), self.children.ravel()
         while True:
             is_above = flat.take(starts + self.features.take(nodes)) >= self.thresholds.take(nodes)
@@ -58,14 +59,17 @@ class Prior:
     corrections: tuple[Trees, ...] = ()
 
     @classmethod
-    def shipped(cls, fleets_trees: bytes | None = None) -> "Prior":
-        return cls(tuple(map(_read, filter(None, (_shipped_bytes(), fleets_trees)))))
+    def shipped(cls, space: str, fleets_trees: bytes | None = None) -> "Prior":
+        own = _shipped_trees().get(space)
+        return cls(tuple(map(_read, filter(None, (own, own and fleets_trees)))))
 
     def log_cycles(self, candidates: Sequence[Features]) -> Floats:
         """A candidate without the schema's features keeps its estimate."""
         found = np.array([features[ESTIMATE] for features in candidates], float)
-        stages = [(n, row) for n, each in enumerate(candidates) for row in stages_of(each)]
-        if stages and self.corrections:
+        if not self.corrections:
+            return found
+        schema = self.corrections[0].schema
+        if stages := [(n, row) for n, x in enumerate(candidates) for row in stages_of(x, schema)]:
             owners, rows = map(np.array, zip(*stages, strict=True))
             cycles = np.exp(rows[:, 0] + sum(trees.predict(rows) for trees in self.corrections))
             found[owners] = np.log(np.bincount(owners, cycles)[owners])
@@ -75,12 +79,20 @@ class Prior:
 @cache
 def shipped_key() -> str:
     """A fleet's trees hold only on top of the prior that they were trained with."""
-    return hashlib.sha256(_shipped_bytes()).hexdigest()
+    return hashlib.sha256(_SHIPPED.read_bytes()).hexdigest()
+
+
+def ship(space: str, trees: Trees) -> None:
+    """In place of the space's own. The others stay, as their devices may not be to hand."""
+    every = _shipped_trees() | {space: trees.to_bytes()}
+    parts: dict[str, Any] = {name: np.frombuffer(each, "uint8") for name, each in every.items()}
+    np.savez(str(_SHIPPED), **parts)
 
 
 @cache
-def _shipped_bytes() -> bytes:
-    return resources.files(__package__).joinpath(SHIPPED_FILE).read_bytes()
+def _shipped_trees() -> dict[str, bytes]:
+    with _SHIPPED.open("rb") as file, np.load(file) as archive:
+        return {space: content.tobytes() for space, content in archive.items()}
 
 
 _read = lru_cache(8)(Trees.from_bytes)

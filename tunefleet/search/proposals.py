@@ -20,7 +20,7 @@ from tunefleet.search.cpu.outer_loops import OuterLoopSpace
 from tunefleet.search.cpu.space import DeviceSpace
 from tunefleet.search.evolution import Evolution, point_of, with_estimate
 from tunefleet.search.gpu.space import GpuSpace
-from tunefleet.search.messages import OWN_CPU_SPACE, LocateRequest, Point, Proposal, SearchRequest
+from tunefleet.search.messages import LocateRequest, Point, Proposal, SearchRequest
 from tunefleet.search.prior import Prior
 from tunefleet.search.rules.plugins import plugin_space
 from tunefleet.search.rules.stock import StockSpace
@@ -161,5 +161,5 @@ def _knowledge(request: SearchRequest, space: str) -> Knowledge:
         [o for o in group if o.point.space == space]
         for group in (request.observations, *request.related)
     )
-    prior = Prior.shipped(request.fleets_trees) if space == OWN_CPU_SPACE else Prior()
+    prior = Prior.shipped(space, request.fleets_trees)
     return Knowledge(own, [p for p in request.pending if p.space == space], related, prior)

@@ -9,7 +9,7 @@ import numpy as np
 import xgboost
 
 from tunefleet.search.cost_model import Lesson
-from tunefleet.search.features import STAGE_CYCLES, Floats, stages_of
+from tunefleet.search.features import SCHEMAS, STAGE_CYCLES, Floats, stages_of
 from tunefleet.search.messages import Observation, Retrained
 from tunefleet.search.prior import Prior, Trees
 
@@ -37,8 +37,9 @@ _PARAMETERS = {
 def train(tasks: Tasks, base: Prior, rounds: int) -> Trees:
     """Each task has an offset of its own, since only the order within a task is of any use."""
     lessons = [Lesson(task, base) for task in tasks]
+    schema = SCHEMAS[tasks[0][0].point.space]
     # A candidate of several stages teaches about its longest.
-    rows = np.array([max(stages_of(features)) for each in lessons for features in each.features])
+    rows = np.array([max(stages_of(x, schema)) for each in lessons for x in each.features])
     errors, weights = (
         np.concatenate([getattr(x, n) for x in lessons]) for n in ("errors", "weights")
     )
@@ -51,24 +52,27 @@ def train(tasks: Tasks, base: Prior, rounds: int) -> Trees:
 
     booster = xgboost.train(_PARAMETERS, xgboost.DMatrix(rows, nthread=1), rounds, obj=slopes)
     model = json.loads(booster.save_raw("json"))
-    return _as_arrays(model["learner"]["gradient_booster"]["model"]["trees"])
+    return _as_arrays(schema, model["learner"]["gradient_booster"]["model"]["trees"])
 
 
 def retrain(tasks: Tasks) -> Retrained | None:
     """A fleet's own trees, on top of the shipped prior. None if there is too little to judge by."""
-    usable = [
-        [o for o in task if o.latency_s and STAGE_CYCLES in o.point.features] for task in tasks
-    ]
+    usable = [[*filter(_teaches, task)] for task in tasks]
     if len(usable := [task for task in usable if len(task) >= _FEWEST_TRIALS]) < _FEWEST_TASKS:
         return None
-    held_out, shipped = usable[::_HELD_OUT_EVERY], Prior.shipped()
+    held_out, shipped = usable[::_HELD_OUT_EVERY], Prior.shipped(space := usable[0][0].point.space)
     del usable[::_HELD_OUT_EVERY]
     trees = train(usable, shipped, _ROUNDS_FOR_A_FLEET).to_bytes()
     own, prior, estimate = (
         fmean(rank_correlation(each, task) for task in held_out)
-        for each in (Prior.shipped(trees), shipped, Prior())
+        for each in (Prior.shipped(space, trees), shipped, Prior())
     )
     return Retrained(trees if own > prior + _CLEARLY_BETTER else None, own, prior, estimate)
+
+
+def _teaches(observation: Observation) -> bool:
+    point = observation.point
+    return bool(observation.latency_s) and point.space in SCHEMAS and STAGE_CYCLES in point.features
 
 
 def rank_correlation(prior: Prior, task: Sequence[Observation]) -> float:
@@ -84,7 +88,7 @@ def _ranks(values: Floats) -> Any:
     return np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
 
 
-def _as_arrays(trees: Sequence[dict[str, Any]]) -> Trees:
+def _as_arrays(schema: tuple[str, ...], trees: Sequence[dict[str, Any]]) -> Trees:
     def joined(name: str) -> Any:
         return np.concatenate([tree[name] for tree in trees])
 
@@ -94,6 +98,7 @@ def _as_arrays(trees: Sequence[dict[str, Any]]) -> Trees:
     is_leaf, numbers = own[:, 0] < 0, joined("split_conditions").astype("float32")
     itself, first = np.arange(len(own))[:, None], np.repeat(roots, sizes)[:, None]
     return Trees(
+        schema=schema,
         roots=roots.astype("int32"),
         features=joined("split_indices").astype("int32"),
         thresholds=np.where(is_leaf, 0, numbers),

@@ -30,7 +30,7 @@ def default_schedule(module: tvm.IRModule, target: dict[str, Any]) -> s_tir.Sche
         return s_tir.Schedule(module)
     for schedule in _proposals(module["main"], target):
         with suppress(Exception):
-            _lower(schedule.mod, tvm.target.Target(target))
+            require_lowering(schedule.mod, target)
             return schedule
     raise ValueError(
         "dlight has no GPU schedule for it; put each loop body in a T.sblock, "
@@ -75,6 +75,6 @@ def _without_in_place_reads(function: tirx.PrimFunc) -> s_tir.Schedule:
     return schedule
 
 
-def _lower(module: tvm.IRModule, target: tvm.target.Target) -> None:
+def require_lowering(module: tvm.IRModule, target: dict[str, Any]) -> None:
     pipeline, _, _ = tirx.get_tir_pipeline("default")
-    pipeline(tirx.transform.BindTarget(target)(module))
+    pipeline(tirx.transform.BindTarget(tvm.target.Target(target))(module))

@@ -11,6 +11,7 @@ from tunefleet.compiler.cuda.compilers import compile_cubin
 from tunefleet.compiler.libraries import link
 from tunefleet.compiler.patches import shared_memory
 from tunefleet.compiler.patches.cubins import keep_sources, pack_imports
+from tunefleet.compiler.patches.cuda_source import with_plain_results
 from tunefleet.core.libraries import Library, Usage
 from tunefleet.protocol.steps import CudaBuild
 
@@ -34,7 +35,7 @@ def build_library(
     module = built if isinstance(built, tvm.runtime.Module) else built.mod
     cubins, usage = {}, dict[str, Usage]()
     for source in _sources(module):
-        cubin = compile_cubin(source, target["arch"], cuda.compiler)
+        cubin = compile_cubin(with_plain_results(source), target["arch"], cuda.compiler)
         cubins[source.encode()] = cubin.content
         usage |= cubin.usage
     for launch in launches:

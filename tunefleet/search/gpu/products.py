@@ -168,6 +168,17 @@ def _summing_kernel(work: Product, tiling: Tiling) -> machine.Kernel:
     )
 
 
+def sizes_in(schedule: s_tir.Schedule, work: Product) -> list[Any]:
+    """Those of the groups, which vary if the function is not the one that was analysed."""
+    extents = _extents_in(schedule, work)
+    return [math.prod(extents[axis] for axis in group) for group in work.groups]
+
+
+def _extents_in(schedule: s_tir.Schedule, work: Product) -> list[Any]:
+    axes = schedule.get(schedule.get_sblock(work.block.name)).iter_vars
+    return [int(n) if isinstance(n := axis.dom.extent, tirx.IntImm) else n for axis in axes]
+
+
 class Matrices:
     """Rewrites the block as a padded matrix product. `layouts` is as for `copy_instructions`."""
 
@@ -176,6 +187,7 @@ class Matrices:
     ) -> None:
         self._schedule, self._work, self._tiling, self._layouts = schedule, work, tiling, layouts
         self.handle = schedule.get_sblock(work.block.name)
+        self._extents, self._sizes = _extents_in(schedule, work), sizes_in(schedule, work)
         self._gatherers: list[Any] = []
         self._sources: list[Any] = []
         self._storers: list[Any] = []
@@ -242,7 +254,11 @@ class Matrices:
         )
 
         multiples = [*tiling.tile[:DEPTH], tiling.tile[DEPTH] * tiling.chunks]
-        padded = {group for group, size in enumerate(work.sizes) if size % multiples[group]}
+        padded = {
+            group
+            for group, size in enumerate(self._sizes)
+            if multiples[group] > 1 and (not isinstance(size, int) or size % multiples[group])
+        }
         if padded:
             schedule.pad_einsum(self.handle, multiples[BATCH if batch else ROWS :])
         for operand, gatherer in zip(work.operands, list(self._gatherers), strict=True):
@@ -269,7 +285,7 @@ class Matrices:
             for first, *others in (work.groups[group] for group in groups):
                 position = named[first]
                 for axis in others:
-                    position = position * work.block.extents[axis] + named[axis]
+                    position = position * self._extents[axis] + named[axis]
                 result.append(position)
             return result
 

@@ -163,7 +163,7 @@ class RowPlan:
         readers = [
             handle
             for handle in handles
-            if any(region.source.same_as(read.buffer) for region in schedule.get(handle).reads)
+            if any(region.source.name == read.name for region in schedule.get(handle).reads)
         ]
         index = rewrite.read_position(schedule, readers[0], read.buffer)
         return schedule.cache_read(readers[0], index, "local", readers)
@@ -180,7 +180,6 @@ class RowPlan:
         (threads.unroll if is_reduction else threads.vectorize)(schedule, lanes)
 
     def _by_thread(self, *index: Any) -> list[Any]:
-        """Each thread's elements side by side, so that its share of the buffer is small."""
+        """Without the thread's number: each has its own buffer, which then fits its registers."""
         *row, column = index
-        vector = column // self.lanes
-        return [*row, vector % self.width, vector // self.width, column % self.lanes]
+        return [*row, column // (self.lanes * self.width), column % self.lanes]

@@ -15,7 +15,10 @@ from tunefleet.search.gpu import pipelines, rows, tensor_cores
 from tunefleet.search.gpu.points import PointStage
 from tunefleet.search.gpu.products import COLUMNS, ROWS, Product
 from tunefleet.search.gpu.tiles import TileStage
+from tunefleet.search.messages import OWN_GPU_SPACE
 
+TILES, TENSOR_CORES, DIRECT, PIPELINES = range(4)
+"""The ways to compute a product. A pipeline's is the last one plus its unit."""
 _NARROW = 16
 """A product with fewer rows or columns reuses so little that it may do without shared tiles."""
 
@@ -23,15 +26,15 @@ _NARROW = 16
 class GpuSpace:
     """Raises `Unrecognised` for a function that it has no stages for."""
 
-    name = "gpu/1"
+    name = OWN_GPU_SPACE
 
     def __init__(
         self, module: tvm.IRModule, hardware: Hardware, constants: Sequence[int] = ()
     ) -> None:
         self._hardware = hardware
-        self._outline = Outline(module)
+        self.outline = Outline(module)
         self._constants = {str(module["main"].params[n].name) for n in constants}
-        self._blocks = self._outline.blocks
+        self._blocks = self.outline.blocks
         self._sketches = [self._stages(self._blocks)]
         if runs := self._row_runs():
             fused = [rows.RowStage(run, depth, hardware) for run, depth in runs]
@@ -43,7 +46,7 @@ class GpuSpace:
         return decide_stages(self._sketches[sketch], chooser, sketch)
 
     def schedule(self, candidate: Candidate) -> s_tir.Schedule:
-        schedule = self._outline.schedule.copy()
+        schedule = self.outline.schedule.copy()
         for plan in candidate.plans:
             plan.apply(schedule)
         return schedule
@@ -54,11 +57,9 @@ class GpuSpace:
         free = [block for block in blocks if not block.reduced]
         for block in blocks:
             if block.reduced:
-                epilogue = self._outline.epilogue(block) if len(block.writes) == 1 else None
+                epilogue = self.outline.epilogue(block) if len(block.writes) == 1 else None
                 epilogue = epilogue if epilogue in free else None
-                producers = [
-                    b for b in self._outline.producers(block) if b in free and _is_light(b)
-                ]
+                producers = [b for b in self.outline.producers(block) if b in free and _is_light(b)]
                 free = [b for b in free if b is not epilogue and b not in producers]
                 stages.append(self._reduction(block, producers, epilogue))
         return [*stages, *(PointStage(block, [], None, self._hardware) for block in free)]
@@ -67,13 +68,14 @@ class GpuSpace:
         direct = PointStage(block, producers, epilogue, self._hardware)
         if (work := self._product(block, producers, epilogue)) is None:
             return direct
-        ways: dict[int, Stage] = {0: TileStage(work)}
-        if tensor_cores.can_take(work):
-            ways[1] = tensor_cores.TensorCoreStage(work)
+        ways: dict[int, Stage] = {TILES: TileStage(work)}
+        units = pipelines.units_for(work)
+        if tensor_cores.can_take(work) and not units:
+            ways[TENSOR_CORES] = tensor_cores.TensorCoreStage(work)
         if _is_narrow(work):
-            ways[2] = direct
-        for unit in pipelines.units_for(work):
-            ways[3 + unit] = pipelines.PipelineStage(work, unit, self._constants)
+            ways[DIRECT] = direct
+        for unit in units:
+            ways[PIPELINES + unit] = pipelines.PipelineStage(work, unit, self._constants)
         return _OneOf(ways)
 
     def _product(
@@ -101,7 +103,7 @@ class GpuSpace:
         for block in run[:-1]:
             consumers = consumers_of(block, self._blocks)
             is_private = consumers and all(consumer in run for consumer in consumers)
-            if not is_private or is_output(block, self._outline.schedule):
+            if not is_private or is_output(block, self.outline.schedule):
                 return None
         return rows.depth_of(run)
 

@@ -12,7 +12,7 @@ from tunefleet.core.model_program import Function, Program
 from tunefleet.core.ranged_functions import RangedFunction
 from tunefleet.host.versions import source_digest
 from tunefleet.protocol import steps
-from tunefleet.search.messages import OWN_CPU_SPACE, SearchRequest
+from tunefleet.search.messages import OWN_SPACES, SearchRequest
 from tunefleet_db.model_folders import Lowered
 from tunefleet_db.queries import blobs, job_models
 from tunefleet_db.queries.search_requests import search_request
@@ -41,7 +41,7 @@ def kernels_of(
         for name, trial in scheduled.items()
         if (trial is None or trial.trace[0]) and (program is None or name in program.functions)
     ]
-    if program is not None and terms.cuda is None:
+    if program is not None:
         kernels += _ranged(program.functions, model, scheduled)
         kernels += _written(program.functions, model, recipe)
     stored = job_models.stored_kernels(session, [kernel.key for kernel in kernels])
@@ -59,7 +59,7 @@ def ranged_library_of(
     stored = RangedFunction.model_validate_json(blobs.get(session, model.module_blob))
     kernel = _ranged_build(stored.function, model, _scheduled(session, recipe))
     references = (replace(terms, module_json=p.module_json, is_rivals=True) for p in stored.probes)
-    return steps.RangedLibraryBuild(kernel, tuple(references), terms.linker)
+    return steps.RangedLibraryBuild(kernel, tuple(references), terms.linker, terms.cuda)
 
 
 def _scheduled(session: Session, recipe: Recipe) -> dict[str, Trial | None]:
@@ -121,7 +121,7 @@ def _ranged_build(
 
 
 def _decisions_of(trial: Trial | None) -> dict[str, int] | None:
-    return trial.decisions if trial and trial.space == OWN_CPU_SPACE else None
+    return trial.decisions if trial and trial.space in OWN_SPACES else None
 
 
 def _key(link: Link, facts: object) -> tuple[int, str]:

@@ -100,17 +100,18 @@ class ModelBuilder:
     def _build_model(self, lease: Lease, order: _Order, limit_s: float) -> str:
         started, files, terms = time.monotonic(), Files(self.database), order.terms
         new = {} if terms.cuda else self._compile_all(lease, order.kernels, limit_s)
-        scheduled = self._schedule_all(order.kernels) if terms.cuda else {}
+        for_gpu = self._schedule_all(order.kernels, limit_s) if terms.cuda else {}
         compiled_at = time.monotonic()
         with scratch_folder() as folder:
             request = steps.ModelBuild(
                 order.lowered.fetch(files, order.recipe.choices, folder),
                 terms.target,
                 order.compiled | new,
-                scheduled,
+                {n: x for n, x in for_gpu.items() if isinstance(x, steps.BuildRequest)},
                 terms.linker,
                 terms.cuda,
                 for_stock=order.size <= MAX_STOCK_MODEL_BYTES,
+                ranged={n: x for n, x in for_gpu.items() if isinstance(x, str)},
             )
             made = self._link(request, order.size, order.whole_s)
             stored = {name: store_tensors(files, folder / name, made[name]) for name in made}
@@ -137,10 +138,22 @@ class ModelBuilder:
             raise first
         return done
 
-    def _schedule_all(self, kernels: list[Kernel]) -> dict[str, steps.BuildRequest]:
+    def _schedule_all(
+        self, kernels: list[Kernel], limit_s: float
+    ) -> dict[str, steps.BuildRequest | str | None]:
         """A GPU's kernels are compiled together, as its library is linked."""
-        found = zip(kernels, self.threads.map(self._with_schedule, kernels), strict=True)
-        return {kernel.name: each for kernel, each in found if isinstance(each, steps.BuildRequest)}
+
+        def scheduled(kernel: Kernel) -> steps.BuildRequest | str | None:
+            if not isinstance(request := self._with_schedule(kernel), steps.RangedBuild):
+                return request
+            with self.child() as child:
+                try:
+                    return child.run(steps.SCHEDULE_RANGED, request, limit_s * len(kernel.tasks))
+                except Fault as fault:
+                    raise _Failed(fault, limit_s, *kernel.tasks) from None
+
+        names = [kernel.name for kernel in kernels]
+        return dict(zip(names, self.threads.map(scheduled, kernels), strict=True))
 
     def _with_schedule(self, kernel: Kernel) -> steps.BuildRequest | steps.RangedBuild | None:
         """None if the search has none for it."""

@@ -115,7 +115,7 @@ class Device:
             return self._child.run(messages.CHECK_MODEL, request, _total_limit(request.limit_s))
 
     def check_ranged(self, request: messages.RangedCheck) -> messages.ModelReply:
-        self._loaded = None
+        self._loaded, request = None, replace(request, on_gpu=self.is_gpu)
         self._child.forget_setup()
         size = max(probe.signature.nbytes for probe in request.probes)
         limit_s = _total_limit(request.limit_s * len(request.probes))

@@ -123,6 +123,7 @@ class RangedCheck:
     rtol: float | None
     atol: float
     limit_s: float
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)

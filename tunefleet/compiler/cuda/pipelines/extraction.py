@@ -1,6 +1,6 @@
 """Reads from an ordinary schedule's loop nest where its operands come from and its sums go."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -11,6 +11,27 @@ from tvm import s_tir, tirx
 
 from tunefleet.compiler.cuda.pipelines.recipe import Recipe, Side
 from tunefleet.compiler.ir import find_all, substituted
+from tunefleet.core.ranges import SizeRange
+
+
+class Sizes:
+    """A product's, as expressions. They may be made of variables that have these ranges."""
+
+    def __init__(self, sizes: Sequence[Any], ranges: Mapping[Any, SizeRange]) -> None:
+        self.batches, *self.own, self.depth = (
+            tirx.const(size) if isinstance(size, int) else size.astype("int32") for size in sizes
+        )
+        self._ranges = ranges
+
+    def analyzer(self) -> Any:
+        analyzer = tvm.sym.Analyzer()
+        for variable, span in self._ranges.items():
+            ends = (tirx.const(n, str(variable.ty.dtype)) for n in (span.min, span.max + 1))
+            analyzer.bind(variable, tvm.ir.Range(*ends))
+        return analyzer
+
+    def is_multiple(self, size: Any, factor: int) -> bool:
+        return bool(self.analyzer().can_prove(tirx.EQ(size % factor, 0)))
 
 
 @dataclass(frozen=True)
@@ -43,7 +64,7 @@ class Scatter:
         return _with_values(stored, self.total.indices, coordinates)
 
 
-def read_nest(nest: Any, recipe: Recipe) -> tuple[list[Gather], Scatter]:
+def read_nest(nest: Any, recipe: Recipe, sizes: Sizes) -> tuple[list[Gather], Scatter]:
     blocks = [b for b in find_all(nest, s_tir.SBlock) if not find_all(b.body, s_tir.SBlock)]
     copies = [
         block.body
@@ -52,18 +73,18 @@ def read_nest(nest: Any, recipe: Recipe) -> tuple[list[Gather], Scatter]:
     ]
     loads = find_all(blocks[-1].body, tvm.ir.TensorLoad)
     total = next(load for load in loads if load.source.scope() != "global")
-    gathers = [_gather(*pair, recipe) for pair in zip(copies, recipe.sides, strict=False)]
+    gathers = [_gather(copies[n], side, sizes, n) for n, side in enumerate(recipe.sides)]
     return gathers, Scatter(blocks[-1].body, total)
 
 
-def _gather(copy: Any, side: Side, recipe: Recipe) -> Gather:
+def _gather(copy: Any, side: Side, sizes: Sizes, position: int) -> Gather:
     *batches, slow, fast = copy.indices
     batch, own, depth, lane = (tirx.Var(name, fast.ty) for name in ("b", "own", "k", "lane"))
-    along, analyzer = depth if side.lies_along_depth else own, tvm.sym.Analyzer()
-    for axis, size in {batch: recipe.batches, own: side.size, depth: recipe.depth}.items():
+    along, analyzer = depth if side.lies_along_depth else own, sizes.analyzer()
+    for axis, size in {batch: sizes.batches, own: sizes.own[position], depth: sizes.depth}.items():
         extent = size // side.lanes if axis is along else size
         analyzer.bind(axis, _up_to(extent, axis))
-    analyzer.bind(lane, _up_to(side.lanes, lane))
+    analyzer.bind(lane, _up_to(tirx.const(side.lanes), lane))
     spelt = [axis * side.lanes + lane if axis is along else axis for axis in (own, depth)]
     order = spelt if side.was_staged_along_depth else spelt[::-1]
     value = _with_values(copy.value, [*batches, slow, fast], [*[batch] * len(batches), *order])
@@ -99,8 +120,9 @@ def _reads_memory(load: Any, condition: Any) -> bool:
     return any(find_all(part, tvm.ir.TensorLoad) for part in (*load.indices, condition))
 
 
-def _up_to(extent: int, variable: Any) -> Any:
-    return tvm.ir.Range(*(tirx.const(n, str(variable.ty.dtype)) for n in (0, extent)))
+def _up_to(extent: Any, variable: Any) -> Any:
+    dtype = str(variable.ty.dtype)
+    return tvm.ir.Range(tirx.const(0, dtype), extent.astype(dtype))
 
 
 def _with_values(root: Any, variables: Sequence[Any], values: Sequence[Any]) -> Any:

@@ -1,7 +1,7 @@
 """Replaces each loop nest that carries a recipe with a pipelined one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -12,17 +12,24 @@ from tvm import s_tir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 
 from tunefleet.compiler.cuda.pipelines import recipe as shapes
-from tunefleet.compiler.cuda.pipelines.extraction import Gather, Scatter, read_nest
+from tunefleet.compiler.cuda.pipelines.extraction import Gather, Scatter, Sizes, read_nest
 from tunefleet.compiler.cuda.pipelines.instructions import instruction_for
 from tunefleet.compiler.cuda.pipelines.recipe import FRAGMENT, MARK, WARP, Recipe, Side, Unit
 from tunefleet.compiler.ir import find_all, rewritten, with_buffers
+from tunefleet.core.ranges import SizeRange
 
 _SECTOR_BYTES = 32
 _MOST_LANES = 4
 """TVM computes on wider vectors only for some types."""
 
 
-def pipelined(module: tvm.IRModule) -> tvm.IRModule:
+def pipelined(
+    module: tvm.IRModule,
+    extents: Iterable[Sequence[Any]] = (),
+    ranges: Mapping[Any, SizeRange] = {},
+) -> tvm.IRModule:
+    """If sizes vary, `extents` has each nest's batches, rows, columns and depth."""
+    given = iter(extents)
     if not any(MARK in loop.annotations for loop in find_all(module["main"].body, tirx.For)):
         return module
 
@@ -30,9 +37,22 @@ def pipelined(module: tvm.IRModule) -> tvm.IRModule:
         if MARK not in loop.annotations:
             return loop
         recipe = Recipe.model_validate_json(str(loop.annotations[MARK]))
-        return _Kernel(recipe, *read_nest(loop, recipe)).nest()
+        fixed = recipe.batches, *(side.size for side in recipe.sides), recipe.depth
+        recipe = _with_whole_loads(recipe, sizes := Sizes(next(given, fixed), ranges))
+        return _Kernel(recipe, sizes, *read_nest(loop, recipe, sizes)).nest()
 
     return rewritten(rewritten(module, tirx.For, written), s_tir.SBlock, _without_unused_buffers)
+
+
+def _with_whole_loads(recipe: Recipe, sizes: Sizes) -> Recipe:
+    """A size that varies may be a multiple of the lanes only by chance."""
+    sides = tuple(
+        side
+        if sizes.is_multiple(sizes.depth if side.lies_along_depth else own, side.lanes)
+        else side.model_copy(update={"lanes": 1})
+        for side, own in zip(recipe.sides, sizes.own, strict=True)
+    )
+    return recipe.model_copy(update={"sides": sides})
 
 
 def _without_unused_buffers(block: Any) -> Any:
@@ -52,8 +72,14 @@ class _Copy:
 
 
 class _Kernel:
-    def __init__(self, recipe: Recipe, gathers: list[Gather], scatter: Scatter) -> None:
+    def __init__(
+        self, recipe: Recipe, sizes: Sizes, gathers: list[Gather], scatter: Scatter
+    ) -> None:
         self._recipe, self._gathers, self._scatter = recipe, gathers, scatter
+        self._sizes, self._steps = (
+            sizes,
+            tirx.ceildiv(sizes.depth, recipe.tile_depth * recipe.chunks),
+        )
         self._block, self._thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
         self._buffers: list[Any] = []
         self._shared = self._allocate("staged", recipe.shared_bytes, "uint8", "shared.dyn")
@@ -61,10 +87,10 @@ class _Kernel:
         self._sums = self._allocate("sums", recipe.sums, self._sum_type, "local")
         self._held: dict[int, Any] = {}
 
-        down, across = (-(-side.size // side.tile) for side in recipe.sides)
-        self._blocks = recipe.chunks * recipe.batches * down * across
+        down, across = map(tirx.ceildiv, sizes.own, (side.tile for side in recipe.sides))
+        self._blocks = recipe.chunks * sizes.batches * down * across
         matrix, tile = self._block // (down * across), self._block % (down * across)
-        self._chunk, self._batch = matrix // recipe.batches, matrix % recipe.batches
+        self._chunk, self._batch = matrix // sizes.batches, matrix % sizes.batches
         row = tile // (recipe.band * across) * recipe.band + tile % recipe.band
         column = tile // recipe.band % across
         self._corner = row * recipe.sides[0].tile, column * recipe.sides[1].tile
@@ -85,7 +111,13 @@ class _Kernel:
         body = [
             _unrolled(recipe.sums, lambda n: tirx.BufferStore(self._sums, zero, [n])),
             _unrolled(recipe.ahead, self._fill),
-            _loop(recipe.steps, self._step, tirx.ForKind.SERIAL),
+            tirx.For(
+                step := tirx.Var("step", "int32"),
+                0,
+                self._steps,
+                tirx.ForKind.SERIAL,
+                self._step(step),
+            ),
             _call(f"{self._product}::finish", _start(self._sums), source=self._definition),
             self._store(),
         ]
@@ -112,12 +144,14 @@ class _Kernel:
     def _copy(self, position: int, step: Any) -> _Copy:
         recipe, side, gather = self._recipe, self._recipe.sides[position], self._gathers[position]
         share, stage = _Share(recipe, side, self._thread), step % recipe.stages
-        first = self._corner[position], (self._chunk * recipe.steps + step) * recipe.tile_depth
+        first = self._corner[position], (self._chunk * self._steps + step) * recipe.tile_depth
         size, shared = side.lanes * side.item_size, (_start(self._shared), stage)
 
         def source(turn: Any, line: Any = 0) -> tuple[list[Any], Any]:
             own, depth = map(sum, zip(first, share.place(turn, line), strict=True))
-            is_inside = tirx.all(own < side.size, depth < recipe.depth, step < recipe.steps)
+            is_inside = tirx.all(
+                own < self._sizes.own[position], depth < self._sizes.depth, step < self._steps
+            )
             loads = (
                 [own, depth // side.lanes] if side.lies_along_depth else [own // side.lanes, depth]
             )
@@ -167,23 +201,23 @@ class _Kernel:
         )
 
     def _store(self) -> Any:
-        recipe, (rows, columns) = self._recipe, self._recipe.sides
+        recipe, (rows, columns) = self._recipe, self._sizes.own
         width = recipe.strip(1) if recipe.unit == Unit.FMA else _MOST_LANES
         leading = [self._chunk] * (recipe.chunks > 1) + [self._batch] * (recipe.batches > 1)
 
         def group(number: Any) -> Any:
             row, column = map(sum, zip(self._corner, self._place_of(number, width), strict=True))
-            is_whole = columns.size % width == 0
+            is_whole = self._sizes.is_multiple(columns, width)
 
             def element(lane: Any) -> Any:
                 total = self._sums[number * width + lane]
                 stored = self._scatter.at([*leading, row, column + lane], total)
-                return stored if is_whole else _when(column + lane < columns.size, stored)
+                return stored if is_whole else _when(column + lane < columns, stored)
 
             # Rows of such a length start anywhere, and a vector must be aligned.
             lanes = _in_vectors(width, element, self._scatter.statement) if is_whole else None
             return _when(
-                tirx.all(row < rows.size, column < columns.size),
+                tirx.all(row < rows, column < columns),
                 _unrolled(width, element) if lanes is None else lanes,
             )
 
@@ -263,7 +297,7 @@ def _in_vectors(count: int, body: Callable[[Any], Any], work: Any) -> Any:
     )
 
 
-def _bound(counter: Any, extent: int, tag: str, body: Any, **annotations: int) -> Any:
+def _bound(counter: Any, extent: Any, tag: str, body: Any, **annotations: int) -> Any:
     threads = tirx.IterVar(None, tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
     return tirx.For(counter, 0, extent, tirx.ForKind.THREAD_BINDING, body, threads, annotations)
 

@@ -15,6 +15,7 @@ from tunefleet_workers.measure.messages import (
 )
 from tunefleet_workers.measure.runner import references, timing
 from tunefleet_workers.measure.runner.buffers import Buffers
+from tunefleet_workers.measure.runner.gpu.kernels import GpuBuffers, GpuKernel
 
 
 def check_ranged(request: RangedCheck) -> ModelReply:
@@ -44,7 +45,8 @@ def _compared(
     setup = Setup(probe.signature, probe.conditions, None, None)
     source = ReferenceRequest(reference, entry == WIDENED_ENTRY, request.limit_s, entry)
     expected = references.compute(setup, source)
-    buffers = Buffers(setup, expected.recipe)
+    new_buffers, load = (GpuBuffers, GpuKernel) if request.on_gpu else (Buffers, timing.Kernel)
+    buffers = new_buffers(setup, expected.recipe)
     with time_limit(request.limit_s):
-        (kernel := timing.Kernel(Library(request.library), buffers)).run()
+        (kernel := load(Library(request.library), buffers)).run()
     return buffers.check(expected), kernel.latest_s
