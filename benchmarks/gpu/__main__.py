@@ -3,7 +3,9 @@
 import argparse
 import json
 import os
+import shutil
 import statistics
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,6 +22,8 @@ OPERATORS = (
     "matmul:m=4096,n=4096,k=4096,dtype=float16",
     "conv2d:n=32,h=56,w=56,ci=64,co=64,kh=3,kw=3,padding=1",
     "softmax:m=16384,n=2048",
+    "layer_norm:m=16384,n=2048",
+    "rms_norm:m=8192,n=4096,dtype=float16",
 )
 _SHARE_OF_STOCKS_TIME = 1 / 5
 _CHECKSUM_TOLERANCE = 1e-3
@@ -47,7 +51,7 @@ def _row(
     commands = {
         "pytorch": [*in_pytorch, call.name, json.dumps(call.params)],
         "stock": [*in_tvm, str(stock.folder)],
-        "ours": [*in_tvm, str(ours.folder)],
+        "ours": [*in_tvm, str(next(ours.folder.glob("*.so")))],
     }
     samples = interleave.interleave_commands(commands, _CHECKSUM_TOLERANCE)
     (folder / "samples.json").write_text(json.dumps(samples))
@@ -55,6 +59,14 @@ def _row(
     cells = [operator, f"{stock.wall_s:.0f} s", f"{ours.wall_s:.0f} s"]
     cells += [f"{statistics.median(samples['ours']) * 1e6:,.0f} µs", *(f"{s:.2f}×" for s in speeds)]
     return f"| {' | '.join(cells)} |"
+
+
+def _has_toolkit() -> bool:
+    """In a process of its own, where nothing has loaded the runtime of NVIDIA's wheel."""
+    loading = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcudart.so.13')"]
+    return (
+        bool(shutil.which("nvcc")) and not subprocess.run(loading, capture_output=True).returncode
+    )
 
 
 def main() -> None:
@@ -65,6 +77,10 @@ def main() -> None:
     parser.add_argument("--pytorch", default=".venv-torch/bin/python", help="a Python that has it")
     parser.add_argument("--out", type=Path, default=Path("bench-out/gpu"))
     options = parser.parse_args()
+    if options.device.startswith("cuda") and not _has_toolkit():
+        parser.error(
+            "stock TVM's side needs CUDA 13's toolkit: nvcc, and libcudart where ld.so looks"
+        )
     try:
         device = devices.only(options.device, None)
     except TunefleetError as error:

@@ -15,8 +15,11 @@ def _kernel(operator: str, params: dict[str, Any], tensors: list[Any]) -> Callab
         return lambda: torch.matmul(tensors[0], tensors[1], out=tensors[2])
     if operator == "softmax":
         return lambda: torch.softmax(tensors[0], -1)
+    if operator.endswith("_norm"):
+        norm, (x, *weights, _) = getattr(torch.nn.functional, operator), tensors
+        return lambda: norm(x, x.shape[-1:], *weights, eps=params["eps"])
     if operator != "conv2d" or params["layout"] != "NHWC" or params["bias"] or params["relu"]:
-        raise SystemExit("PyTorch is compared on matmul, softmax and a plain NHWC conv2d only")
+        raise SystemExit("PyTorch is compared on matmul, softmax, norms and a plain NHWC conv2d")
     image = tensors[0].permute(0, 3, 1, 2)
     weights = tensors[1].permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
     window = {name: params[name] for name in ("stride", "padding", "dilation", "groups")}

@@ -34,7 +34,8 @@ def checked(described: Mapping[str, Any], given: Mapping[str, native.Array]) -> 
         indices, limit = given[name].ravel(), sizes.value(size)
         if (outside := indices[(indices < -limit) | (indices >= limit)]).size:
             raise InvalidArgument(
-                f"input {name!r} has the index {outside[0]}, which is out of range for a size of {limit}"
+                f"input {name!r} has the index {outside[0]}, "
+                f"which is out of range for a size of {limit}"
             )
     return [given[name] for name in names]
 

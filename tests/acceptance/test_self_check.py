@@ -1,26 +1,14 @@
 """The pack that is carried to a GPU host, run where there is none: on the CPU, and emulated."""
 
-import os
-import subprocess
 from dataclasses import replace
 
 from tests.support import emulated_gpu
+from tests.support.packs import run_pack
 from tunefleet.host import linkers
 from tunefleet.host.typical_gpus import typical_gpu
 from tunefleet_workers.build.toolchains import Toolchains
 from tunefleet_workers.packs import archive
 from tunefleet_workers.packs.self_check import building
-
-
-def run_pack(path, *arguments, **environment):
-    """With nothing of this checkout or its Python in reach of the search paths."""
-    bare = {"PATH": os.defpath, "TMPDIR": str(path.parent), "TUNEFLEET_LOCK_DIR": str(path.parent)}
-    done = subprocess.run(
-        ["sh", path, *arguments], env=bare | environment, capture_output=True, text=True, cwd="/"
-    )
-    assert "Traceback" not in done.stderr, done.stderr
-    assert not list(path.parent.glob("tmp.*"))
-    return done.returncode, done.stdout.splitlines()
 
 
 def test_one_command_packs_and_one_checks(site):

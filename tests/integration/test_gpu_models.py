@@ -2,13 +2,19 @@
 
 import io
 import json
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from tests.support import gpus, onnx_models
+from tests.support.emulated_gpu import EmulatedGpus
 from tests.unit.test_model_ranges import encoder
+from tunefleet.models import assembly
+from tunefleet.protocol.steps import CudaBuild, ModelBuild
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +125,34 @@ def test_one_library_serves_every_size_in_its_range(bench):
     assert "has the size 41 on axis 1, but the model was tuned for 1..40" in too_long
     assert "axis 1 of 'ids' has the size 8" in unequal
     assert_checked(bench, parsed, folder)
+
+
+_WITHOUT_A_TOOLKIT = """
+import sys
+from tunefleet_runtime import CannotLoad, Session
+try:
+    Session(sys.argv[1])
+except CannotLoad as error:
+    print(error)
+import tvm
+print(tvm.get_global_func("device_api.cuda", allow_missing=True) is not None)
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "libcudart" in line})
+"""
+
+
+def test_a_session_gives_tvm_the_cuda_runtime_of_nvidias_wheel(tmp_path):
+    parsed, emulated = onnx_models.parse(layers(), for_cpu=False), EmulatedGpus(tmp_path)
+    choice = onnx_models.choice_of(parsed, [0] * len(parsed.model.plan.sites))
+    assembly.build_model(ModelBuild(choice, gpus.H100.target, cuda=CudaBuild("nvrtc", 48 << 10)))
+    emulated.without_a_runtime()
+
+    command = [sys.executable, "-c", _WITHOUT_A_TOOLKIT, choice.weights.parent]
+    printed = subprocess.check_output(command, env=os.environ | emulated.environment, text=True)
+
+    # NVIDIA's own runtime finds no GPU behind the stand-in for its driver.
+    refusal, has_cuda, runtime = printed.splitlines()
+    assert (refusal, has_cuda) == (
+        "the model is for a GPU, and CUDA sees none; see `nvidia-smi`",
+        "True",
+    )
+    assert re.fullmatch(r"\S+/site-packages/nvidia/\S+/libcudart.so.13", runtime)

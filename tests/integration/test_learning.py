@@ -18,8 +18,7 @@ from tunefleet.search.choices import Chooser
 from tunefleet.search.cost_model import CostModel
 from tunefleet.search.cpu.space import DeviceSpace
 from tunefleet.search.features import ESTIMATE
-from tunefleet.search.messages import Observation, Point
-from tunefleet.search.messages import OWN_CPU_SPACE
+from tunefleet.search.messages import OWN_CPU_SPACE, Observation, Point
 from tunefleet.search.prior import Prior
 from tunefleet.search.rules.stock import StockSpace
 from tunefleet.service.children.handle import Child
@@ -100,7 +99,9 @@ def observed(points):
 def test_the_shipped_prior_is_small_and_beats_the_estimate_on_a_cpu_that_it_never_saw():
     task = observed([*itertools.chain(*recorded(DeviceSpace))])
 
-    shipped, estimate = (training.rank_correlation(p, task) for p in (Prior.shipped(OWN_CPU_SPACE), Prior()))
+    shipped, estimate = (
+        training.rank_correlation(p, task) for p in (Prior.shipped(OWN_CPU_SPACE), Prior())
+    )
 
     print(f"{shipped:.2f} against {estimate:.2f}")
     assert shipped > estimate
@@ -109,7 +110,9 @@ def test_the_shipped_prior_is_small_and_beats_the_estimate_on_a_cpu_that_it_neve
 
 def on_an_odd_device(points, dislike):
     """As the shipped prior says, except that unrolling takes so many times as long."""
-    times = np.exp(Prior.shipped(OWN_CPU_SPACE).log_cycles([features for _, features, _ in points]) - 20)
+    times = np.exp(
+        Prior.shipped(OWN_CPU_SPACE).log_cycles([features for _, features, _ in points]) - 20
+    )
     return [
         (decisions, features, seconds * (dislike if features.get("unroll", 1) > 1 else 1))
         for (decisions, features, _), seconds in zip(points, times, strict=True)

@@ -54,6 +54,11 @@ class EmulatedGpus:
             "-Wl,--no-as-needed,-soname=libcuda.so.1", "libcudart.so.13", "-olibcuda.so.1"
         )
 
+    def without_a_runtime(self):
+        """Leaves only the driver, as on a host that has no toolkit."""
+        self._compile(HERE / "driver.cpp", "-Wl,-soname=libcuda.so.1", "-olibcuda.so.1")
+        (self.folder / "libcudart.so.13").unlink()
+
     @contextmanager
     def compiling(self):
         """Whatever this process builds for CUDA meanwhile can run."""

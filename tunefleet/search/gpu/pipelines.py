@@ -128,7 +128,7 @@ class PipelineStage:
         )
 
     def _staging(self, chooser: Chooser, operand: Operand) -> int:
-        """The ordinary cores prefer tiles along their own axis. Tensor cores need bytes not to be."""
+        """The ordinary cores like tiles across the depth. Tensor cores need bytes along it."""
         read = operand.read
         can_pack = read.name in self._constants and read.is_plain and _is_large(read)
         if self._unit == Unit.FMA and operand.along == DEPTH:
@@ -180,7 +180,7 @@ class PipelinePlan:
         packing = schedule.cache_read(copy, 0, "global")
         last, plain = self.work.groups[DEPTH if along_depth else operand.own], operand.read.plain
         order = sorted(
-            range(len(plain)), key=lambda n: last.index(plain[n]) if plain[n] in last else -1
+            range(len(plain)), key=lambda n: ranks.get(plain[n], -1)
         )
         schedule.transform_layout(packing, ("write", 0), lambda *index: [index[n] for n in order])
         elements = threads.fuse_or_add(schedule, list(schedule.get_loops(packing)), packing)
