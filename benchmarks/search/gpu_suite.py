@@ -1,10 +1,14 @@
 """The kinds of operator that a GPU's pools are of. A seed draws each one's shape and type."""
 
 from collections.abc import Callable
+from typing import Any
+
+from tvm import te
 
 from benchmarks import cases
 from benchmarks.cases import Case, from_catalog
 from benchmarks.suite import Draw, drawn
+from tunefleet.core.model_program import IS_ATTENTION, LOGITS
 
 _MOST_FLOPS, _MOST_ELEMENTS = 80e9, 40e6
 _FLOATS = "float32", "float32", "float16", "bfloat16"
@@ -43,6 +47,33 @@ def _batched(d: Draw) -> Case:
     return _call(d, "batch_matmul", _FLOATS, **sizes, k=d.width(32, 512), transpose_b=flag)
 
 
+def _attention(d: Draw) -> Case:
+    heads, tokens, depth = d.between(8, 128), d.between(64, 1024), d.one_of(32, 64, 64, 128)
+    dtype, r = d.rng.choice(_FLOATS), te.reduce_axis((0, depth), "k")
+    q, k, v = (te.placeholder((heads, tokens, depth), dtype, name) for name in "qkv")
+
+    def along_rows(combine: Any, x: te.Tensor) -> te.Tensor:
+        key = te.reduce_axis((0, tokens), "key")
+        return te.compute(x.shape[:2], lambda h, i: combine(x[h, i, key], key), f"of_{x.name}")
+
+    def times(a: Any, b: Any) -> Any:
+        return a.astype("float32") * b.astype("float32")
+
+    square, key = (heads, tokens, tokens), te.reduce_axis((0, tokens), "key")
+    scores = te.compute(square, lambda h, i, j: te.sum(times(q[h, i, r], k[h, j, r]), r), "scores")
+    logits = te.compute(square, lambda *at: scores(*at) * depth**-0.5, LOGITS)
+    peak = along_rows(te.max, logits)
+    power = te.compute(square, lambda h, i, j: te.exp(logits[h, i, j] - peak[h, i]), "power")
+    total = along_rows(te.sum, power)
+    shares = te.compute(square, lambda *at: (power(*at) / total(*at[:2])).astype(dtype), "shares")
+    mix = te.compute(
+        q.shape, lambda h, i, j: te.sum(times(shares[h, i, key], v[h, key, j]), key), "mix"
+    )
+    y = te.compute(q.shape, lambda *at: mix(*at).astype(dtype), "y")
+    function = te.create_prim_func([q, k, v, y]).with_attr(IS_ATTENTION, True)
+    return Case(f"{heads} heads of {tokens}×{depth} in {dtype}", function)
+
+
 _KINDS: dict[str, Callable[[Draw], Case]] = {
     "matmul": lambda d: _product(d, "matmul", d.between(128, 4096)),
     "large_matmul": lambda d: _call(
@@ -52,6 +83,7 @@ _KINDS: dict[str, Callable[[Draw], Case]] = {
     "few_rows": lambda d: _product(d, "matmul", d.between(16, 256)),
     "matrix_vector": lambda d: _product(d, d.rng.choice(["matmul", "dense"]), d.between(1, 8)),
     "batch_matmul": _batched,
+    "attention": _attention,
     "conv_2d": lambda d: _convolution(d, 3),
     "pointwise": lambda d: _convolution(d, 1),
     "channels_first": lambda d: _convolution(d, 3, layout="NCHW"),

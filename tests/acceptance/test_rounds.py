@@ -11,6 +11,7 @@ import tvm
 from tests.support import emulated_gpu
 from tests.support.packs import command_for, run_pack
 from tests.support.program import Site
+from tunefleet.search.rounds import read_results
 
 _OPERATOR = "matmul:m=48,n=64,k=32"
 _CANDIDATES = 6
@@ -101,8 +102,10 @@ def test_bad_input_is_refused_with_its_cause(up, first):
     assert "is damaged" in site.run("import", "cut.json", status=2).stderr
     assert "lacks its error" in refusal(lambda each: result(each).update(relative_error=None))
     assert "not above 0" in refusal(lambda each: result(each).update(samples_s=[-1]))
-    foreign = refusal(lambda each: each["tasks"][0]["subject"].update(structural_hash="other"))
-    assert "the cluster that packed them" in foreign
+    assert "its checksum" in refusal(lambda each: result(each).update(samples_s=[1e-9]))
+    (foreign := read_results(results.read_bytes(), "")).tasks[0].subject.structural_hash = "other"
+    (site.folder / "foreign.json").write_text(foreign.sealed().model_dump_json())
+    assert "the cluster that packed them" in site.run("import", "foreign.json", status=2).stderr
     assert "exists" in run_pack(pack, "--out", results)[1][-1]
     assert "exists" in site.run("pack", job["id"], pack, status=2).stderr
     assert "too old" in site.run("pack", job["id"], "old.sh", "--arch", "sm_60", status=2).stderr

@@ -8,6 +8,7 @@ import io
 import json
 import os
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from tunefleet.core.profiles import Profile
 from tunefleet.formats import stock_files
 from tunefleet.formats.job_files import read_operator
 from tunefleet.protocol import steps
+from tunefleet.search.rounds import Results
 from tunefleet_db.queries import blobs, job_models
 from tunefleet_db.tables import Link
 
@@ -39,7 +41,7 @@ CHECKS = [
     checks.content_type_conformance,
     checks.response_schema_conformance,
 ]
-BODIES = {"POST /v1/jobs": 6, "POST /v1/imports": 3}
+BODIES = {"POST /v1/jobs": 6, "POST /v1/imports": 3, "POST /v1/rounds": 6}
 """These get this many times the examples, since they have by far the most to vary."""
 
 one_of = st.sampled_from
@@ -96,6 +98,21 @@ class Things:
             "token": [holder_of(api, "read").name],
         }
         api.http.post("/v1/jobs/job/cancel")
+        self.round = api.get("/v1/jobs/job/round")
+
+    def rounds(self):
+        """A pack's results, with any one value changed, but for a trace's."""
+        result = {"trial_id": 1, "outcome": "ok", "relative_error": 0, "absolute_error": 0}
+        entrant = {"trace": [[], []], "measured": result | {"samples_s": [1]}, "binary": "AAAA"}
+        race = {"placings": [{"measured": entrant["measured"], "latency_s": 1}]}
+        task = {"subject": self.round["tasks"][0]["subject"], "default_rtol": 0, "race": race}
+        task["entrants"] = [
+            entrant,
+            entrant | {"trace": [[["GetSBlock", [], ["C", "main"], ["b0"]]], []]},
+        ]
+        whole = {name: self.round[name] for name in ("job_name", "spec", "class_name", "hardware")}
+        whole |= {"format": "tunefleet round 1", "host": "h", "device": "d", "cores": [0]}
+        return with_a_change(whole | {"tasks": [task]})
 
     def plugin_fields(self):
         return {
@@ -151,6 +168,22 @@ class Things:
 
 
 @st.composite
+def with_a_change(draw, whole):
+    part = whole = json.loads(json.dumps(whole))
+    while draw(one_of([False, *[True] * 5])):
+        key = draw(
+            one_of(sorted(part.keys() - {"trace"}) if isinstance(part, dict) else range(len(part)))
+        )
+        if not (isinstance(part[key], dict | list) and part[key]):
+            part[key] = draw(VALUES)
+            break
+        part = part[key]
+    with suppress(ValueError):
+        return Results.model_validate_json(json.dumps(whole)).sealed().model_dump(mode="json")
+    return whole
+
+
+@st.composite
 def odd_operators(draw):
     workload = read_operator(kernels.SMALL_OPERATORS[draw(one_of(list(catalog.OPERATORS)))])
     workload["params"][draw(one_of(list(workload["params"])))] = draw(VALUES)
@@ -165,6 +198,7 @@ def order_of(operation):
 
 def try_operation(api, operation, things, answers):
     bodies = {"POST /v1/jobs": things.jobs, "POST /v1/imports": things.imports}
+    bodies["POST /v1/rounds"] = things.rounds
     deep = bodies[operation.label]() if operation.label in bodies else None
     cases = st.one_of(*(operation.as_strategy(generation_mode=mode) for mode in modes(operation)))
 

@@ -156,3 +156,39 @@ def test_a_session_gives_tvm_the_cuda_runtime_of_nvidias_wheel(tmp_path):
         "True",
     )
     assert re.fullmatch(r"\S+/site-packages/nvidia/\S+/libcudart.so.13", runtime)
+
+
+def attention(kind, tokens):
+    """With a mask that hides the first tile of keys."""
+    dtype, hidden = {"float": "float32"}.get(kind, kind), np.arange(tokens) < 20
+    sizes = f"{kind}[2,{tokens},3,24]"
+    return onnx_models.model(
+        f"({sizes} q, {sizes} k, {sizes} v) => ({sizes} y)",
+        """
+        a = Transpose <perm = [0, 2, 1, 3]> (q)
+        b = Transpose <perm = [0, 2, 3, 1]> (k)
+        c = Transpose <perm = [0, 2, 1, 3]> (v)
+        s = MatMul (a, b)
+        t = Mul (s, scale)
+        m = Add (t, mask)
+        p = Softmax (m)
+        o = MatMul (p, c)
+        y = Transpose <perm = [0, 2, 1, 3]> (o)
+        """,
+        scale=np.array(1.5, dtype),
+        mask=np.where(hidden, -np.inf, 0).astype(dtype),
+    )
+
+
+@pytest.mark.parametrize(("kind", "instruction"), [("float", "FFMA"), ("float16", "HMMA")])
+def test_attention_is_one_kernel_that_is_right(bench, kind, instruction):
+    parsed = onnx_models.parse(attention(kind, 45), for_cpu=False)
+    (function,) = parsed.functions
+    fused = {"sketch": 2, "keys": 16, "warps": 2}
+    (trace,) = gpus.random_traces(function, 1, bench.hardware, **fused)
+    library = bench.build(function, trace)
+
+    assert len(library.usage) == 1
+    assert instruction in gpus.disassemble(library)
+    assert bench.establish(function).default.outcome == bench.measure(trace).outcome == "ok"
+    assert_checked(bench, parsed, bench.build_model(parsed, **fused))

@@ -28,9 +28,9 @@ def rewritten(module: tvm.IRModule, node_type: type, change: Callable[[Any], Any
     return tvm.IRModule({"main": function.with_body(body)}, module.attrs)
 
 
-def with_buffers(block: Any, buffers: Sequence[Any]) -> Any:
-    """The block, allocating these in place of its own."""
-    parts = block.iter_vars, block.reads, block.writes, block.name_hint, block.body, block.init
+def with_buffers(block: Any, buffers: Sequence[Any], body: Any) -> Any:
+    """The block, with these in place of its own."""
+    parts = block.iter_vars, block.reads, block.writes, block.name_hint, body, block.init
     return s_tir.SBlock(*parts, buffers, block.match_buffers, block.annotations)
 
 

@@ -23,6 +23,9 @@ OPERATIONS: dict[Operation, Callable[[int, int], int]] = {
 Writer = Literal["attention", "few_bits", "winograd"]
 """The kernels whose loops are written for each CPU, and not searched for."""
 
+IS_ATTENTION, LOGITS = "tunefleet_attention", "logits"
+"""The attribute of a GPU's kernel that is two products and a softmax, and the softmax's input."""
+
 RESHAPE = "reshape"
 """The action whose result shares its input's memory."""
 

@@ -17,22 +17,34 @@ class Attention:
     """In an order in which they can run. Only the last one's result is read by any other."""
     scores: Computed
     mix: Computed
+    for_cpu: bool
 
 
 def attention_from(
-    scores: Computed, position: Mapping[Computed, int], taken: Collection[Computed]
+    scores: Computed, position: Mapping[Computed, int], taken: Collection[Computed], for_cpu: bool
 ) -> Attention | None:
     """If this is the product of the queries and the keys."""
     if not _is_product(scores) or not (between := _up_to_the_mix(scores, position, taken)):
         return None
     mix = between[-1]
+    if not (for_cpu or _is_plain_softmax(between[:-1], scores.output)):
+        return None
     lengths = scores.inputs[0].shape[-1], *mix.inputs[1].shape[-2:]
     if mix.output.shape[:-1] != scores.output.shape[:-1] or min(map(sizes.high, lengths)) < 2:
         return None
     operands = *scores.inputs, mix.inputs[1]
     nodes = {scores, *between, *_after(mix, taken)}
     nodes |= {node for x in operands for node in _before(x, taken)}
-    return Attention(sorted(nodes, key=position.__getitem__), scores, mix)
+    return Attention(sorted(nodes, key=position.__getitem__), scores, mix, for_cpu)
+
+
+def _is_plain_softmax(between: list[Computed], scores: Tensor) -> bool:
+    """A GPU's kernel never sees a whole row, so it can do nothing else that needs one."""
+    *before, last = [node for node in between if node.name != "cast"]
+    is_in_line = all(
+        node.output.only_user and node.output.shape == scores.shape for node in between
+    )
+    return is_in_line and last.name == "softmax" and all(n.kind != "reduction" for n in before)
 
 
 def _is_product(node: Computed) -> bool:

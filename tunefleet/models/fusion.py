@@ -24,7 +24,7 @@ class Group:
     @property
     def writer(self) -> Writer | None:
         if self.attention:
-            return "attention"
+            return "attention" if self.attention.for_cpu else None
         return "few_bits" if self.core and isinstance(self.core.detail, FewBits) else None
 
     @property
@@ -52,8 +52,8 @@ def group_nodes(graph: Graph) -> list[Group]:
     nodes = [node for node in graph.nodes if isinstance(node, Computed)]
     position = {node: number for number, node in enumerate(nodes)}
     owners: _Owners = {}
-    for node in nodes if graph.for_cpu else ():
-        if node not in owners and (found := attention_from(node, position, owners)):
+    for node in nodes:
+        if node not in owners and (found := attention_from(node, position, owners, graph.for_cpu)):
             owners |= dict.fromkeys(found.nodes, Group(found.nodes, node, found))
     for node in nodes:
         if node.kind in _CORES and node not in owners:

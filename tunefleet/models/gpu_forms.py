@@ -120,4 +120,5 @@ def _without_scratch(body: Any) -> tuple[Any, list[Any]]:
         if buffer.scope() == "global" and all(isinstance(n, tirx.IntImm) for n in buffer.shape)
     ]
     others = [buffer for buffer in body.block.alloc_buffers if buffer not in set(scratch)]
-    return s_tir.SBlockRealize([], body.predicate, with_buffers(body.block, others)), scratch
+    block = with_buffers(body.block, others, body.block.body)
+    return s_tir.SBlockRealize([], body.predicate, block), scratch

@@ -8,7 +8,7 @@ from tvm import te, tirx
 
 from tunefleet.compiler.ir import find_all
 from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
-from tunefleet.core.model_program import Writer
+from tunefleet.core.model_program import IS_ATTENTION, Writer
 from tunefleet.core.tensors import Array
 from tunefleet.models import precision, sizes
 from tunefleet.models.formulas import (
@@ -69,7 +69,9 @@ class Kernel:
 def write_kernel(group: Group, variant: Variant) -> Kernel:
     flat = variant.algorithm == "im2col"
     stages = Stages(variant.writes if group.core else _main_layout(variant), flat)
-    if group.attention:
+    if group.attention and not group.attention.for_cpu:
+        stages.facts[IS_ATTENTION] = True
+    elif group.attention:
         stages.facts["order"] = axes_of(group.output) or tuple(range(group.output.rank))
     elif group.core and group.core.kind == "matmul":
         stages.order_of_sums = axes_of(group.output)
@@ -99,7 +101,7 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
                 )
         unrounded = set() if node is group.core else unrounded
         if names := _names_of_operands(group, node):
-            operands = [stages.copy(*pair) for pair in zip(names, operands, strict=True)]
+            operands = _of_attention(group, node, dict(zip(names, operands, strict=True)), stages)
         if integers and node is group.core:
             steps, stages.sum_type = integers.input(operands[0], others), "int32"
             operands[0] = steps if variant.algorithm else _factor(steps, stages)
@@ -141,6 +143,23 @@ def _names_of_operands(group: Group, node: Computed) -> tuple[str, str] | None:
     if found := group.attention:
         return {found.scores: ("queries", "keys"), found.mix: ("shares", "values")}.get(node)
     return None
+
+
+def _of_attention(
+    group: Group, node: Computed, operands: dict[str, Formula], stages: Stages
+) -> list[Formula]:
+    assert group.attention
+    if group.attention.for_cpu:
+        return [stages.copy(*pair) for pair in operands.items()]
+    stages.order_of_sums = axes_of(group.output) if node is group.attention.mix else None
+    copies = []
+    for name, operand in operands.items():
+        *batch, rows, columns = range(len(operand.shape))
+        # Each as it mostly lies in memory, and in the type that tensor cores can take.
+        order = (*batch, columns, rows) if name == "keys" else (*batch, rows, columns)
+        narrow = converted(operand, node.inputs[1].dtype)
+        copies.append(stages.copy(name, narrow, Storage(operand.shape, order)))
+    return copies
 
 
 def write_layout_change(tensor: Tensor, layout: Layout) -> Kernel:

@@ -40,6 +40,7 @@ def gains_from_rounding(group: Group) -> bool:
     if (
         (core := group.core) is None
         or group.writer
+        or group.attention
         or {x.dtype for x in core.inputs} != {"float32"}
     ):
         return False

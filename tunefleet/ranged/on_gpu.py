@@ -27,7 +27,6 @@ from tunefleet.ranged.functions import range_checks
 from tunefleet.ranged.variants import first_guess
 from tunefleet.search.choices import Candidate, Chooser, divisors
 from tunefleet.search.gpu import products
-from tunefleet.search.gpu.pipelines import PipelinePlan
 from tunefleet.search.gpu.space import DIRECT, GpuSpace
 
 _FOR_ANY_SIZE = {"chunks": 1, "banded": 0, "height": 1}
@@ -72,7 +71,7 @@ def _variant(module: Any, sizes: list[Any], tuned: TunedSize, request: RangedBui
     twin = GpuSpace(entry_module(bind_variables(module["main"], values)), request.hardware)
     candidate = _decided(_AnySize(twin, module), tuned.decisions)
     schedule = traces.replay(module, traces.encode(twin.outline.schedule.trace))
-    pipelines = [plan.work for plan in candidate.plans if isinstance(plan, PipelinePlan)]
+    pipelines = [work for plan in candidate.plans for work in getattr(plan, "works", ())]
     extents = [products.sizes_in(schedule, work) for work in pipelines]
     for plan in candidate.plans:
         plan.apply(schedule)

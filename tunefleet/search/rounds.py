@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from tunefleet.core.conditions import Conditions
 from tunefleet.core.hardware import Hardware
+from tunefleet.core.keys import content_key
 from tunefleet.core.libraries import Usage
 from tunefleet.core.limits import MAX_TASKS
 from tunefleet.core.measurements import Measured, Race
@@ -113,16 +114,25 @@ class Results(_Document):
     device: Label
     cores: list[int]
     tasks: list[TaskResults] = Field(min_length=1, max_length=MAX_TASKS)
+    checksum: str = ""
+    """Nothing is verified again, so a kernel or a trace that has changed on its way must show."""
+
+    def sealed(self) -> Self:
+        content = self.model_dump(mode="json", exclude={"checksum"})
+        return self.model_copy(update={"checksum": content_key(content)})
 
 
 def read_results(content: bytes, label: str) -> Results:
     try:
-        return Results.model_validate_json(content)
+        if (results := Results.model_validate_json(content)).checksum == results.sealed().checksum:
+            return results
+        cause = "it does not match its checksum"
     except ValidationError as error:
-        raise BadInput(
-            f"{label} is damaged, or is not what a pack writes with --out "
-            f"({describe_problem(error.errors()[0])}); copy it from its host again"
-        ) from None
+        cause = describe_problem(error.errors()[0])
+    raise BadInput(
+        f"{label} is damaged, or is not what a pack writes with --out ({cause}); "
+        "copy it from its host again"
+    )
 
 
 def _require_whole(measured: Measured) -> None:

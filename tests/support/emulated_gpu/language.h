@@ -48,11 +48,14 @@ inline half __float2half_rn(float x) { return x; }
 inline nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
 inline uint __pack_half2(half x, half y) { return with_bits<uint>(half2{x, y}); }
 inline uint __pack_nv_bfloat162(nv_bfloat16 x, nv_bfloat16 y) { return with_bits<uint>(nv_bfloat162{x, y}); }
+#define CUDART_INF_F INFINITY
+#define CUDART_NAN_F NAN
 #define __expf expf
 #define __logf logf
 #define __powf powf
 
 inline void __syncthreads() { emulated_wait(Wait::block); }
+inline void __syncwarp() { emulated_wait(Wait::warp); }
 inline uint __activemask() { return ~0u; }
 
 template <class T> T exchange(T value, unsigned source) {

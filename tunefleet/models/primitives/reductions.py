@@ -9,6 +9,7 @@ from tvm import te, tirx
 
 from tunefleet.compiler.extremes import MAX, MIN, Lookup, Term
 from tunefleet.core import dtypes
+from tunefleet.core.model_program import LOGITS
 from tunefleet.models import sizes
 from tunefleet.models.formulas import (
     Formula,
@@ -83,7 +84,7 @@ def softmax(x: Tensor, axes: Collection[int]) -> Tensor:
     chosen = tuple(axis % x.rank for axis in axes)
 
     def write(inputs: list[Formula], stages: Stages) -> Formula:
-        logits = stages.store("logits", inputs[0])
+        logits = stages.store(LOGITS, inputs[0])
         # A NaN that the peak loses still reaches the sum.
         peak, dtype = reduced("max", logits, chosen, stages), logits.dtype
         exponential = Formula(x.shape, dtype, lambda i: tirx.exp(logits.at(i) - peak.broadcast(i)))

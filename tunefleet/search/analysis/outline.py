@@ -1,5 +1,7 @@
 """A function's blocks after the cheap ones are inlined, and which of them feed which."""
 
+from collections.abc import Collection
+
 import tvm
 from tvm import s_tir
 
@@ -15,9 +17,9 @@ from tunefleet.search.analysis.blocks import (
 class Outline:
     """Raises `Unrecognised`."""
 
-    def __init__(self, module: tvm.IRModule) -> None:
+    def __init__(self, module: tvm.IRModule, kept: Collection[str] = ()) -> None:
         self.schedule = s_tir.Schedule(module, seed=1, error_render_level="fast")
-        self.blocks = _inline_cheap_blocks(self.schedule)
+        self.blocks = _inline_cheap_blocks(self.schedule, {*kept})
 
     def only_consumer(self, block: Block) -> Block | None:
         consumers = consumers_of(block, self.blocks)
@@ -47,9 +49,8 @@ class Outline:
         return consumer if own_element and not any(map(consumer.reads_of, later)) else None
 
 
-def _inline_cheap_blocks(schedule: s_tir.Schedule) -> list[Block]:
+def _inline_cheap_blocks(schedule: s_tir.Schedule, refused: set[str]) -> list[Block]:
     """Fold elementwise blocks into their consumers where that repeats no real work."""
-    refused: set[str] = set()
     while True:
         blocks = read_blocks(schedule)
         if any(b.reads_of(later) for n, b in enumerate(blocks) for later in blocks[n + 1 :]):

@@ -35,7 +35,8 @@ def registers_of(recipe: Recipe) -> int:
     return recipe.sums + operands[recipe.unit] + held + _OTHER_REGISTERS
 
 
-def kernel_of(work: Product, recipe: Recipe) -> machine.Kernel:
+def step_cycles(work: Product, recipe: Recipe) -> float:
+    """For which one block keeps the busiest unit at work."""
     (rows, columns), warps = recipe.sides, recipe.threads // machine.WARP
     tile_bytes = sum(_tile_bytes(recipe, side) for side in recipe.sides)
     count, copying = rows.tile * columns.tile * recipe.tile_depth, _copying(work, recipe)
@@ -52,7 +53,12 @@ def kernel_of(work: Product, recipe: Recipe) -> machine.Kernel:
         arithmetic = count * rows.item_size / _PRODUCT_BYTES_PER_CYCLE[recipe.unit]
         readers = rows.warps if recipe.unit == Unit.MMA else rows.tile // 64
         read = _tile_bytes(recipe, rows) * columns.warps + _tile_bytes(recipe, columns) * readers
-    step = max(issued, arithmetic, (read + tile_bytes) / machine.SHARED_BYTES_PER_CYCLE)
+    return max(issued, arithmetic, (read + tile_bytes) / machine.SHARED_BYTES_PER_CYCLE)
+
+
+def kernel_of(work: Product, recipe: Recipe) -> machine.Kernel:
+    step, warps = step_cycles(work, recipe), recipe.threads // machine.WARP
+    tile_bytes = sum(_tile_bytes(recipe, side) for side in recipe.sides)
     covered = recipe.ahead if all(side.can_bypass_registers for side in recipe.sides) else 1
     wait = max(0, machine.MEMORY_LATENCY / covered - step) + _BARRIER_CYCLES / (1 + recipe.overlaps)
     storing = warps * recipe.sums * (3 if recipe.unit == Unit.FMA else 6) / machine.SCHEDULERS

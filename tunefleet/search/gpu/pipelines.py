@@ -36,8 +36,8 @@ _WARPS = {
 _DEPTH_BYTES = {Unit.FMA: (32, 64, 128), Unit.MMA: (32, 64, 128, 256), Unit.WGMMA: (64, 128, 256)}
 _MOST_SUMS, _MOST_WARPS, _MOST_STAGES, _MOST_RESIDENT = 128, 16, 5, 8
 _BAND, _PACKING_THREADS = 8, 256
-_AS_IT_LIES, _TURNED_IN_REGISTERS, _TURNED_BY_WORDS, _PACKED = range(4)
-_TURNED_LANES = {_TURNED_IN_REGISTERS: 4, _TURNED_BY_WORDS: 1}
+AS_IT_LIES, TURNED_IN_REGISTERS, _TURNED_BY_WORDS, _PACKED = range(4)
+_TURNED_LANES = {TURNED_IN_REGISTERS: 4, _TURNED_BY_WORDS: 1}
 
 
 def units_for(work: Product) -> list[Unit]:
@@ -62,7 +62,7 @@ class PipelineStage:
     def decide(self, chooser: Chooser) -> "PipelinePlan":
         work, unit, item_size = self._work, self._unit, self._work.operands[0].read.item_size
         depths = [size // item_size for size in _DEPTH_BYTES[unit]]
-        depth = chooser.choose("depth", _until_covered(depths, work.sizes[DEPTH]))
+        depth = chooser.choose("depth", until_covered(depths, work.sizes[DEPTH]))
         rows = self._side(chooser, 0, depth, machine.WARP * _MOST_SUMS, _MOST_WARPS)
         widest = machine.WARP * _MOST_SUMS // rows.warp_tile
         columns = self._side(chooser, 1, depth, widest, _MOST_WARPS // rows.warps)
@@ -72,18 +72,10 @@ class PipelineStage:
         stages = chooser.choose("stages", range(2, min(_MOST_STAGES, steps + 1) + 1))
         down, across = ceil_div(rows.size, rows.tile), ceil_div(columns.size, columns.tile)
         is_large = across > _BAND and down * across > work.hardware.cores
-        recipe = Recipe(
-            unit=unit,
-            sides=(rows, columns),
-            batches=work.sizes[BATCH],
-            depth=work.sizes[DEPTH],
-            tile_depth=depth,
-            chunks=chunks,
-            stages=stages,
-            overlaps=chooser.flag("overlaps", unit == Unit.WGMMA and stages > 2),
-            band=divisors(down, _BAND)[-1] if chooser.flag("banded", is_large) else 1,
-            resident_blocks=1,
-        )
+        options = {"chunks": chunks, "stages": stages}
+        options["overlaps"] = chooser.flag("overlaps", unit == Unit.WGMMA and stages > 2)
+        options["band"] = divisors(down, _BAND)[-1] if chooser.flag("banded", is_large) else 1
+        recipe = recipe_for(work, unit, (rows, columns), depth).model_copy(update=options)
         most = min(
             _MOST_RESIDENT,
             machine.resident_blocks(
@@ -98,33 +90,15 @@ class PipelineStage:
         self, chooser: Chooser, position: int, depth: int, widest: int, most_warps: int
     ) -> Side:
         operand = self._work.operands[position]
-        size, item_size = self._work.sizes[operand.own], operand.read.item_size
+        size = self._work.sizes[operand.own]
         counts = [n for n in _WARPS[self._unit][position] if n <= most_warps]
         tiles = [n for n in _WARP_TILES[self._unit][position] if n <= widest]
         warp_tile = chooser.choose(
-            f"warp_tile{position}", _until_covered(tiles, ceil_div(size, counts[0]))
+            f"warp_tile{position}", until_covered(tiles, ceil_div(size, counts[0]))
         )
-        warps = chooser.choose(
-            f"warps{position}", _until_covered(counts, ceil_div(size, warp_tile))
-        )
-        is_packed = (staging := self._staging(chooser, operand)) == _PACKED
-        lies_along_depth = (operand.along == DEPTH) != is_packed
-        lanes = math.gcd(
-            self._work.sizes[DEPTH if lies_along_depth else operand.own]
-            if is_packed
-            else operand.run,
-            depth if lies_along_depth else warp_tile * warps,
-            _TURNED_LANES.get(staging, machine.WIDEST_LOAD_BYTES // item_size),
-        )
-        return Side(
-            size=size,
-            tile=warp_tile * warps,
-            warps=warps,
-            dtype=str(operand.read.buffer.dtype),
-            item_size=item_size,
-            lanes=lanes,
-            lies_along_depth=lies_along_depth,
-            is_staged_along_depth=lies_along_depth != (staging in _TURNED_LANES),
+        warps = chooser.choose(f"warps{position}", until_covered(counts, ceil_div(size, warp_tile)))
+        return side_for(
+            self._work, position, warp_tile, warps, depth, self._staging(chooser, operand)
         )
 
     def _staging(self, chooser: Chooser, operand: Operand) -> int:
@@ -132,18 +106,49 @@ class PipelineStage:
         read = operand.read
         can_pack = read.name in self._constants and read.is_plain and _is_large(read)
         if self._unit == Unit.FMA and operand.along == DEPTH:
-            ways = [_AS_IT_LIES, *[_TURNED_IN_REGISTERS] * (operand.run % 2 == 0), _TURNED_BY_WORDS]
+            ways = [AS_IT_LIES, *[TURNED_IN_REGISTERS] * (operand.run % 2 == 0), _TURNED_BY_WORDS]
             return _PACKED if can_pack else chooser.choose(f"staging{operand.own}", ways)
         if read.item_size == 1 and operand.along != DEPTH:
-            return _PACKED if can_pack else _TURNED_IN_REGISTERS
-        return _AS_IT_LIES
+            return _PACKED if can_pack else TURNED_IN_REGISTERS
+        return AS_IT_LIES
+
+
+def side_for(
+    work: Product, position: int, warp_tile: int, warps: int, depth: int, staging: int
+) -> Side:
+    operand = work.operands[position]
+    lies_along_depth, item_size = (
+        (operand.along == DEPTH) != (staging == _PACKED),
+        operand.read.item_size,
+    )
+    whole = work.sizes[DEPTH if lies_along_depth else operand.own]
+    lanes = math.gcd(
+        whole if staging == _PACKED else operand.run,
+        depth if lies_along_depth else warp_tile * warps,
+        _TURNED_LANES.get(staging, machine.WIDEST_LOAD_BYTES // item_size),
+    )
+    return Side(
+        size=work.sizes[operand.own],
+        tile=warp_tile * warps,
+        warps=warps,
+        dtype=str(operand.read.buffer.dtype),
+        item_size=item_size,
+        lanes=lanes,
+        lies_along_depth=lies_along_depth,
+        is_staged_along_depth=lies_along_depth != (staging in _TURNED_LANES),
+    )
+
+
+def recipe_for(work: Product, unit: Unit, sides: tuple[Side, Side], tile_depth: int) -> Recipe:
+    batches, depth = work.sizes[BATCH], work.sizes[DEPTH]
+    return Recipe(unit=unit, sides=sides, batches=batches, depth=depth, tile_depth=tile_depth)
 
 
 def _is_large(read: Access) -> bool:
     return math.prod(read.shape) * read.item_size >= SMALLEST_PACKED_BYTES
 
 
-def _until_covered(options: list[int], size: int) -> list[int]:
+def until_covered(options: list[int], size: int) -> list[int]:
     return options[: 1 + sum(option < size for option in options)]
 
 
@@ -152,11 +157,18 @@ class PipelinePlan:
     work: Product
     recipe: Recipe
 
+    @property
+    def works(self) -> list[Product]:
+        return [self.work]
+
     def describe(self) -> tuple[float, dict[str, float]]:
         return describe_pipeline(self.work, self.recipe)
 
     def apply(self, schedule: s_tir.Schedule) -> None:
         kernel_of(self.work, self.recipe).require_fit()
+        self.mark(schedule)
+
+    def mark(self, schedule: s_tir.Schedule) -> None:
         grid = (ordinary := self._ordinary()).apply(schedule)
         sides = tuple(
             side.model_copy(update={"was_staged_along_depth": layout == DEPTH})
@@ -179,9 +191,8 @@ class PipelinePlan:
         )
         packing = schedule.cache_read(copy, 0, "global")
         last, plain = self.work.groups[DEPTH if along_depth else operand.own], operand.read.plain
-        order = sorted(
-            range(len(plain)), key=lambda n: ranks.get(plain[n], -1)
-        )
+        ranks: dict[int | None, int] = {axis: rank for rank, axis in enumerate(last)}
+        order = sorted(range(len(plain)), key=lambda n: ranks.get(plain[n], -1))
         schedule.transform_layout(packing, ("write", 0), lambda *index: [index[n] for n in order])
         elements = threads.fuse_or_add(schedule, list(schedule.get_loops(packing)), packing)
         blocks, workers = schedule.split(elements, [None, _PACKING_THREADS])

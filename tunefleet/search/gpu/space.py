@@ -8,10 +8,11 @@ import tvm
 from tvm import s_tir
 
 from tunefleet.core.hardware import Hardware
+from tunefleet.core.model_program import IS_ATTENTION, LOGITS
 from tunefleet.search.analysis.blocks import Block, consumers_of, is_output
 from tunefleet.search.analysis.outline import Outline
 from tunefleet.search.choices import Candidate, Chooser, Plan, Stage, decide_stages
-from tunefleet.search.gpu import pipelines, rows, tensor_cores
+from tunefleet.search.gpu import attention, pipelines, rows, tensor_cores
 from tunefleet.search.gpu.points import PointStage
 from tunefleet.search.gpu.products import COLUMNS, ROWS, Product
 from tunefleet.search.gpu.tiles import TileStage
@@ -32,7 +33,8 @@ class GpuSpace:
         self, module: tvm.IRModule, hardware: Hardware, constants: Sequence[int] = ()
     ) -> None:
         self._hardware = hardware
-        self.outline = Outline(module)
+        is_attention = IS_ATTENTION in module["main"].attrs
+        self.outline = Outline(module, kept=[LOGITS] * is_attention)
         self._constants = {str(module["main"].params[n].name) for n in constants}
         self._blocks = self.outline.blocks
         self._sketches = [self._stages(self._blocks)]
@@ -40,6 +42,8 @@ class GpuSpace:
             fused = [rows.RowStage(run, depth, hardware) for run, depth in runs]
             others = [block for block in self._blocks if not any(block in run for run, _ in runs)]
             self._sketches.append([*self._stages(others), *fused])
+        if is_attention and (whole := self._attention()):
+            self._sketches.append([whole])
 
     def candidate(self, chooser: Chooser) -> Candidate:
         sketch = chooser.choose("sketch", range(len(self._sketches)))
@@ -84,6 +88,30 @@ class GpuSpace:
         with suppress(ValueError):
             return Product(block, list(producers), epilogue, self._hardware)
         return None
+
+    def _attention(self) -> attention.AttentionStage | None:
+        ends = [
+            self._product(block, self.outline.producers(block), self.outline.epilogue(block))
+            for block in self._blocks
+            if block.is_product and block.reduced
+        ]
+        if len(ends) != 2 or (scoring := ends[0]) is None or (mixing := ends[1]) is None:
+            return None
+        mixing.producers = [
+            b for b in mixing.producers if b.writes[0].name != mixing.operands[0].read.name
+        ]
+        taken = [b for x in (scoring, mixing) for b in (*x.producers, x.block, x.epilogue)]
+        softmax = [block for block in self._blocks if block not in taken]
+        depth, unit = rows.depth_of(softmax), attention.unit_for(scoring, mixing)
+        if (
+            not depth
+            or unit is None
+            or [b for b in softmax if b.name.startswith((LOGITS, "reused"))]
+        ):
+            return None
+        return attention.AttentionStage(
+            scoring, rows.RowStage(softmax, depth, self._hardware), mixing, unit
+        )
 
     def _row_runs(self) -> list[tuple[list[Block], int]]:
         """The longest runs of blocks that can share their rows, each with its depth."""

@@ -5,7 +5,6 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core import isas
 from tunefleet.core.hardware import check_class_name
-from tunefleet.core.keys import content_key
 from tunefleet.errors import BadInput, TooMany
 from tunefleet.protocol.views import JobError
 from tunefleet.search.rounds import Results, TaskResults, read_results
@@ -23,7 +22,7 @@ _PREFIX = "round of "
 def store_results(context: Services, content: bytes, token_name: str) -> str:
     """Returns the job's id, which is the same if these results were stored before."""
     results = read_results(content, "the results file")
-    key = f"round {content_key(results.model_dump(mode='json'))}"
+    key = f"round {results.checksum}"
     for _ in range(_ATTEMPTS):
         try:
             with context.database.write() as session:

@@ -9,7 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet.compiler.cuda.pipelines.recipe import Recipe, Side
+from tunefleet.compiler.cuda.pipelines.instructions import type_for
+from tunefleet.compiler.cuda.pipelines.recipe import MARK, Recipe, Side
 from tunefleet.compiler.ir import find_all, substituted
 from tunefleet.core.ranges import SizeRange
 
@@ -64,7 +65,24 @@ class Scatter:
         return _with_values(stored, self.total.indices, coordinates)
 
 
-def read_nest(nest: Any, recipe: Recipe, sizes: Sizes) -> tuple[list[Gather], Scatter]:
+@dataclass(frozen=True)
+class Product:
+    recipe: Recipe
+    sizes: Sizes
+    gathers: list[Gather]
+    scatter: Scatter
+    name: str
+    """Of its type in `products.cuh`."""
+    definition: str
+    """The source of the instruction that the type needs."""
+
+
+def read_product(
+    nest: Any, extents: Sequence[Any] | None, ranges: Mapping[Any, SizeRange]
+) -> Product:
+    recipe = Recipe.model_validate_json(str(nest.annotations[MARK]))
+    fixed = recipe.batches, *(side.size for side in recipe.sides), recipe.depth
+    recipe = _with_whole_loads(recipe, sizes := Sizes(extents or fixed, ranges))
     blocks = [b for b in find_all(nest, s_tir.SBlock) if not find_all(b.body, s_tir.SBlock)]
     copies = [
         block.body
@@ -74,7 +92,18 @@ def read_nest(nest: Any, recipe: Recipe, sizes: Sizes) -> tuple[list[Gather], Sc
     loads = find_all(blocks[-1].body, tvm.ir.TensorLoad)
     total = next(load for load in loads if load.source.scope() != "global")
     gathers = [_gather(copies[n], side, sizes, n) for n, side in enumerate(recipe.sides)]
-    return gathers, Scatter(blocks[-1].body, total)
+    return Product(recipe, sizes, gathers, Scatter(blocks[-1].body, total), *type_for(recipe))
+
+
+def _with_whole_loads(recipe: Recipe, sizes: Sizes) -> Recipe:
+    """A size that varies may be a multiple of the lanes only by chance."""
+    sides = tuple(
+        side
+        if sizes.is_multiple(sizes.depth if side.lies_along_depth else own, side.lanes)
+        else side.model_copy(update={"lanes": 1})
+        for side, own in zip(recipe.sides, sizes.own, strict=True)
+    )
+    return recipe.model_copy(update={"sides": sides})
 
 
 def _gather(copy: Any, side: Side, sizes: Sizes, position: int) -> Gather:

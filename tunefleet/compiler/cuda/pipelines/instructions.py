@@ -1,11 +1,24 @@
-"""The CUDA source of one tensor-core instruction, whose text depends on its types and shape."""
+"""A recipe as a type of `products.cuh`, with the tensor-core instruction that it multiplies by."""
 
 from tunefleet.compiler.cuda.pipelines.recipe import FRAGMENT_DEPTH_BYTES, Recipe, Unit
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
 
 
-def instruction_for(recipe: Recipe) -> tuple[str, str]:
+def type_for(recipe: Recipe) -> tuple[str, str]:
+    """Its name, and the definition of its instruction."""
+    instruction, definition = _instruction_for(recipe)
+    tiles = ", ".join(
+        f"tunefleet::Tile<{side.item_size}, {side.tile}, {side.warps}, {recipe.tile_depth}, "
+        f"{side.is_staged_along_depth:d}, {recipe.staged_bytes(side)}, {recipe.strip(n)}, "
+        f"{recipe.panel(n)}>"
+        for n, side in enumerate(recipe.sides)
+    )
+    options = f"{recipe.ahead}, {recipe.overlaps:d}"
+    return f"Product<{recipe.unit:d}, {instruction}, {tiles}, {options}>", definition
+
+
+def _instruction_for(recipe: Recipe) -> tuple[str, str]:
     """The name of a struct, and its definition."""
     if recipe.unit == Unit.FMA:
         return "void", ""

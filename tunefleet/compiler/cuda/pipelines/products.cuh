@@ -1,5 +1,5 @@
 
-// Shared memory's layouts, and the multiplication of two tiles in it. `writer.py` calls these.
+// Shared memory's layouts, and the multiplication of two tiles in it.
 #define TUNEFLEET_INLINE static __device__ __forceinline__
 
 namespace tunefleet {
@@ -91,20 +91,26 @@ template <class A, class B> struct Either<true, A, B> { using type = B; };
 template <int Kind, class Instruction, class A, class B, int Ahead, bool Overlaps>
 struct Product {
   static constexpr int count = A::warp_tile * B::warp_tile / 32, slice = 32 / A::item;
+  static constexpr int own_rows = A::warp_tile / (Kind == FMA ? 4 : 8), lanes_a_row = Kind == FMA ? 8 : 4;
 
-  template <int Position> TUNEFLEET_INLINE char* tile(void* shared, int stage) {
-    int skipped = Kind == WGMMA ? -address(shared) % 1024 : 0;
-    return (char*)shared + skipped + stage * (A::bytes + B::bytes) + Position * A::bytes;
+  // Which of a thread's rows a sum is in, while tensor cores' sums lie in runs of this length.
+  TUNEFLEET_INLINE int row_of(int n, int run) {
+    return Kind == FMA ? n / (count / own_rows) : n / (2 * count / own_rows) * 2 + n / run % 2;
   }
 
-  template <int Position> TUNEFLEET_INLINE char* place(void* shared, int stage, int own, int k) {
+  // WGMMA's swizzle goes by the address, so its tiles start at a multiple of the pattern's size.
+  TUNEFLEET_INLINE char* aligned(void* tile) {
+    return (char*)tile + (Kind == WGMMA ? -address(tile) % 1024 : 0);
+  }
+
+  template <int Position> TUNEFLEET_INLINE char* place(void* tile, int own, int k) {
     using T = typename Either<Position, A, B>::type;
-    return tile<Position>(shared, stage) + (Kind == FMA ? T::padded(own, k) : T::swizzled(own, k));
+    return aligned(tile) + (Kind == FMA ? T::padded(own, k) : T::swizzled(own, k));
   }
 
   template <int Position, int Bytes> TUNEFLEET_INLINE void fetch(
-      void* shared, int stage, int own, int k, const void* from, bool is_inside) {
-    unsigned to = address(place<Position>(shared, stage, own, k)), read = is_inside ? Bytes : 0;
+      void* tile, int own, int k, const void* from, bool is_inside) {
+    unsigned to = address(place<Position>(tile, own, k)), read = is_inside ? Bytes : 0;
     if constexpr (Bytes == 16)
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(read) : "memory");
     else
@@ -113,45 +119,49 @@ struct Product {
 
   // `Count` elements that will be neighbours, and now lie `Stride` apart.
   template <int Position, int Count, int Stride> TUNEFLEET_INLINE void put(
-      void* shared, int stage, int own, int k, const void* from) {
+      void* tile, int own, int k, const void* from) {
     using Element = Vector<A::item>;
     alignas(16) Element gathered[Count];
 #pragma unroll
     for (int n = 0; n < Count; n++) memcpy(gathered + n, (const Element*)from + n * Stride, A::item);
     Vector<Count * A::item> value;
     memcpy(&value, gathered, sizeof value);
-    *(decltype(value)*)place<Position>(shared, stage, own, k) = value;
+    *(decltype(value)*)place<Position>(tile, own, k) = value;
   }
 
   // Waits for a step's tiles. After it, no thread reads the tiles that the next copies replace.
-  TUNEFLEET_INLINE void begin(void* sums, void* shared, int stage) {
+  TUNEFLEET_INLINE void begin(void* sums, void* of_a, void* of_b) {
     await_copies<Ahead - 1>();
     if constexpr (Kind == WGMMA) asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
     __syncthreads();
-    if constexpr (Kind == WGMMA) start_wgmma((typename Instruction::Sum*)sums, shared, stage);
+    if constexpr (Kind == WGMMA) start_wgmma((typename Instruction::Sum*)sums, of_a, of_b);
   }
 
-  TUNEFLEET_INLINE void multiply(void* sums, void* shared, int stage) {
-    if constexpr (Kind == FMA) with_fma((float*)sums, shared, stage);
-    else if constexpr (Kind == MMA) with_mma((typename Instruction::Sum*)sums, shared, stage);
+  TUNEFLEET_INLINE void multiply(void* sums, void* of_a, void* of_b) {
+    if constexpr (Kind == FMA) with_fma((float*)sums, of_a, of_b);
+    else if constexpr (Kind == MMA) with_mma((typename Instruction::Sum*)sums, of_a, of_b);
     else await_products<Overlaps>();
   }
 
   TUNEFLEET_INLINE void finish(void* sums) {
     await_copies<0>();
+    arrange(sums);
+  }
+
+  TUNEFLEET_INLINE void arrange(void* sums) {
     if constexpr (Kind != FMA) regroup((typename Instruction::Sum*)sums);
   }
 
   TUNEFLEET_INLINE int warp_down() { return threadIdx.x / 32 % A::warps; }
   TUNEFLEET_INLINE int warp_across() { return threadIdx.x / 32 / A::warps; }
 
-  TUNEFLEET_INLINE void with_fma(float* sums, void* shared, int stage) {
+  TUNEFLEET_INLINE void with_fma(float* sums, void* of_a, void* of_b) {
     constexpr int rows = A::warp_tile / 4, columns = B::warp_tile / 8;
     float a[4][rows], b[4][columns];
 #pragma unroll
     for (int k = 0; k < A::depth; k++) {
-      A::template load_factors<4>(a, tile<0>(shared, stage), warp_down(), threadIdx.x / 8 % 4, k);
-      B::template load_factors<8>(b, tile<1>(shared, stage), warp_across(), threadIdx.x % 8, k);
+      A::template load_factors<4>(a, aligned(of_a), warp_down(), threadIdx.x / 8 % 4, k);
+      B::template load_factors<8>(b, aligned(of_b), warp_across(), threadIdx.x % 8, k);
 #pragma unroll
       for (int n = 0; n < count; n++) {
         // Back and forth, so that each instruction shares a register with the one before.
@@ -161,9 +171,9 @@ struct Product {
     }
   }
 
-  template <class Sum> TUNEFLEET_INLINE void with_mma(Sum* sums, void* shared, int stage) {
+  template <class Sum> TUNEFLEET_INLINE void with_mma(Sum* sums, void* of_a, void* of_b) {
     constexpr int rows = A::warp_tile / 16, columns = B::warp_tile / 16;
-    unsigned left = address(tile<0>(shared, stage)), right = address(tile<1>(shared, stage));
+    unsigned left = address(aligned(of_a)), right = address(aligned(of_b));
     int odd = threadIdx.x / 8 % 2, late = threadIdx.x / 16 % 2;
 #pragma unroll
     for (int k = 0; k < A::depth; k += slice) {
@@ -180,9 +190,9 @@ struct Product {
     }
   }
 
-  template <class Sum> TUNEFLEET_INLINE void start_wgmma(Sum* sums, void* shared, int stage) {
-    unsigned left = address(tile<0>(shared, stage)) + A::in_panels(warp_down() / 4 * 4 * A::warp_tile, 0);
-    unsigned right = address(tile<1>(shared, stage)) + B::in_panels(warp_across() * B::warp_tile, 0);
+  template <class Sum> TUNEFLEET_INLINE void start_wgmma(Sum* sums, void* of_a, void* of_b) {
+    unsigned left = address(aligned(of_a)) + A::in_panels(warp_down() / 4 * 4 * A::warp_tile, 0);
+    unsigned right = address(aligned(of_b)) + B::in_panels(warp_across() * B::warp_tile, 0);
     asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
 #pragma unroll
     for (int k = 0; k < A::depth; k += slice)
@@ -213,6 +223,67 @@ struct Product {
 #pragma unroll
       for (int n = 0; n < 8; n++) fragment[n] = grouped[n];
     }
+  }
+};
+
+TUNEFLEET_INLINE void await_tiles() {
+  await_copies<0>();
+  __syncthreads();
+}
+
+// A row's scores, and its mix of the values, are in the same lanes of one warp.
+template <class Scoring, class Mixing> struct Attention {
+  TUNEFLEET_INLINE void score(void* scores, void* queries, void* keys) {
+    Scoring::multiply(scores, queries, keys);
+    Scoring::arrange(scores);
+  }
+
+  // Turns scores into shares of the greatest so far, and rescales what earlier tiles have added.
+  TUNEFLEET_INLINE void weigh(void* own_scores, void* own_mixed, void* own_peaks, void* own_totals) {
+    float *scores = (float*)own_scores, *mixed = (float*)own_mixed;
+    float *peaks = (float*)own_peaks, *totals = (float*)own_totals;
+    float greatest[Scoring::own_rows], scales[Scoring::own_rows];
+#pragma unroll
+    for (int row = 0; row < Scoring::own_rows; row++) greatest[row] = peaks[row];
+#pragma unroll
+    for (int n = 0; n < Scoring::count; n++)
+      greatest[Scoring::row_of(n, 4)] = fmaxf(greatest[Scoring::row_of(n, 4)], scores[n]);
+#pragma unroll
+    for (int row = 0; row < Scoring::own_rows; row++) {
+      float peak = greatest[row];
+#pragma unroll
+      for (int lanes = 1; lanes < Scoring::lanes_a_row; lanes *= 2)
+        peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, lanes));
+      // While every key has been masked, there is nothing to subtract.
+      greatest[row] = peak == -INFINITY ? 0 : peak;
+      scales[row] = expf(peaks[row] - greatest[row]);
+      totals[row] *= scales[row];
+      peaks[row] = peak;
+    }
+#pragma unroll
+    for (int n = 0; n < Scoring::count; n++)
+      totals[Scoring::row_of(n, 4)] += scores[n] = expf(scores[n] - greatest[Scoring::row_of(n, 4)]);
+#pragma unroll
+    for (int n = 0; n < Mixing::count; n++) mixed[n] *= scales[Mixing::row_of(n, 2)];
+  }
+
+  TUNEFLEET_INLINE void mix(void* mixed, void* shares, void* values) {
+    __syncwarp();
+    Mixing::multiply(mixed, shares, values);
+  }
+
+  TUNEFLEET_INLINE void finish(void* mixed, void* own_totals) {
+    float* totals = (float*)own_totals;
+#pragma unroll
+    for (int row = 0; row < Mixing::own_rows; row++) {
+#pragma unroll
+      for (int lanes = 1; lanes < Mixing::lanes_a_row; lanes *= 2)
+        totals[row] += __shfl_xor_sync(~0u, totals[row], lanes);
+      totals[row] = 1 / totals[row];
+    }
+#pragma unroll
+    for (int n = 0; n < Mixing::count; n++) ((float*)mixed)[n] *= totals[Mixing::row_of(n, 2)];
+    Mixing::finish(mixed);
   }
 };
 

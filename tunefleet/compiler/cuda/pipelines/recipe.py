@@ -2,6 +2,7 @@
 
 import math
 from enum import IntEnum
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -59,15 +60,17 @@ class Recipe(BaseModel, frozen=True):
     batches: int
     depth: int
     tile_depth: int
-    chunks: int
-    stages: int
+    chunks: int = 1
+    stages: int = 2
     """The pairs of tiles that shared memory holds."""
-    overlaps: bool
+    overlaps: bool = False
     """Whether a step's WGMMA may still run during the next."""
-    band: int
+    band: int = 1
     """Blocks go down so many rows of tiles before they go across, which helps L2."""
-    resident_blocks: int
+    resident_blocks: int = 1
     """The compiler keeps to so few registers that a multiprocessor holds this many."""
+    attends: bool = False
+    """Whether it is one kernel with the softmax after it and with the next product."""
 
     @property
     def threads(self) -> int:
@@ -77,6 +80,11 @@ class Recipe(BaseModel, frozen=True):
     def sums(self) -> int:
         """Of one thread."""
         return self.sides[0].tile * self.sides[1].tile // self.threads
+
+    @property
+    def own_rows(self) -> int:
+        """Those in which a thread has sums."""
+        return self.sides[0].warp_tile // (LANES_DOWN if self.unit == Unit.FMA else 8)
 
     @property
     def steps(self) -> int:
@@ -110,3 +118,21 @@ class Recipe(BaseModel, frozen=True):
         side = self.sides[position]
         own = side.warp_tile // (LANES_DOWN, LANES_ACROSS)[position]
         return 1 if side.is_staged_along_depth else next(n for n in (4, 2, 1) if own % n == 0)
+
+
+class AttentionLayout(NamedTuple):
+    """Where each tile starts in shared memory. The keys and the values have two stages."""
+
+    queries: int
+    shares: int
+    keys: int
+    values: int
+    stage: int
+    size: int
+
+
+def attention_layout(scoring: Recipe, mixing: Recipe) -> AttentionLayout:
+    queries, keys = map(scoring.staged_bytes, scoring.sides)
+    shares, values = map(mixing.staged_bytes, mixing.sides)
+    first, stage = queries + shares, keys + values
+    return AttentionLayout(0, queries, first, first + keys, stage, first + 2 * stage)

@@ -33,9 +33,12 @@ def main(folder: Path, arguments: list[str]) -> int:
     deadline = time.monotonic() + options.seconds - archive.seconds_since_start() - _WRITING_S
     device = _fitting(devices.only(options.device, settings.cores), packed)
     found = _measure(packed, device, settings, options.python, deadline)
-    results = _with_identity(found, packed, device, settings)
+    # Read back, so that the checksum is of each number as the cluster will read it.
+    results = Results.model_validate_json(
+        _with_identity(found, packed, device, settings).model_dump_json()
+    )
     try:
-        options.out.write_text(results.model_dump_json())
+        options.out.write_text(results.sealed().model_dump_json())
     except OSError as error:
         raise TunefleetError(f"{options.out} cannot be written: {error.strerror}") from None
     for task, own in zip(packed.tasks, found, strict=True):
