@@ -9,6 +9,8 @@ from tunefleet.errors import BadInput
 
 DEVICE_KINDS = ("cpu", "cuda")
 BYTE_DOT, BFLOAT16_DOT = "avx512_vnni", "avx512_bf16"
+AMPERE = 80
+"""The first compute capability with asynchronous copies, and tensor cores for bfloat16."""
 
 
 class Gpu(BaseModel, frozen=True):
@@ -48,6 +50,10 @@ class Hardware(BaseModel, frozen=True):
     @property
     def kind(self) -> str:
         return "cpu" if self.gpu is None else "cuda"
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.gpu.capability >= AMPERE if self.gpu else BFLOAT16_DOT in self.features
 
     @property
     def class_name(self) -> str:

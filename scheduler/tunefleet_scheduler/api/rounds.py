@@ -19,8 +19,6 @@ def round_for(session: Session, job: Job, capability: int | None) -> Round:
     """For the job's own class, or else for GPUs of this compute capability."""
     if job.plugins:
         raise BadInput(f"job {job.id} has plugins, which a pack cannot carry; give it a worker")
-    if not (links := [link for link in job.links if link.state != "failed"]):
-        raise Conflict(f"job {job.id} has no task that runs; `tunefleet status` says why")
     if (known := _class_for(session, job, capability)) is None:
         assert capability is not None
         offered = hardware = typical_gpu(capability)
@@ -36,7 +34,7 @@ def round_for(session: Session, job: Job, capability: int | None) -> Round:
         spec=job.spec,
         class_name=known.name if known else None,
         hardware=offered,
-        tasks=[_task(session, link, known, hardware) for link in links],
+        tasks=[_task(session, link, known, hardware) for link in job.links],
     )
 
 

@@ -9,7 +9,6 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core import model_files
 from tunefleet.core.dtypes import Precision
-from tunefleet.core.hardware import BFLOAT16_DOT
 from tunefleet.core.limits import MAX_STOCK_MODEL_BYTES, MODEL_COPIES
 from tunefleet.core.model_program import Program
 from tunefleet.protocol import steps
@@ -160,7 +159,7 @@ class ModelJob(JobKind):
 
     def _has_bfloat16(self) -> bool:
         hardware = self._job.device_class.described
-        return hardware is not None and BFLOAT16_DOT in hardware.features
+        return hardware is not None and hardware.multiplies_bfloat16
 
     def exports(self, session: Session) -> Exports:
         model, served = self._model, job_models.files_of(self._model, job_models.SERVED)
@@ -208,8 +207,9 @@ class ModelJob(JobKind):
                 f"and may be slow, because with them {recipe.failures[0]}"
             )
         if self._precision() == "bf16" and not self._has_bfloat16():
+            needed = "AVX512-BF16" if self._job.device_class.kind == "cpu" else "such tensor cores"
             notes.append(
-                f"class {self._job.device_class.name} lacks AVX512-BF16, so bfloat16 makes the "
+                f"class {self._job.device_class.name} lacks {needed}, so bfloat16 makes the "
                 "weights smaller but the arithmetic no faster; leave out --precision for speed"
             )
         notes += self._model.notes

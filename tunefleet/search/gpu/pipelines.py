@@ -15,6 +15,7 @@ from tunefleet.compiler.cuda.pipelines import recipe as shapes
 from tunefleet.compiler.cuda.pipelines.instructions import PTX_TYPES
 from tunefleet.compiler.cuda.pipelines.recipe import FRAGMENT, MARK, Recipe, Side, Unit
 from tunefleet.compiler.packing import SMALLEST_PACKED_BYTES
+from tunefleet.core.hardware import AMPERE
 from tunefleet.search.analysis.blocks import Access
 from tunefleet.search.choices import Chooser, ceil_div, divisors
 from tunefleet.search.gpu import machine, products, tensor_cores, threads
@@ -22,7 +23,7 @@ from tunefleet.search.gpu.pipeline_estimate import describe_pipeline, kernel_of,
 from tunefleet.search.gpu.products import BATCH, COLUMNS, DEPTH, ROWS, Operand, Product
 from tunefleet.search.gpu.tiles import TilePlan, TileStage
 
-_FIRST_WITH_COPIES, _ONLY_WITH_WGMMA = 80, 90
+_ONLY_WITH_WGMMA = 90
 _WARP_TILES = {
     Unit.FMA: ((4, 8, 16, 32, 48, 64), (8, 16, 32, 64, 96, 128)),
     Unit.MMA: ((16, 32, 48, 64), (16, 32, 48, 64)),
@@ -44,7 +45,7 @@ def units_for(work: Product) -> list[Unit]:
     capability = machine.gpu_of(work.hardware).capability
     left, right = (str(operand.read.buffer.dtype) for operand in work.operands)
     total = str(work.block.writes[0].buffer.dtype)
-    if capability < _FIRST_WITH_COPIES:
+    if capability < AMPERE:
         return []
     if left == right == total == "float32":
         return [Unit.FMA]
