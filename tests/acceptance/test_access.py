@@ -56,7 +56,8 @@ def test_every_route_that_changes_something_asks_for_its_scope(cluster, scope):
         "delete /v1/jobs/{job_id}",
     }
     changing = {route for route in allowed if not route.startswith("get ")}
-    expected = {"read": set(), "submit": submitting, "code": {*submitting, "post /v1/imports"}}
+    importing = {"post /v1/imports", "post /v1/rounds"}
+    expected = {"read": set(), "submit": submitting, "code": submitting | importing}
     assert changing == expected[scope]
 
 

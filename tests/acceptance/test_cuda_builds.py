@@ -1,5 +1,7 @@
 """GPUs as devices, on a host with none. Rows stand in for their workers, so nothing is timed."""
 
+import re
+
 import pytest
 from sqlalchemy import select
 
@@ -104,8 +106,8 @@ def test_search_and_the_build_task_give_cubins_for_an_h100(rack, compiler, tmp_p
             assert not any(b"__global__" in library.content for library in libraries)
             listings[name] = gpus.disassemble(libraries[0])
 
-    assert "HMMA" in listings["tensor cores"]
-    assert "HMMA" not in listings["matmul"]
+    assert re.search("HG?MMA", listings["tensor cores"])
+    assert not re.search("HG?MMA", listings["matmul"])
     for name in ("matmul", "convolution"):
         assert all(instruction in listings[name] for instruction in ("FFMA", "LDS", "BAR.SYNC"))
     assert all(instruction in listings["softmax"] for instruction in ("MUFU.EX2", "SHFL"))

@@ -45,7 +45,8 @@ def install_runtime(folder):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", packages, EXAMPLES.parent / "runtime"], check=True)
     (installed,) = importlib.metadata.distributions(path=[str(packages)])
-    assert [name.partition(">")[0] for name in installed.requires] == ["numpy"]
+    always = [name for name in installed.requires if "extra ==" not in name]
+    assert [name.partition(">")[0] for name in always] == ["numpy"]
     assert sum(file.stat().st_size for file in packages.rglob("*")) < 15e6
     for part in Path(np.__file__).parents[1].glob("numpy*"):
         (packages / part.name).symlink_to(part)

@@ -1,6 +1,6 @@
 """Has TVM ask for more shared memory whenever a kernel needs it.
 
-A block gets over 48 KiB only on request. Upstream, the runtime asks if the dynamic part alone is
+Upstream, the runtime asks for more than a block's usual 48 KiB only if the dynamic part alone is
 that large, so a kernel whose static part makes up the rest fails to launch. Such a kernel's
 dynamic part is raised to 48 KiB, which holds for stock TVM's runtime too.
 """

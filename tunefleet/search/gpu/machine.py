@@ -1,5 +1,6 @@
 """A rough model of a GPU, which ranks candidates until the cost model knows better."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tunefleet.core.hardware import Gpu, Hardware
@@ -68,6 +69,11 @@ def resident_blocks(hardware: Hardware, threads: int, registers: int, shared_byt
     )
 
 
+def overlapped(limits: Collection[float]) -> float:
+    """Units work at the same time, but never wholly."""
+    return 0.8 * max(limits) + 0.2 * sum(limits)
+
+
 @dataclass(frozen=True)
 class Kernel:
     hardware: Hardware
@@ -112,8 +118,7 @@ class Kernel:
             "l2": queued * self.loaded_bytes / _L2_BYTES_PER_CYCLE,
             "memory": self.distinct_bytes / gpu.bytes_per_cycle,
         }
-        # They overlap, but never wholly.
-        cycles = LAUNCH_CYCLES + 0.8 * max(limits.values()) + 0.2 * sum(limits.values())
+        cycles = LAUNCH_CYCLES + overlapped(limits.values())
         features = {f"{name}_share": limit / cycles for name, limit in limits.items()}
         features |= {"blocks": self.blocks, "threads": self.threads, "registers": self.registers}
         features |= {"shared_bytes": shared, "active_warps": together * warps}

@@ -119,7 +119,7 @@ class _Packer:
             Library(anchor.binary, anchor.packed) if anchor and anchor.binary else None,
             content_key(anchor.trace) if anchor and anchor.binary else None,
             [holder for holder in holders if holder.binary],
-            promise.in_order(candidates, search.hardware),
+            promise.in_order(candidates, search),
             self._operators.get(task.subject.structural_hash),
         )
 
