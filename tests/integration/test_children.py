@@ -216,3 +216,18 @@ def test_builds_keep_off_a_devices_cores_when_there_are_others(new_child, tmp_pa
     assert child.run(AFFINITY, None, 60) == set(CORES[1:])
     lock.mark_device(CORES)
     assert child.run(AFFINITY, None, 60) == set(CORES)
+
+
+def test_a_nursery_starts_without_importing_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("")
+    (tmp_path / "curious.py").write_text(
+        "import importlib, importlib.util\n"
+        "FOUND_EARLY = importlib.util.find_spec('torch') is not None\n"
+        "def found(_): return FOUND_EARLY, importlib.import_module('torch').__name__\n"
+    )
+
+    with (
+        Nursery(["curious"], {"PYTHONPATH": str(tmp_path)}) as nursery,
+        Child(nursery.address, ChildOptions(1000 << 20, tmp_path)) as child,
+    ):
+        assert child.run(Step("curious", "found"), None, 30) == (False, "torch")
