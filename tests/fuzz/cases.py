@@ -60,33 +60,49 @@ def draw(operator, seed):
 
 def judge(graph):
     """With some of each kernel's implementations, and perhaps the search's first schedules."""
-    model, sample = graph.model(), io.BytesIO()
-    np.savez(sample, **graph.feeds[FEEDS[0]])
-    try:
-        parsed = onnx_models.parse(model, sample.getvalue())
-    except BadInput as error:
-        is_clear = " node " in str(error) or "onnxruntime cannot run it" in str(error)
-        return Outcome("refused" if is_clear else "wrong", str(error))
+    if isinstance(parsed := parse(graph), Outcome):
+        return parsed
     choices = [graph.rng.randrange(len(site.implementations)) for site in parsed.model.plan.sites]
     guesses = onnx_models.first_guesses(parsed) if graph.chance(_SCHEDULED_SHARE) else {}
     library, remark = _build(parsed, choices, guesses)
-    run, session = onnx_models.runner_for(library), onnx_models.unoptimised(model)
-    is_half = any(x.dtype == "float16" for x in graph.feeds[FEEDS[0]].values()) or any(
-        x.dtype == "float16" for x in graph.results
-    )
-    for kind, feed in graph.feeds.items():
-        if kind in SPECIAL_FEEDS and graph.is_finite_only:
-            continue
-        ours = run(*feed.values())
-        second = _reference(model, feed) if kind in SPECIAL_FEEDS else itertools.repeat(None)
-        for result, *arrays in zip(
-            graph.results, ours, session.run(None, feed), second, strict=False
-        ):
-            if difference := _difference(*arrays, tolerance=2e-2 if is_half else 2e-4):
-                return Outcome("wrong", f"{result.name} on the {kind} inputs: {difference}")
+    run = onnx_models.runner_for(library)
+    if wrong := compare(graph, lambda kind: run(*graph.feeds[kind].values())):
+        return wrong
     if mismatch := onnx_models.checked(parsed, library).mismatch:
         return Outcome("wrong", f"the job's check would fail it: {mismatch}")
     return Outcome("right", remark)
+
+
+def parse(graph, for_cpu=True):
+    """An outcome if it is refused."""
+    np.savez(sample := io.BytesIO(), **graph.feeds[FEEDS[0]])
+    try:
+        return onnx_models.parse(graph.model(), sample.getvalue(), for_cpu=for_cpu)
+    except BadInput as error:
+        is_clear = " node " in str(error) or "onnxruntime cannot run it" in str(error)
+        return Outcome("refused" if is_clear else "wrong", str(error))
+
+
+def feeds_of(graph):
+    left_out = SPECIAL_FEEDS if graph.is_finite_only else ()
+    return {kind: feed for kind, feed in graph.feeds.items() if kind not in left_out}
+
+
+def compare(graph, results_for):
+    """An outcome if our results for some kind of feed are wrong."""
+    model = graph.model()
+    session = onnx_models.unoptimised(model)
+    is_half = any(x.dtype == "float16" for x in graph.feeds[FEEDS[0]].values()) or any(
+        x.dtype == "float16" for x in graph.results
+    )
+    for kind, feed in feeds_of(graph).items():
+        second = _reference(model, feed) if kind in SPECIAL_FEEDS else itertools.repeat(None)
+        for result, *arrays in zip(
+            graph.results, results_for(kind), session.run(None, feed), second, strict=False
+        ):
+            if difference := _difference(*arrays, tolerance=2e-2 if is_half else 2e-4):
+                return Outcome("wrong", f"{result.name} on the {kind} inputs: {difference}")
+    return None
 
 
 def _build(parsed, choices, guesses):

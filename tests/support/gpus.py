@@ -67,7 +67,7 @@ def source_of(function, trace, hardware=H100):
         return tvm.tirx.build(module, target=hardware.target).imports[0].inspect_source("cuda")
 
 
-def random_traces(function, count, hardware=H100, seed=0, **kept):
+def random_traces(function, count, hardware=H100, seed=0, skipped=Unfit, **kept):
     """Of schedules that fit. A decision is kept wherever its name ends in a keyword."""
     space, rng, found = (
         GpuSpace(kernels.module_of(function), hardware, function.constants),
@@ -84,7 +84,7 @@ def random_traces(function, count, hardware=H100, seed=0, **kept):
         if len(found) < count and candidate.key not in found:
             try:
                 found[candidate.key] = traces.encode(space.schedule(candidate).trace)
-            except Unfit:
+            except skipped:
                 continue
     return list(found.values())
 

@@ -34,6 +34,13 @@ def with_buffers(block: Any, buffers: Sequence[Any], body: Any) -> Any:
     return s_tir.SBlock(*parts, buffers, block.match_buffers, block.annotations)
 
 
+def in_a_root_block(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    if isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    root = s_tir.SBlock([], [], [], "root", function.body)
+    return function.with_body(s_tir.SBlockRealize([], True, root))
+
+
 def block_names(module: tvm.IRModule) -> list[str]:
     return [str(block.name_hint) for block in find_all(module["main"].body, s_tir.SBlock)]
 

@@ -188,10 +188,18 @@ class Program(BaseModel, frozen=True):
     def obstacle(self) -> str | None:
         """What it has that only a session can run on a CPU, and so not stock TVM."""
         has_ranges = any(None in (port.shape or ()) for port in self.inputs)
-        return "ranges of sizes" if has_ranges else self.obstacle_on_a_gpu
+        return "ranges of sizes" if has_ranges else self._obstacle_anywhere
 
     @property
     def obstacle_on_a_gpu(self) -> str | None:
+        """TVM has these only in Python, and leaves their results on the host."""
+        names = {step.name for step in steps_in(self.main) if isinstance(step, Action)}
+        if names & {"nonzero", "unique"}:
+            return "a NonZero, a Unique or a Compress"
+        return self._obstacle_anywhere
+
+    @property
+    def _obstacle_anywhere(self) -> str | None:
         for step in steps_in(self.main):
             if isinstance(step, Loop):
                 return "a loop"

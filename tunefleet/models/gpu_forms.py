@@ -8,28 +8,31 @@ import tvm
 from tvm import relax, s_tir, tirx
 
 from tunefleet.compiler import bindings, reference, traces
-from tunefleet.compiler.cuda import defaults, libraries
+from tunefleet.compiler.cuda import defaults, libraries, plain_threads
 from tunefleet.compiler.host_tensors import as_array
-from tunefleet.compiler.ir import find_all, with_buffers
+from tunefleet.compiler.ir import find_all, in_a_root_block, with_buffers
 from tunefleet.compiler.packing import split_off_packing
 from tunefleet.core import model_files
 from tunefleet.core.libraries import PACK_ENTRY, PACKED_ENTRY
+from tunefleet.core.model_program import Branch, Program
 from tunefleet.models import gpu_ports, relax_modules, stock_forms
 from tunefleet.models.resolution import Resolved
 from tunefleet.protocol.steps import Extents, ModelBuild
 
-_IN_GRAPHS = {"relax.backend.use_cuda_graph": True}
-"""Launching a kernel takes longer than most of a model's run."""
 
 
 def write_files(request: ModelBuild, resolved: Resolved | None) -> dict[str, Extents]:
     assert request.cuda is not None
-    module = _scheduled(stock_forms.module_for(request.choice, resolved), request)
     # A GPU's default pipeline would fuse and schedule the kernels again.
     target, pipeline = tvm.target.Target(request.target), relax.get_pipeline("default_build")
+    with target:
+        module = _with_only_kernels(stock_forms.module_for(request.choice, resolved))
+    module = _scheduled(module, request)
     lower = partial(relax.build, module, target, None, pipeline)
+    # Launching a kernel takes longer than most of a model's run.
+    config = {"relax.backend.use_cuda_graph": not resolved or _is_fixed(resolved.program)}
     library = libraries.build_library(
-        lower, request.target, request.cuda, request.linker, config=_IN_GRAPHS
+        lower, request.target, request.cuda, request.linker, config=config
     )
     files = {model_files.STOCK_LIBRARY: library.content}
     if resolved:
@@ -38,6 +41,21 @@ def write_files(request: ModelBuild, resolved: Resolved | None) -> dict[str, Ext
     for name, content in files.items():
         request.choice.weights.with_name(name).write_bytes(content)
     return {name: [] for name in files}
+
+
+def _is_fixed(program: Program) -> bool:
+    """TVM's graphs go wrong around a branch, or a size that is known only in the run."""
+    return not program.sizes and not any(isinstance(step, Branch) for step in program.main.steps)
+
+
+def _with_only_kernels(module: tvm.IRModule) -> tvm.IRModule:
+    """The pipeline would leave Relax's own operators to the host, which cannot read the GPU."""
+    for name, function in module.functions.items():
+        if isinstance(function, tirx.PrimFunc):
+            # TVM's search for reshapes needs one.
+            module[name] = in_a_root_block(function)
+    passes = relax.backend.DispatchSortScan(), relax.transform.LegalizeOps()
+    return tvm.transform.Sequential([*passes, relax.transform.RewriteDataflowReshape()])(module)
 
 
 def _scheduled(module: tvm.IRModule, request: ModelBuild) -> tvm.IRModule:
@@ -78,7 +96,7 @@ class _Kernel:
             try:
                 function = defaults.default_schedule(alone, request.target).mod["main"]
             except ValueError:
-                raise ValueError(f"dlight has no GPU schedule for its kernel {name}") from None
+                function = plain_threads.with_threads(module[name])
         own, count = [*function.params], len(function.params) - len(self._packed)
         read = {load.source for load in find_all(function.body, tvm.ir.TensorLoad)}
         self._dropped = {n for n in self._constants if own[n] not in read}
@@ -106,9 +124,14 @@ class _Kernel:
 
 def _in_the_order_of(original: Any, function: Any) -> Any:
     """Relax passes the sizes before the outputs."""
-    by_name = {str(parameter.name): parameter for parameter in function.params}
-    parameters = [by_name[str(parameter.name)] for parameter in original.params]
+    buffers = (each for each in function.params if _is_buffer(each))
+    sizes = (each for each in function.params if not _is_buffer(each))
+    parameters = [next(buffers if _is_buffer(each) else sizes) for each in original.params]
     return tirx.PrimFunc(parameters, function.body, function.ret_type, function.attrs)
+
+
+def _is_buffer(parameter: Any) -> bool:
+    return not isinstance(parameter.ty, tvm.ir.PrimType)
 
 
 def _without_scratch(body: Any) -> tuple[Any, list[Any]]:

@@ -50,6 +50,8 @@ inline uint __pack_half2(half x, half y) { return with_bits<uint>(half2{x, y}); 
 inline uint __pack_nv_bfloat162(nv_bfloat16 x, nv_bfloat16 y) { return with_bits<uint>(nv_bfloat162{x, y}); }
 #define CUDART_INF_F INFINITY
 #define CUDART_NAN_F NAN
+#define CUDART_INF double(INFINITY)
+#define CUDART_NAN double(NAN)
 #define __expf expf
 #define __logf logf
 #define __powf powf

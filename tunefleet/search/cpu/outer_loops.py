@@ -13,7 +13,7 @@ from tunefleet.compiler.patches import parallel_loops
 from tunefleet.core.hardware import Hardware
 from tunefleet.search import loops as rewrite
 from tunefleet.search.analysis.blocks import Unrecognised
-from tunefleet.search.analysis.independence import has_independent_turns
+from tunefleet.compiler.independence import has_independent_turns
 from tunefleet.search.choices import Candidate, Chooser, decide_stages, imbalance
 
 
