@@ -41,4 +41,11 @@ def _try(writer, judge, case):
     try:
         writer.send(judge(*case))
     except Exception:
-        writer.send(Outcome("wrong", traceback.format_exc(limit=-1).strip()[-int(__import__("os").environ.get("TAIL", 500)):]))
+        writer.send(
+            Outcome(
+                "wrong",
+                traceback.format_exc(limit=-1).strip()[
+                    -int(__import__("os").environ.get("TAIL", 500)) :
+                ],
+            )
+        )

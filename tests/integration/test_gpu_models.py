@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import gpus, onnx_models
 from tests.support.emulated_gpu import EmulatedGpus
+from tests.unit.test_lowering import branching
 from tests.unit.test_model_ranges import encoder
 from tunefleet.models import assembly
 from tunefleet.protocol.steps import CudaBuild, ModelBuild
@@ -192,3 +193,37 @@ def test_attention_is_one_kernel_that_is_right(bench, kind, instruction):
     assert instruction in gpus.disassemble(library)
     assert bench.establish(function).default.outcome == bench.measure(trace).outcome == "ok"
     assert_checked(bench, parsed, bench.build_model(parsed, **fused))
+
+
+def reordering():
+    """A scan and a scatter have no schedule, and the last step is only a reshape."""
+    return onnx_models.model(
+        "(float[4,8] x) => (float[2,16] y)",
+        "s = CumSum (x, axis)\nt = ScatterND (s, rows, updates)\ny = Reshape (t, shape)",
+        axis=np.array(1),
+        rows=np.array([[2], [0]]),
+        updates=(2, 8),
+        shape=np.array([2, 16]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "flags"), [(reordering, [{}]), (branching, [{"flag": True}, {"flag": False}])]
+)
+def test_what_no_search_schedules_runs_on_the_gpu_too(bench, source, flags):
+    x = np.linspace(-1, 1, 32, dtype="float32").reshape(4, 8)
+    feeds = [{"x": x.tolist()} | flag for flag in flags]
+    folder = bench.build_model(onnx_models.parse(source(), for_cpu=False))
+
+    *_, found = json.loads(bench.python(_IN_A_SESSION, folder, json.dumps(feeds)))
+
+    for flag, ours in zip(flags, found, strict=True):
+        feed = {"x": x} | {name: np.array(value) for name, value in flag.items()}
+        (expected,) = onnx_models.unoptimised(source()).run(None, feed)
+        np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_model_with_a_nonzero_is_not_for_a_gpu():
+    source = onnx_models.model("(float[4] x) => (int64[1,n] y)", "y = NonZero (x)")
+
+    assert "a NonZero" in onnx_models.parse(source, for_cpu=False).model.obstacle

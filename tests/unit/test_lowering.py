@@ -304,3 +304,48 @@ def test_an_activation_and_a_residual_join_their_matmul_across_a_reshape():
     assert len(parsed.model.plan.sites) == 1
     assert onnx_models.checked(parsed, folder).mismatch is None
     onnx_models.assert_matches_onnxruntime(folder, source, onnx_models.inputs_of(parsed))
+
+
+def branching():
+    """Each side has a tensor of its own between two kernels."""
+    return onnx_models.model(
+        "(bool flag, float[4,8] x) => (float[2,16] y)",
+        """y = If (flag) <
+            then_branch = one () => (float[2,16] a) {
+                s = Softmax (x)
+                t = MatMul (s, w)
+                a = Reshape (t, shape)
+            },
+            else_branch = other () => (float[2,16] b) {
+                u = LogSoftmax (x)
+                v = MatMul (u, w)
+                b = Reshape (v, shape)
+            }
+        >""",
+        w=(8, 8),
+        shape=np.array([2, 16]),
+    )
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_either_side_of_a_branch_runs_in_stock_tvm(flag):
+    source, x = branching(), np.linspace(-1, 1, 32, dtype="float32").reshape(4, 8)
+    folder = onnx_models.build(onnx_models.parse(source), for_stock=True)
+
+    (ours,) = onnx_models.in_stock_tvm(folder)(np.array(flag), x)
+
+    (expected,) = onnx_models.unoptimised(source).run(None, {"flag": np.array(flag), "x": x})
+    np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_library_with_an_empty_constant_loads_in_stock_tvm():
+    source = onnx_models.model(
+        "(float[4] x) => (float[4] y, float[1,0,32] z)",
+        "y = Relu (x)\nz = Identity (w)",
+        w=np.zeros((1, 0, 32), "float32"),
+    )
+    folder = onnx_models.build(onnx_models.parse(source), for_stock=True)
+
+    y, z = onnx_models.in_stock_tvm(folder)(np.array([-1, 0, 1, 2], "float32"))
+
+    assert (y.tolist(), z.shape) == ([0, 0, 1, 2], (1, 0, 32))

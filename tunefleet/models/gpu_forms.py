@@ -12,6 +12,7 @@ from tunefleet.compiler.cuda import defaults, libraries, plain_threads
 from tunefleet.compiler.host_tensors import as_array
 from tunefleet.compiler.ir import find_all, in_a_root_block, with_buffers
 from tunefleet.compiler.packing import split_off_packing
+from tunefleet.compiler.patches import branch_memory, empty_constants
 from tunefleet.core import model_files
 from tunefleet.core.libraries import PACK_ENTRY, PACKED_ENTRY
 from tunefleet.core.model_program import Branch, Program
@@ -20,19 +21,19 @@ from tunefleet.models.resolution import Resolved
 from tunefleet.protocol.steps import Extents, ModelBuild
 
 
-
 def write_files(request: ModelBuild, resolved: Resolved | None) -> dict[str, Extents]:
     assert request.cuda is not None
     # A GPU's default pipeline would fuse and schedule the kernels again.
     target, pipeline = tvm.target.Target(request.target), relax.get_pipeline("default_build")
     with target:
         module = _with_only_kernels(stock_forms.module_for(request.choice, resolved))
-    module = _scheduled(module, request)
+    module = empty_constants.as_views(_scheduled(module, request))
     lower = partial(relax.build, module, target, None, pipeline)
     # Launching a kernel takes longer than most of a model's run.
     config = {"relax.backend.use_cuda_graph": not resolved or _is_fixed(resolved.program)}
+    unsafe = branch_memory.unsafe_passes(module)
     library = libraries.build_library(
-        lower, request.target, request.cuda, request.linker, config=config
+        lower, request.target, request.cuda, request.linker, config=config, disabled_pass=unsafe
     )
     files = {model_files.STOCK_LIBRARY: library.content}
     if resolved:

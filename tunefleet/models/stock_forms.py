@@ -13,7 +13,7 @@ from tvm.support.cc import create_shared
 
 from tunefleet.compiler import bindings
 from tunefleet.compiler.host_tensors import as_array
-from tunefleet.compiler.patches import loop_vectors
+from tunefleet.compiler.patches import branch_memory, empty_constants, loop_vectors
 from tunefleet.compiler.patches.cubins import pack_imports
 from tunefleet.compiler.patches.tensor_json import LargeConstants
 from tunefleet.core import model_files
@@ -79,7 +79,9 @@ def link_library(
 
     kernels = (each for each in module.functions.values() if isinstance(each, tvm.tirx.PrimFunc))
     target = tvm.target.Target(loop_vectors.target_for(kernels, request.target))
-    linked: Future[Extents] = relax.build(module, target).export_library(
+    with tvm.transform.PassContext(disabled_pass=branch_memory.unsafe_passes(module)):
+        built = relax.build(empty_constants.as_views(module), target)
+    linked: Future[Extents] = built.export_library(
         str(path),
         fcompile=partial(beside.submit, link),
         workspace_dir=str(path.parent),

@@ -22,13 +22,13 @@ def build_library(
     cuda: CudaBuild,
     linker: str | None,
     may_spill: bool = True,
-    config: dict[str, Any] | None = None,
+    **of_the_context: Any,
 ) -> Library:
     """`lower` calls TVM's build. Raises `OverLimit`."""
     keep_sources()
     shared_memory.ask_when_needed()
     launches: list[limits.Launch] = []
-    with tvm.transform.PassContext(instruments=[limits.LaunchReader(launches)], config=config):
+    with tvm.transform.PassContext(instruments=[limits.LaunchReader(launches)], **of_the_context):
         built = lower()
     for launch in launches:
         limits.check_launch(launch, target)

@@ -57,4 +57,6 @@ def _is_plain(loop: Any, around: list[Any]) -> bool:
 
 def _bound(variable: Any, extent: Any, tag: str, body: Any) -> Any:
     axis = tirx.IterVar(None, tirx.Var(tag, "int64"), tirx.IterVar.ThreadIndex, tag)
-    return tirx.For(variable, tirx.const(0, "int64"), extent, tirx.ForKind.THREAD_BINDING, body, axis)
+    return tirx.For(
+        variable, tirx.const(0, "int64"), extent, tirx.ForKind.THREAD_BINDING, body, axis
+    )

@@ -8,12 +8,12 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from tunefleet.compiler.independence import has_independent_turns
 from tunefleet.compiler.ir import block_names, find_all
 from tunefleet.compiler.patches import parallel_loops
 from tunefleet.core.hardware import Hardware
 from tunefleet.search import loops as rewrite
 from tunefleet.search.analysis.blocks import Unrecognised
-from tunefleet.compiler.independence import has_independent_turns
 from tunefleet.search.choices import Candidate, Chooser, decide_stages, imbalance
 
 
