@@ -9,12 +9,14 @@ from tests.support import gpus, kernels
 from tunefleet.compiler import traces
 from tunefleet.compiler.build import build_candidate
 from tunefleet.core.libraries import Usage
-from tunefleet.search.evolution import Evolution, point_of
+from tunefleet.search.choices import Chooser
+from tunefleet.search.evolution import Evolution, point_of, with_estimate
 from tunefleet.search.gpu.as_built import slowdown
 from tunefleet.search.gpu.space import GpuSpace
-from tunefleet.search.messages import SearchRequest
+from tunefleet.search.messages import Observation, SearchRequest
 from tunefleet.search.rounds import Entrant
 from tunefleet.search.strategy import Knowledge, Learner
+from tunefleet.search.training import retrain
 from tunefleet_workers.packs.rounds import promise
 
 pytestmark = pytest.mark.slow
@@ -52,3 +54,18 @@ def test_a_pack_measures_the_hungrier_of_two_equals_later(built):
 
     assert promise.in_order([hungry, lean], search) == [lean, hungry]
     assert promise.in_order([slow, quick], search) == [quick, slow]
+
+
+def test_a_gpus_class_learns_a_prior_from_its_own_trials():
+    module, rng = kernels.module_of(kernels.parse_operator("softmax:m=512,n=512")), random.Random(0)
+    space = GpuSpace(module, gpus.H100)
+
+    def observed():
+        candidate = with_estimate(space.candidate(Chooser(rng)))
+        point = point_of(space, candidate)
+        return Observation(point, 1e-9 * candidate.cycles * point.features["threads"])
+
+    retrained = retrain([[observed() for _ in range(30)] for _ in range(9)])
+
+    assert retrained.trees
+    assert retrained.score > retrained.estimate_score + 0.1

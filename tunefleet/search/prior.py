@@ -60,8 +60,8 @@ class Prior:
 
     @classmethod
     def shipped(cls, space: str, fleets_trees: bytes | None = None) -> "Prior":
-        own = _shipped_trees().get(space)
-        return cls(tuple(map(_read, filter(None, (own, own and fleets_trees)))))
+        stored = (_shipped_trees().get(space), fleets_trees) if space in SCHEMAS else ()
+        return cls(tuple(map(_read, filter(None, stored))))
 
     def log_cycles(self, candidates: Sequence[Features]) -> Floats:
         """A candidate without the schema's features keeps its estimate."""
