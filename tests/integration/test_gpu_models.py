@@ -227,3 +227,18 @@ def test_a_model_with_a_nonzero_is_not_for_a_gpu():
     source = onnx_models.model("(float[4] x) => (int64[1,n] y)", "y = NonZero (x)")
 
     assert "a NonZero" in onnx_models.parse(source, for_cpu=False).model.obstacle
+
+
+def test_the_default_keeps_a_reduction_apart_from_what_follows_it(bench, monkeypatch):
+    monkeypatch.setattr(gpus, "random_traces", lambda *_, **__: [])
+    source = onnx_models.model(
+        "(int32[1,3,4] x) => (int64[3,4] y)",
+        "a = ArgMax <keepdims = 0, select_last_index = 1> (x)\ny = Sub (w, a)",
+        w=np.array(0),
+    )
+    folder = bench.build_model(onnx_models.parse(source, for_cpu=False))
+    feeds = json.dumps([{"x": np.arange(12).reshape(1, 3, 4).tolist()}])
+
+    *_, (ours,) = json.loads(bench.python(_IN_A_SESSION, folder, feeds))
+
+    assert ours == [[0] * 4] * 3

@@ -340,12 +340,12 @@ def test_either_side_of_a_branch_runs_in_stock_tvm(flag):
 
 def test_a_library_with_an_empty_constant_loads_in_stock_tvm():
     source = onnx_models.model(
-        "(float[4] x) => (float[4] y, float[1,0,32] z)",
+        "(float[4] x) => (float[4] y, int64[1,0,32] z)",
         "y = Relu (x)\nz = Identity (w)",
-        w=np.zeros((1, 0, 32), "float32"),
+        w=np.zeros((1, 0, 32), "int64"),
     )
     folder = onnx_models.build(onnx_models.parse(source), for_stock=True)
 
     y, z = onnx_models.in_stock_tvm(folder)(np.array([-1, 0, 1, 2], "float32"))
 
-    assert (y.tolist(), z.shape) == ([0, 0, 1, 2], (1, 0, 32))
+    assert (y.tolist(), z.shape, z.dtype) == ([0, 0, 1, 2], (1, 0, 32), "int64")

@@ -14,6 +14,7 @@ from tunefleet.compiler.patches import cuda_intrinsics
 
 _TOO_LITTLE_SHARED_MEMORY = "sm_75"
 """For dlight's one tensor-core tiling."""
+_THREADS = 128
 
 
 def is_bound(function: tirx.PrimFunc) -> bool:
@@ -28,7 +29,11 @@ def default_schedule(module: tvm.IRModule, target: dict[str, Any]) -> s_tir.Sche
     """From the first of dlight's rules that gives something which lowers."""
     if is_bound(module["main"]):
         return s_tir.Schedule(module)
+    plain = _written(module["main"], False) - _written(module["main"], True)
     for schedule in _proposals(module["main"], target):
+        # dlight inlines a block into a reduction of one step, and so into its first value too.
+        if plain & _written(schedule.mod["main"], True):
+            continue
         with suppress(Exception):
             require_lowering(schedule.mod, target)
             return schedule
@@ -58,6 +63,30 @@ def _proposals(function: tirx.PrimFunc, given: dict[str, Any]) -> Iterator[s_tir
         found = gpu.Fallback().apply(schedule.mod["main"], target, False)
         found.trace.apply_to_schedule(schedule, remove_postproc=False)
         yield schedule
+    with suppress(Exception):
+        yield _block_by_block(function)
+
+
+def _written(function: tirx.PrimFunc, by_reductions: bool) -> set[str]:
+    return {
+        str(region.source.name)
+        for block in find_all(function.body, s_tir.SBlock)
+        if (block.init is not None) == by_reductions
+        for region in block.writes
+    }
+
+
+def _block_by_block(function: tirx.PrimFunc) -> s_tir.Schedule:
+    """A kernel for each, with a thread for each element that it writes."""
+    schedule = s_tir.Schedule(function)
+    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+        outermost = schedule.add_unit_loop((schedule.get_loops(block) or [block])[0])
+        axes = zip(schedule.get_loops(block)[1:], schedule.get(block).iter_vars, strict=True)
+        spatial = [loop for loop, axis in axes if axis.iter_type == axis.DataPar]
+        blocks, threads = schedule.split(schedule.fuse(outermost, *spatial), [None, _THREADS])
+        schedule.bind(blocks, "blockIdx.x")
+        schedule.bind(threads, "threadIdx.x")
+    return schedule
 
 
 def _without_in_place_reads(function: tirx.PrimFunc) -> s_tir.Schedule:

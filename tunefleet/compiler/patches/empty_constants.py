@@ -20,5 +20,5 @@ def _as_view(constant: Any) -> Any:
     value = constant.value
     if not isinstance(value, tvm.runtime.Tensor) or all(value.shape):
         return constant
-    one, shape = relax.const(np.zeros(1, str(value.dtype))), relax.ShapeExpr([*value.shape])
+    one, shape = relax.const(np.zeros(1), str(value.dtype)), relax.ShapeExpr([*value.shape])
     return relax.call_pure_packed("vm.builtin.reshape", one, shape, ty_args=constant.ty)
