@@ -64,7 +64,8 @@ def _proposals(function: tirx.PrimFunc, given: dict[str, Any]) -> Iterator[s_tir
         found.trace.apply_to_schedule(schedule, remove_postproc=False)
         yield schedule
     with suppress(Exception):
-        yield _block_by_block(function)
+        if is_bound((schedule := _block_by_block(function)).mod["main"]):
+            yield schedule
 
 
 def _written(function: tirx.PrimFunc, by_reductions: bool) -> set[str]:
