@@ -116,3 +116,11 @@ def nursery():
     ]
     with Nursery(modules) as running:
         yield running.address
+
+
+@pytest.fixture(autouse=True)
+def _unpinned():
+    """TVM pins a thread that runs a parallel kernel, and later tests would inherit that."""
+    cores = os.sched_getaffinity(0)
+    yield
+    os.sched_setaffinity(0, cores)
