@@ -120,7 +120,7 @@ def nursery():
 
 @pytest.fixture(autouse=True)
 def _unpinned():
-    """TVM pins a thread that runs a parallel kernel, and later tests would inherit that."""
+    """`start_thread_pool` pins its caller, and the servers of later tests would inherit that."""
     cores = os.sched_getaffinity(0)
     yield
     os.sched_setaffinity(0, cores)

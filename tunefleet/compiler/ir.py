@@ -41,6 +41,13 @@ def in_a_root_block(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return function.with_body(s_tir.SBlockRealize([], True, root))
 
 
+def thread_loop(counter: Any, extent: Any, tag: str, body: Any, **annotations: int) -> Any:
+    """`tag` is such as `threadIdx.x`."""
+    dtype, kind = str(counter.ty.dtype), tirx.ForKind.THREAD_BINDING
+    threads = tirx.IterVar(None, tirx.Var(tag, dtype), tirx.IterVar.ThreadIndex, tag)
+    return tirx.For(counter, tirx.const(0, dtype), extent, kind, body, threads, annotations)
+
+
 def block_names(module: tvm.IRModule) -> list[str]:
     return [str(block.name_hint) for block in find_all(module["main"].body, s_tir.SBlock)]
 

@@ -7,7 +7,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from tunefleet.compiler.independence import has_independent_turns
-from tunefleet.compiler.ir import find_all, in_a_root_block, substituted, with_buffers
+from tunefleet.compiler.ir import find_all, in_a_root_block, substituted, thread_loop, with_buffers
 
 _THREADS = 128
 
@@ -43,7 +43,8 @@ def _kernel(body: Any) -> Any:
         rest = rest // extent
     body = tirx.IfThenElse(turn < count, substituted(body, values), None)
     blocks = tirx.max((count + threads - one) // threads, one)
-    return _bound(block, blocks, "blockIdx.x", _bound(thread, threads, "threadIdx.x", body))
+    each = thread_loop(thread, threads, "threadIdx.x", body)
+    return thread_loop(block, blocks, "blockIdx.x", each)
 
 
 def _is_plain(loop: Any, around: list[Any]) -> bool:
@@ -52,11 +53,4 @@ def _is_plain(loop: Any, around: list[Any]) -> bool:
     return not any(
         find_all(bound, tvm.ir.TensorLoad) or turns & {*find_all(bound, tirx.Var)}
         for bound in bounds
-    )
-
-
-def _bound(variable: Any, extent: Any, tag: str, body: Any) -> Any:
-    axis = tirx.IterVar(None, tirx.Var(tag, "int64"), tirx.IterVar.ThreadIndex, tag)
-    return tirx.For(
-        variable, tirx.const(0, "int64"), extent, tirx.ForKind.THREAD_BINDING, body, axis
     )

@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from tunefleet.compiler.ir import find_all
+from tunefleet.compiler.ir import find_all, thread_loop
 
 MOST_LANES = 4
 """TVM computes on wider vectors only for some types."""
@@ -36,9 +36,9 @@ class Grid:
     def nest(self, blocks: Any, threads: int, resident_blocks: int, body: list[Any]) -> Any:
         limit = "tirx.launch_bounds_min_blocks_per_sm", tirx.const(resident_blocks)
         kernel = tirx.SeqStmt([*map(tirx.AllocBuffer, self._buffers.values()), *body])
-        each = _bound(self.thread, threads, "threadIdx.x", tirx.AttrStmt(0, *limit, kernel))
+        each = thread_loop(self.thread, threads, "threadIdx.x", tirx.AttrStmt(0, *limit, kernel))
         # The compiler unrolls faster than it reads unrolled source.
-        return _bound(self.block, blocks, "blockIdx.x", each, pragma_unroll_explicit=0)
+        return thread_loop(self.block, blocks, "blockIdx.x", each, pragma_unroll_explicit=0)
 
 
 def serial(extent: Any, body: Body) -> Any:
@@ -87,11 +87,6 @@ def commit() -> Any:
 def _short_loop(extent: int, body: Body, kind: Any) -> Any:
     counter = tirx.Var("n", "int32")
     return tirx.For(counter, 0, extent, kind, body(counter)) if extent > 1 else body(tirx.const(0))
-
-
-def _bound(counter: Any, extent: Any, tag: str, body: Any, **annotations: int) -> Any:
-    threads = tirx.IterVar(None, tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
-    return tirx.For(counter, 0, extent, tirx.ForKind.THREAD_BINDING, body, threads, annotations)
 
 
 @cache
