@@ -59,6 +59,18 @@ def test_a_reused_job_gets_what_another_job_has_found_since(device):
     assert view(device, device.submit([A], 1)).state == "succeeded"
 
 
+def test_a_tie_goes_to_the_older_trial_wherever_it_is_asked_for(device):
+    first = device.tune([A], [2.0])
+    later = device.submit([A, B], 4)
+    device.search(later, [2.0, 9.0, 2.0, 8.0], luck=lambda: 0.5)
+    device.finish(later)
+    again = device.tune([A], [1.0])
+    winners = [view(device, job).tasks[0].best_trial for job in (first, later, again)]
+    with device.database.read() as session:
+        ((_, (record,)),) = records.find(session, records.Wanted(search="m8"), 1, None, 1)
+        assert winners == [str(record.trial.id)] * 3
+
+
 def test_what_a_cancelled_job_found_is_served(device):
     device.tune([A], [5.0])
     cancelled = device.submit([A], 100)

@@ -3,6 +3,7 @@
 The trials that have raced come first, by their times on one scale. A trial that has not raced
 passes them only if the search put it clearly ahead of every one of them, as in a job that is still
 running or was cancelled. A job that has had its final race keeps that race's result.
+A race often gives equally fast kernels the very same time, and the older trial then leads.
 
 However many tasks are asked about, it takes the same few statements.
 """
@@ -93,7 +94,7 @@ def finals_of(session: Session, links: Sequence[Link]) -> dict[Link, list[Standi
         .join(Trial)
         .options(contains_eager(Finalist.trial))
         .where(Finalist.link_id.in_(by_id), Finalist.latency_s.is_not(None))
-        .order_by(Finalist.latency_s)
+        .order_by(Finalist.latency_s, Finalist.trial_id)
     )
     found: dict[Link, list[Standing]] = {}
     overturned = set()
@@ -124,7 +125,7 @@ def raced_of(
         .options(contains_eager(RaceResult.trial))
         .where(RaceResult.task_id.in_(task_ids), RaceResult.standing_s.is_not(None))
         .where(*terms.conditions())
-        .order_by(RaceResult.standing_s)
+        .order_by(RaceResult.standing_s, RaceResult.trial_id)
     )
     found = defaultdict(list)
     for result in session.scalars(query):
