@@ -15,6 +15,8 @@ gc.set_threshold(50_000)
 for name in [name for name in os.environ if name.startswith(("TUNEFLEET_", "AWS_"))]:
     del os.environ[name]
 
+import numpy as np
+
 from tests.support import databases, servers
 from tests.support.api import serving
 from tests.support.program import Site
@@ -116,6 +118,13 @@ def nursery():
     ]
     with Nursery(modules) as running:
         yield running.address
+
+
+@pytest.fixture(autouse=True)
+def _same_draws(request):
+    """What a test draws from its module's generator must not depend on which tests ran before."""
+    if isinstance(rng := getattr(request.module, "RNG", None), np.random.Generator):
+        rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 @pytest.fixture(autouse=True)

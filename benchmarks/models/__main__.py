@@ -20,7 +20,12 @@ def main() -> None:
     parser.add_argument(
         "--only", choices=("speed", "peers", "decoders", "waiting", "ranges"), help="a part"
     )
-    parser.add_argument("--precision", choices=("model", "bf16"), default="model", help="for peers")
+    parser.add_argument(
+        "--precision",
+        choices=("model", "bf16", "int8"),
+        default="model",
+        help="for peers; int8 takes quantised files",
+    )
     parser.add_argument("--rounds", type=int, default=3, help=waiting.__doc__)
     options = parser.parse_args()
     if options.only in (None, "waiting"):
@@ -28,8 +33,9 @@ def main() -> None:
     if options.only in (None, "ranges"):
         print(ranges.report(options.out.absolute() / "ranges", options.seconds / 3), end="\n\n")
     if options.only in (None, "peers"):
-        names, folder = options.models or zoo.AGAINST_PEERS, options.out.absolute() / "peers"
-        for line in peers.report(names, folder, options.seconds, options.precision):
+        usual = zoo.QUANTISED if options.precision == "int8" else zoo.AGAINST_PEERS
+        names, folder = options.models or usual, options.out.absolute() / "peers"
+        for line in peers.report(names, folder, options.seconds, options.precision == "bf16"):
             print(line, flush=True)
     if options.only in (None, "decoders"):
         print(*decoders.report(options.out.absolute() / "decoders", options.seconds), sep="\n")

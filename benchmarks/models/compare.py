@@ -79,6 +79,12 @@ def largest_error(outputs: Sequence[Any], exact: Sequence[Any]) -> float:
     )
 
 
+def norm_of_error(outputs: Sequence[Any], exact: Sequence[Any]) -> float:
+    """Over the norm of the exact ones. It varies less from input to input than the largest does."""
+    ours, theirs = (np.concatenate([x.ravel() for x in side]) for side in (outputs, exact))
+    return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+
 def time_in_turns(
     paths: Mapping[str, Path],
     feeds: list[zoo.Feed],

@@ -4,9 +4,6 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
-
-import numpy as np
 
 _TORCH_PYTHON = Path(__file__).parents[2] / ".venv-torch" / "bin" / "python"
 _OCR_WHEEL = "rapidocr-onnxruntime==1.4.4"
@@ -28,7 +25,6 @@ model = transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder.ev
 sound = torch.rand(1, 80, 3000)
 torch.onnx.export(model, (sound,), sys.argv[1], opset_version=18, input_names=["input_features"])
 """
-_CALIBRATION_IMAGES = 4
 
 
 def from_the_hub(repository: str, file: str, folder: Path) -> Path:
@@ -54,20 +50,8 @@ def whisper_encoder(folder: Path) -> Path:
     return path
 
 
-def resnet50_int8(folder: Path) -> Path:
-    """In the QDQ form, calibrated on noise, with the unsigned bytes that suit x86 best."""
-    from onnxruntime import quantization
-
-    _run(_TORCH_PYTHON, "-c", _RESNET, floats := folder / "floats.onnx")
-    images = np.random.default_rng(0).normal(size=(_CALIBRATION_IMAGES, 1, 3, 224, 224))
-    feeds = ({"pixel_values": image.astype("float32")} for image in images)
-    quantization.quantize_static(
-        floats,
-        path := folder / "resnet50_int8.onnx",
-        SimpleNamespace(get_next=lambda: next(feeds, None)),
-        per_channel=True,
-        activation_type=quantization.QuantType.QUInt8,
-    )
+def resnet50(folder: Path) -> Path:
+    _run(_TORCH_PYTHON, "-c", _RESNET, path := folder / "resnet50.onnx")
     return path
 
 

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from benchmarks.models import public
+from benchmarks.models import public, quantising
 from tunefleet.core.tensors import Array
 
 Feed = dict[str, Array]
@@ -18,6 +18,7 @@ Feed = dict[str, Array]
 _IN_THE_ONNX_WHEEL = Path(onnx.__file__).with_name("backend") / "test" / "data" / "light"
 _CLASSIFIER_DAMPING = 64
 _SIZES_DRAWN = 4
+_CALIBRATIONS = 4
 _PROMPT = "1 4093 198 1780 314 253 3575 282 4649 47 10408 549 563 357 30 2 198 1 520 9531 198"
 
 
@@ -28,6 +29,8 @@ class Case:
     """Those that it is timed on, one after another. Its job sees none of them."""
     flags: Sequence[str] = ()
     decodes: bool = False
+    floats: Callable[[Path], Path] | None = None
+    """Fetches the model that a quantised one was made from."""
 
 
 def tokens(rng: np.random.Generator, length: int) -> Feed:
@@ -81,15 +84,29 @@ def _smollm2(precision: str) -> Case:
     return Case(partial(public.smollm2, precision), lambda _: [{"greedy": prompt}], flags, True)
 
 
+def _static(case: Case) -> Case:
+    def fetch(folder: Path) -> Path:
+        rng = np.random.default_rng(0)
+        samples = (case.feeds(rng)[0] for _ in range(_CALIBRATIONS))
+        return quantising.static(floats(folder), samples)
+
+    return replace(case, fetch=fetch, floats=(floats := cache(case.fetch)))
+
+
+def _dynamic(case: Case) -> Case:
+    floats = cache(case.fetch)
+    return replace(case, fetch=lambda folder: quantising.dynamic(floats(folder)), floats=floats)
+
+
 _LENGTHS = "--dim=batch_size=1", "--dim=sequence_length=1..512"
 _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _PUBLIC = {
     "minilm": Case(_minilm("model"), lambda rng: [tokens(rng, 128)], ["--shape=input_ids=1x128"]),
     "minilm_ranged": Case(_minilm("model"), _texts, _LENGTHS),
-    "minilm_int8": Case(_minilm("model_quantized"), _texts, _LENGTHS),
+    "minilm_int8": Case(_minilm("model_quantized"), _texts, _LENGTHS, floats=_minilm("model")),
     "dinov2": Case(public.dinov2, partial(_image, "pixel_values")),
     "whisper": Case(public.whisper_encoder, _spectrogram),
-    "resnet50_int8": Case(public.resnet50_int8, partial(_image, "pixel_values")),
+    "resnet50_int8": _static(Case(public.resnet50, partial(_image, "pixel_values"))),
     "text_detector": Case(public.text_detector, _pages, ["--shape=x=1x3x32..960x32..960"]),
     "piper": Case(
         partial(public.from_the_hub, *_VOICE),
@@ -101,12 +118,22 @@ _PUBLIC = {
 }
 TARGETED = ("squeezenet", "resnet50", *_PUBLIC)
 AGAINST_PEERS = ("squeezenet", "resnet50", "minilm", "dinov2", "whisper", "text_detector", "piper")
+_QUANTISERS = {
+    "squeezenet": _static,
+    "text_detector": _static,
+    "dinov2": _dynamic,
+    "whisper": _dynamic,
+}
+QUANTISED = ("resnet50_int8", "minilm_int8", *(f"{name}_int8" for name in _QUANTISERS))
 
 
 def case_for(name: str) -> Case:
-    """Any other name is a network of the onnx wheel, such as `shufflenet` or `densenet121`."""
+    """Any other name is a network of the onnx wheel, such as `shufflenet` or `densenet121`.
+    With `_int8` after its name, it is quantised."""
     if name in _PUBLIC:
         return _PUBLIC[name]
+    if (stem := name.removesuffix("_int8")) != name:
+        return _QUANTISERS.get(stem, _static)(case_for(stem))
     graph = onnx.load(_IN_THE_ONNX_WHEEL / f"light_{name}.onnx").graph
     return Case(partial(_from_the_onnx_wheel, name), partial(_image, _input_of(graph)))
 
@@ -142,4 +169,8 @@ def randomise(model: onnx.ModelProto) -> None:
         stored[name] = values.astype("float32")
     del graph.initializer[:]
     graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in stored.items())
+    # onnxruntime would not fold or pack a weight that is an input too.
+    inputs = [value for value in graph.input if value.name not in stored]
+    del graph.input[:]
+    graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 4)

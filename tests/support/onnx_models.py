@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +14,7 @@ import tvm
 
 from tests.support.kernels import HARDWARE
 from tunefleet.compiler.objects import compile_kernel
+from tunefleet.core import isas
 from tunefleet.core.model_program import Program
 from tunefleet.models import assembly
 from tunefleet.models.parsing import parse_model
@@ -72,12 +73,15 @@ def parse(
     source,
     *samples,
     precision="model",
-    features=HARDWARE.features,
+    features=None,
     max_error=None,
     for_cpu=True,
+    has_only_avx2=False,
     **workload,
 ):
-    """A model, its bytes, or its files."""
+    """A model, its bytes, or its files. Without features, it is for this machine."""
+    if features is None:
+        features, has_only_avx2 = HARDWARE.features, isas.has_only_avx2(HARDWARE)
     if not isinstance(source, steps.OnnxFiles):
         path = Path(tempfile.mkdtemp(dir=_SCRATCH.name), "model.onnx")
         path.write_bytes(source if isinstance(source, bytes) else source.SerializeToString())
@@ -89,7 +93,7 @@ def parse(
     request = steps.ModelRequest(
         spec, "test.onnx", list(samples), source, weights, precision, for_cpu, features, max_error
     )
-    parsed = parse_model(request)
+    parsed = parse_model(replace(request, has_only_avx2=has_only_avx2))
     return Read(**vars(parsed), files=source)
 
 

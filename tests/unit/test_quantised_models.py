@@ -92,6 +92,36 @@ def test_convolutions_multiply_bytes_and_store_no_floats_between_them(dtype, fea
         assert np.mean(gaps > 1e-5) < 0.02
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(("scale", "zero"), [(0.25, 3), (0.5, 3), (0.25, 0), (-0.25, 3)])
+def test_bytes_are_pooled_moved_and_joined_as_they_are(dtype, scale, zero):
+    """These scales put many values halfway between two bytes, where they go to the even one."""
+    source = model(
+        f"({dtype}[1,4,6,6] x, {dtype}[1,3,9] v) => ({dtype}[1,7,9] y, float[1,4,9] f)",
+        """
+        a = DequantizeLinear (x, s, z) p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (a)
+        r = Reshape (p, shape) q = QuantizeLinear (r, t, u) f = DequantizeLinear (q, t, u)
+        b = DequantizeLinear (v, s, z) j = Concat <axis = 1> (f, b) y = QuantizeLinear (j, half, z)
+        """,
+        shape=np.array([1, 4, 9]),
+        s=np.float32(scale),
+        z=np.array(zero, dtype),
+        t=np.float32(0.25),
+        u=np.array(3, dtype),
+        half=np.float32(0.5),
+    )
+    feed = {"x": steps(1, 4, 6, 6).view(dtype), "v": steps(1, 3, 9).view(dtype)}
+    parsed = onnx_models.parse(source)
+    tensors, guesses = onnx_models.program_of(parsed).tensors, onnx_models.first_guesses(parsed)
+
+    ours = onnx_models.runner_for(onnx_models.build(parsed, kernels=guesses))(*feed.values())
+
+    for mine, exact in zip(ours, onnx_models.unoptimised(source).run(None, feed), strict=True):
+        np.testing.assert_array_equal(mine, exact, strict=True)
+    (pool,) = (s for s in parsed.model.plan.sites if "max_pool" in s.implementations[0].kernel)
+    assert tensors[pool.inputs[0]].dtype == (dtype if scale > 0 else "float32")
+
+
 def test_unsigned_bytes_change_no_float():
     source = residual_network("int8")
     changed = onnx.ModelProto.FromString(source.SerializeToString())

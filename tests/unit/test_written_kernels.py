@@ -276,3 +276,31 @@ def test_bytes_whose_sums_could_need_the_lost_bits_get_no_winograd():
     weights = np.full((16, 116, 3, 3), -128, "int8")
 
     assert not written(onnx_models.parse(convolution_of_bytes(weights), features=()))
+
+
+@pytest.mark.parametrize("hardware", [HARDWARE, NARROW], ids=["own", "narrow"])
+def test_rows_are_joined_from_parts_of_any_width(hardware):
+    source = model(
+        "(float[n,37] a, float[n,1] b, float[n,70] c) => (float[n,145] y)",
+        "r = Relu (a) j = Concat <axis = -1> (r, b, c, a) y = Mul (j, w)",
+        w=(145,),
+    )
+    parsed = onnx_models.parse(source, dims={"n": {"min": 1, "max": 300}})
+
+    assert [each.writer for each in written(parsed).values()] == ["joined_rows"]
+    feeds = ({"a": normal(n, 37), "b": normal(n, 1), "c": normal(n, 70)} for n in (1, 9, 300))
+    assert_right(source, parsed, feeds, hardware)
+
+
+def test_the_channels_of_images_are_joined_by_a_written_kernel():
+    source = model(
+        "(float[1,8,7,9] x) => (float[1,8,7,9] y)",
+        "a = Conv (x, w0) b = Conv (x, w1) j = Concat <axis = 1> (a, b) y = Conv (j, w2)",
+        w0=(24, 8, 1, 1),
+        w1=(13, 8, 1, 1),
+        w2=(8, 37, 1, 1),
+    )
+    parsed = onnx_models.parse(source)
+
+    assert [each.writer for each in written(parsed).values()] == ["joined_rows"]
+    assert_right(source, parsed, [{"x": normal(1, 8, 7, 9)}])

@@ -40,6 +40,7 @@ _ISAS = {
     ),
 }
 NAMES = tuple(_ISAS)
+_AVX2 = "x86-64-v3"
 
 
 def read_name(given: str) -> str:
@@ -59,6 +60,12 @@ def runnable_with(architecture: str, flags: Collection[str]) -> tuple[str, ...]:
                 break
             found.append(name)
     return tuple(found)
+
+
+def has_only_avx2(hardware: Hardware) -> bool:
+    """And no wider vectors."""
+    names = *hardware.isas, hardware.target.get("mcpu")
+    return _AVX2 in names and hardware.vector_bits == _ISAS[_AVX2].vector_bits
 
 
 def class_name(offered: str, isa: str | None) -> str:

@@ -94,10 +94,14 @@ def _contenders(
     site: Site, written: Collection[str], measured_s: Mapping[str, float], avoided: Collection[str]
 ) -> list[int]:
     """A written kernel beats any other, and a guess never beats a measurement."""
+
+    def best_known(numbers: list[int]) -> list[int]:
+        for names in (written, measured_s):
+            if found := [n for n in numbers if site.implementations[n].kernel in names]:
+                return found
+        return numbers
+
     allowed = [n for n, one in enumerate(site.implementations) if one.kernel not in avoided]
-    for names in (written, measured_s):
-        if found := [n for n in allowed if site.implementations[n].kernel in names]:
-            exact = [n for n in allowed if not site.implementations[n].error]
-            # Whatever has been measured, there must be a way to make no error.
-            return found if {*found} & {*exact} else [*found, *exact]
-    return allowed
+    found, exact = best_known(allowed), [n for n in allowed if not site.implementations[n].error]
+    # Whatever has been measured, there must be a way to make no error.
+    return found if {*found} & {*exact} else [*found, *best_known(exact)]

@@ -12,8 +12,8 @@ from tunefleet.core.signatures import Argument
 Layout = Literal["plain", "channels_last"]
 """`plain` is the model's own order of axes, which for an image is NCHW."""
 
-WINOGRAD_WEIGHTS = 1
-"""Their position among a convolution's inputs."""
+WEIGHTS = 1
+"""Their position among the inputs of a convolution or a matmul."""
 
 
 class Steps(BaseModel, frozen=True, ser_json_bytes="base64", val_json_bytes="base64"):

@@ -9,7 +9,7 @@ from tvm_ffi.serialization import from_json_graph_str
 
 from tunefleet.compiler import bindings
 from tunefleet.compiler.host_tensors import as_array
-from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Implementation, Layout, Plan, Site
+from tunefleet.core.model_plan import WEIGHTS, Implementation, Layout, Plan, Site
 from tunefleet.models.primitives import winograd
 from tunefleet.protocol.steps import ModelChoice
 
@@ -56,8 +56,8 @@ class _Sites:
             )
         ]
         if tile := chosen.winograd_tile:
-            weights = winograd.transform_weights(as_array(given[WINOGRAD_WEIGHTS].value), tile)
-            arguments[WINOGRAD_WEIGHTS] = relax.const(weights)
+            weights = winograd.transform_weights(as_array(given[WEIGHTS].value), tile)
+            arguments[WEIGHTS] = relax.const(weights)
         return arguments
 
     def _in_layout(self, builder: relax.BlockBuilder, tensor: int, layout: Layout) -> Any:

@@ -42,7 +42,7 @@ class IntegerOperands:
             value = x.at(index)
             if self.steps:
                 least = float(self.zero - self.steps.zero)
-                value = tirx.nearbyint(value * others[0](index[self.channels])) + float(self.zero)
+                value = tirx.round(value * others[0](index[self.channels])) + float(self.zero)
                 value = tirx.min(tirx.max(value, least), least + HIGHEST_BYTE).astype("int32")
             return value.astype(self.dtype)
 

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from tvm import te, tirx
 
 from tunefleet.compiler.ir import find_all
-from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
+from tunefleet.core.byte_pairs import safe_weights
+from tunefleet.core.model_plan import WEIGHTS, Layout
 from tunefleet.core.model_program import IS_ATTENTION, Writer
 from tunefleet.core.tensors import Array
 from tunefleet.models import precision, sizes
@@ -79,12 +80,14 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
     storages = [Storage.of(x.shape, k, flat) for x, k in zip(inputs, variant.reads, strict=True)]
     types = ["bfloat16" if n in variant.rounded_weights else x.dtype for n, x in enumerate(inputs)]
     integers, own = _integer_operands(group, variant)
+    if variant.writer == "bytes":
+        own = _with_safe_weights(group, own)
     for place, array in own.items():
         types[place : place + 1] = [str(array.dtype)]
         storages[place : place + 1] = [Storage.of(array.shape, "plain")]
     if tile := variant.winograd_tile:
-        shape = winograd.weights_shape(storages[WINOGRAD_WEIGHTS].shape, tile)
-        storages[WINOGRAD_WEIGHTS] = Storage.of(shape, "plain")
+        shape = winograd.weights_shape(storages[WEIGHTS].shape, tile)
+        storages[WEIGHTS] = Storage.of(shape, "plain")
     parameters = [_parameter(storages[n], dtype, n) for n, dtype in enumerate(types)]
     others = [storages[n].read(parameters[n]) for n in range(len(inputs), len(types))]
     formulas = {x: storages[n].read(parameters[n]) for n, x in enumerate(inputs)}
@@ -136,6 +139,14 @@ def _integer_operands(
     assert given is not None
     weights, *others = integers.constants(given)
     return integers, {place: weights} | dict(enumerate(others, len(group.inputs)))
+
+
+def _with_safe_weights(group: Group, own: dict[int, Array]) -> dict[int, Array]:
+    """Only the writer reads them, in place of the function's own."""
+    weights = own.get(WEIGHTS, group.inputs[WEIGHTS].constant)
+    assert weights is not None
+    first = max(len(group.inputs) - 1, *own, 0) + 1
+    return own | dict(enumerate(safe_weights(weights), first))
 
 
 def _names_of_operands(group: Group, node: Computed) -> tuple[str, str] | None:

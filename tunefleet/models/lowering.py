@@ -117,8 +117,9 @@ class _Planner:
     def _choice(
         self, group: Group, variants: list[kernels.Variant], is_read_plain: bool, calls: int
     ) -> stored.Choice:
-        # Beside a written kernel, the others are there only in case it fails the check.
-        calls *= not any(variant.writer for variant in variants)
+        # Beside a written kernel, the others are there only in case it fails the check, or if it
+        # makes too large an error.
+        calls *= not any(x.writer and not (x.offer and x.offer.error) for x in variants)
         points: list[tuple[Point, int]] = [({}, calls)]
         if group.core and self._may_have_few_rows(group.core):
             points.append((self._smallest, calls * self._smallest_calls))

@@ -66,7 +66,9 @@ def parse_model(request: ModelRequest) -> Parsed:
     lengths = {graph.parameters[cache.input].shape[cache.axis] for cache in caches}
     limit = _offer_fewer_bits(model, imported, samples, request)
     multiplies_bytes = BYTE_DOT in request.features or not request.for_cpu
-    device = variants.Device(request.for_cpu, multiplies_bytes, limit is not None)
+    device = variants.Device(
+        request.for_cpu, multiplies_bytes, request.has_only_avx2, limit is not None
+    )
     with WeightsFile(request.weights) as weights:
         lowered = lower(graph, weights, points.smallest(lengths), bool(caches), device)
     rounds = any(one.rounds for site in lowered.plan.sites for one in site.implementations)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from tunefleet.core.dtypes import IN_A_WORD, LONGEST_SUM_OF_BYTES
+from tunefleet.core.model_plan import WEIGHTS
 from tunefleet.models import sizes
 from tunefleet.models.fusion import Group
 from tunefleet.models.graph import Computed, Tensor
@@ -82,17 +83,32 @@ def weights_place(group: Group) -> int | None:
     return next(places, None)
 
 
-def gains_from_widening(group: Group) -> bool:
-    """Without VNNI, bytes are multiplied as int16, and are best widened only once."""
+def multiplies_bytes(group: Group) -> bool:
+    """Unsigned ones by signed weights, and not in groups."""
     if (core := group.core) is None or [x.dtype for x in core.inputs] != ["uint8", "int8"]:
         return False
-    if isinstance(layer := core.detail, Convolution) and layer.groups > 1:
-        return False
+    is_grouped = isinstance(layer := core.detail, Convolution) and layer.groups > 1
+    return not is_grouped and weights_place(group) is not None
+
+
+def fills_words(group: Group) -> bool:
+    """Whether its weights are one matrix, whose sums go in fours."""
+    assert group.core
+    weights = group.core.inputs[1]
+    is_one_matrix = group.core.kind != "matmul" or weights.rank == 2
+    is_second = weights_place(group) == WEIGHTS and 0 not in weights.shape
+    return is_one_matrix and is_second and sizes.low(weights.shape[-2]) % IN_A_WORD["int8"] == 0
+
+
+def gains_from_widening(group: Group) -> bool:
+    """Without VNNI, bytes are multiplied as int16, and are best widened only once."""
+    core = group.core
+    assert core
     rows = sizes.usual(sizes.count(core.output.shape)) // max(
         1, sizes.usual(core.inputs[1].shape[-1])
     )
     is_even = isinstance(depth := core.inputs[1].shape[-2], int) and depth % 2 == 0
-    return is_even and rows >= _FEWEST_WIDENED_ROWS and weights_place(group) is not None
+    return is_even and rows >= _FEWEST_WIDENED_ROWS
 
 
 def weights_of(group: Group) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout, Plan
+from tunefleet.core.model_plan import WEIGHTS, Layout, Plan
 from tunefleet.core.model_program import Block, Call, Choice, Program, Step, StoredTensor, blocks_of
 from tunefleet.core.tensors import Array, to_bfloat16
 from tunefleet.models import weights
@@ -67,8 +67,8 @@ class _Resolver:
         for place, tensor in sorted(chosen.own_constants.items()):
             inputs[place : place + 1] = [tensor]
         if tile := chosen.winograd_tile:
-            array = winograd.transform_weights(self.constants[inputs[WINOGRAD_WEIGHTS]], tile)
-            inputs[WINOGRAD_WEIGHTS] = self._new_constant(array)
+            array = winograd.transform_weights(self.constants[inputs[WEIGHTS]], tile)
+            inputs[WEIGHTS] = self._new_constant(array)
         for place in chosen.rounded_weights:
             if (given := inputs[place]) not in self._rounded:
                 self._rounded[given] = self._new_constant(to_bfloat16(self.constants[given]))

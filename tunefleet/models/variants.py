@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tunefleet.core.model_plan import WINOGRAD_WEIGHTS, Layout
+from tunefleet.core.byte_pairs import has_few_leftovers
+from tunefleet.core.model_plan import WEIGHTS, Layout, Steps
+from tunefleet.core.tensors import Array
 from tunefleet.models import precision, sizes
+from tunefleet.models.formulas import Storage
 from tunefleet.models.fusion import Group
 from tunefleet.models.graph import Computed, Offer, Tensor
 from tunefleet.models.integer_operands import IntegerOperands
@@ -12,6 +15,7 @@ from tunefleet.models.kernels import Algorithm, Variant
 from tunefleet.models.primitives import winograd
 from tunefleet.models.primitives.windows import Convolution
 
+_REORDERING = ("transpose", "reshape", "shuffle")
 _NARROWEST_VECTOR = 8
 _SMALL_IMAGE = 16
 """Up to this width, few register tiles divide a row."""
@@ -21,6 +25,7 @@ _SMALL_IMAGE = 16
 class Device:
     is_cpu: bool
     multiplies_bytes: bool
+    has_only_avx2: bool
     mixes: bool
     """Whether each product's precision is left for the choice to make."""
 
@@ -56,12 +61,18 @@ def plausible_variants(groups: Sequence[Group], device: Device) -> dict[Group, l
         else:
             variants[group] = [Variant(reads, "channels_last")]
             variants[group] += [Variant(plain, "plain")] * (ends_plain and "plain" in reads[:1])
+    for group, (only, *others) in variants.items():
+        if device.is_cpu and not others and _joins_rows(group, only):
+            variants[group] = [replace(only, writer="joined_rows")]
     return {group: _in_its_precision(group, found, device) for group, found in variants.items()}
 
 
 def _in_its_precision(group: Group, variants: list[Variant], device: Device) -> list[Variant]:
-    if not device.multiplies_bytes and precision.gains_from_widening(group):
-        return _or_winograd(group, [replace(each, operand_type="int16") for each in variants])
+    if not device.multiplies_bytes and precision.multiplies_bytes(group):
+        if _is_better_written(group, None, device):
+            return _with_winograd(group, [_written(variants[0])])
+        if precision.gains_from_widening(group):
+            return _with_winograd(group, [replace(x, operand_type="int16") for x in variants])
     if not (group.core and (offers := group.core.offers)):
         return variants
     # Winograd's transforms would magnify a float's rounding.
@@ -74,20 +85,38 @@ def _in_its_precision(group: Group, variants: list[Variant], device: Device) -> 
     (offer,) = offers
     rounded = _rounded(group, others, offer, device)
     if offer.steps:
-        return _or_winograd(group, rounded)
+        return rounded if device.multiplies_bytes else _with_winograd(group, rounded)
     return [*rounded, *(each for each in variants if each.winograd_tile)]
 
 
-def _or_winograd(group: Group, variants: list[Variant]) -> list[Variant]:
-    """Bytes that are multiplied as int16 anyway have room for its transforms."""
+def _is_better_written(group: Group, steps: Steps | None, device: Device) -> bool:
+    """For a product of bytes."""
+    if not (device.has_only_avx2 and precision.fills_words(group)):
+        return False
+    return has_few_leftovers(_integer_weights(group, steps))
+
+
+def _integer_weights(group: Group, steps: Steps | None) -> Array:
+    weights = group.core.inputs[WEIGHTS].constant if group.core else None
+    assert weights is not None
+    return IntegerOperands("uint8", steps, 1).constants(weights)[0]
+
+
+def _written(variant: Variant) -> Variant:
+    """A convolution is a matmul to the writer of bytes."""
+    return replace(variant, algorithm="im2col" if variant.algorithm else None, writer="bytes")
+
+
+def _with_winograd(group: Group, variants: list[Variant]) -> list[Variant]:
+    """In int16, which has room for its transforms. Of two written kernels, the first is used."""
     assert group.core
-    first, weights = variants[0], group.core.inputs[WINOGRAD_WEIGHTS].constant
-    if not first.algorithm or first.operand_type != "int16" or weights is None:
+    if not (first := variants[0]).algorithm:
         return variants
-    integers = IntegerOperands("int16", first.offer.steps if first.offer else None, 1)
-    if not (tile := winograd.tile_for_bytes(group.core.detail, integers.constants(weights)[0])):
+    weights = _integer_weights(group, first.offer.steps if first.offer else None)
+    if not (tile := winograd.tile_for_bytes(group.core.detail, weights)):
         return variants
-    return [first, replace(first, algorithm="winograd", winograd_tile=tile, writer="winograd")]
+    fast = replace(first, algorithm="winograd", winograd_tile=tile, operand_type="int16")
+    return [replace(fast, writer="winograd"), first]
 
 
 def _rounded(group: Group, variants: list[Variant], offer: Offer, device: Device) -> list[Variant]:
@@ -97,12 +126,35 @@ def _rounded(group: Group, variants: list[Variant], offer: Offer, device: Device
             replace(each, offer=offer, operand_type="bfloat16", rounded_weights=weights)
             for each in variants
         ]
+    if _is_better_written(group, offer.steps, device):
+        return [_written(replace(variants[0], offer=offer, operand_type="uint8"))]
     # A dot product of bytes needs the channels side by side.
     return [
         replace(each, offer=offer, operand_type="uint8" if device.multiplies_bytes else "int16")
         for each in variants
         if not each.algorithm or each.reads[0] == "channels_last"
     ]
+
+
+def _joins_rows(group: Group, variant: Variant) -> bool:
+    """Whether it joins parts of fixed widths along the last axis in memory, and reorders none."""
+    output = group.output
+    if group.core or any(x.kind == "reduction" or x.name in _REORDERING for x in group.nodes):
+        return False
+    layouts = (k for x, k in zip(group.inputs, variant.reads, strict=True) if _is_image(x))
+    if not output.rank or {*layouts} - {variant.writes}:
+        return False
+    last = Storage.of(output.shape, variant.writes).order[-1]
+    return any(
+        node.name == "concat"
+        and (node.output.rank, node.detail) == (output.rank, last)
+        and all(isinstance(x.shape[last], int) for x in node.inputs)
+        for node in group.nodes
+    )
+
+
+def _is_image(tensor: Tensor) -> bool:
+    return tensor.constant is None and has_two_layouts(tensor)
 
 
 def _reads_only_plain(group: Group) -> bool:
@@ -126,7 +178,7 @@ def _convolutions(
         algorithms.append("im2col")
     last = tuple[Layout, ...](("channels_last", *reads[1:]))
     variants = [Variant(last, "channels_last", algorithm) for algorithm in algorithms]
-    has_weights = node.inputs[WINOGRAD_WEIGHTS].constant is not None
+    has_weights = node.inputs[WEIGHTS].constant is not None
     if has_weights and layer.dtype == "float32" and (tile := winograd.tile_for(layer)):
         variants.append(Variant(last, "channels_last", "winograd", tile))
         if for_cpu and winograd.is_better_written(layer):

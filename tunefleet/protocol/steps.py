@@ -86,6 +86,8 @@ class ModelRequest:
     features: tuple[str, ...] = ()
     """That CPU's."""
     max_error: float | None = None
+    has_only_avx2: bool = False
+    """Whether that is the best that it has for bytes."""
 
 
 Extents = list[tuple[int, int]]

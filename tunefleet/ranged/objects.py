@@ -37,7 +37,7 @@ def compile_ranged(request: RangedBuild) -> CompiledKernel:
         built = build_as_it_is({symbol: with_empty_sums(function)}, target)
         return CompiledKernel(symbol=symbol, code=_object(built), kept=tuple(range(len(inputs))))
     tuning, kernel = _write(function, program, request)
-    dropped = set(request.constants) - kernel.used if kernel.packed else set()
+    dropped = set(request.constants) - kernel.used
     kept = tuple(n for n in range(len(inputs)) if n not in dropped)
     parameters = [*(inputs[n] for n in kept), *kernel.packed.values(), output, *sizes]
     entry = tirx.PrimFunc(parameters, kernel.body, function.ret_type, function.attrs)

@@ -17,7 +17,7 @@ from tunefleet.formats import onnx_files
 from tunefleet.formats.onnx_files import describe
 from tunefleet.formats.onnx_graphs import is_random, leading_to, subgraphs_of
 from tunefleet.models.graph import Graph, Tensor, Unsupported, constant, current, opened
-from tunefleet.models.importing import functions
+from tunefleet.models.importing import functions, keeping_bytes
 from tunefleet.models.importing.shape_arithmetic import known_results
 from tunefleet.models.inputs import KEEP_VALUES
 from tunefleet.models.operators.every import OPERATORS
@@ -120,7 +120,9 @@ class Importer:
         is_pure = bool(values) and not subgraphs_of(node) and not is_random(node)
         results = current().remembered.get(key) if is_pure else None
         results = results or (is_pure and self._folded(node, values, opsets))
-        results = results or self._converted(node, values, scope, opsets)
+        results = results or keeping_bytes.converted(
+            node, values, lambda given: self._converted(node, given, scope, opsets)
+        )
         current().remembered[key] = results = [*map(self._shared, results)]
         if node.op_type == "DequantizeLinear" and isinstance(results[0], Tensor):
             note_bytes(results[0], node, values)

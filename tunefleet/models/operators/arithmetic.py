@@ -102,7 +102,7 @@ _by_formula("Not", tirx.Not)
 _by_formula("Or", tirx.any)
 _by_formula("Reciprocal", lambda x: like(x, 1) / x)
 _by_formula("Relu", lambda x: MAX.bounded(x, like(x, 0)), 2)
-_by_formula("Round", tirx.nearbyint)
+_by_formula("Round", tirx.round)
 _by_formula(
     "Selu", lambda x, a, g: g * elu(x, a), 3, alpha=1.6732632423543772, gamma=1.0507009873554805
 )

@@ -76,7 +76,7 @@ def _rounded_to_bytes(a: Tensor) -> Tensor:
     def at(index: Index, values: Formula, peaks: Formula) -> Any:
         peak, most = peaks(*index[:2]), tirx.const(LARGEST_BYTE, values.dtype)
         factor = tirx.Select(peak > 0, most / peak, peak)
-        return tirx.nearbyint(values.at(index) * factor) * (peak / most)
+        return tirx.round(values.at(index) * factor) * (peak / most)
 
     peaks = summed("peak", a.shape[:2], a.dtype, a.shape[2:], magnitude, a, operator="max")
     return move.indexed("round", a.shape, a.dtype, at, a, peaks)

@@ -12,7 +12,7 @@ from tunefleet.compiler.extremes import like
 from tunefleet.core import dtypes
 from tunefleet.models import sizes
 from tunefleet.models.formulas import Formula, Index, working_type
-from tunefleet.models.graph import Quantised, Tensor, Unsupported, constant
+from tunefleet.models.graph import Computed, Quantised, Tensor, Unsupported, constant
 from tunefleet.models.operators.layers import WINDOW, window_of, with_bias
 from tunefleet.models.operators.registry import converts
 from tunefleet.models.operators.source import Source, Value, dtype_named
@@ -22,11 +22,42 @@ from tunefleet.models.primitives import movement as move
 from tunefleet.models.primitives.reductions import matmul, reduce, summed
 
 _HALF_A_BYTE = 128
+_LARGEST_SCALE = 1e30
+_SHORT_INTEGERS = ("int8", "uint8", "int16", "uint16")
 
 
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor:
     """The type is that of the zero point, if there is one."""
+    if (was := x.quantised) and _undoes(was, scale, zero, zero.dtype if zero else dtype):
+        return was.steps
+    joined = x.producer
+    if isinstance(joined, Computed) and _joins_bytes(joined) and not scale.rank:
+        # Each part's own kernel can then store it as bytes.
+        parts = [quantize(part, scale, zero, dtype) for part in joined.inputs]
+        return move.concat(parts, joined.detail)
     return _rounded(op.divide(op.cast(x, "float32"), _as_data(scale, "float32")), zero, dtype)
+
+
+def is_plain(quantised: Quantised) -> bool:
+    """Whether it has one scale, known ahead, under which its bytes keep their order and differ."""
+    scale = quantised.scale.constant
+    return (
+        scale is not None and scale.size == 1 and 1 / _LARGEST_SCALE < scale.item() < _LARGEST_SCALE
+    )
+
+
+def _undoes(was: Quantised, scale: Tensor, zero: Tensor | None, dtype: str) -> bool:
+    def number(x: Tensor | None) -> object:
+        if x is None:
+            return 0
+        return x.constant.item() if x.constant is not None and x.constant.size == 1 else x
+
+    is_same = (number(was.scale), number(was.zero)) == (number(scale), number(zero))
+    return is_same and is_plain(was) and was.steps.dtype == dtype
+
+
+def _joins_bytes(node: Computed) -> bool:
+    return node.name == "concat" and all(part.quantised for part in node.inputs)
 
 
 def _as_data(x: Tensor, dtype: str) -> Tensor:
@@ -37,23 +68,36 @@ def _as_data(x: Tensor, dtype: str) -> Tensor:
 
 def _rounded(steps: Tensor, zero: Tensor | None, dtype: str = "uint8") -> Tensor:
     dtype = zero.dtype if zero else dtype
-    if dtype not in ("int8", "uint8", "int16", "uint16"):
+    if dtype not in _SHORT_INTEGERS:
         raise Unsupported(f"it gives {dtype}; quantise to integers of 8 or 16 bits")
     limits = np.iinfo(dtype)
 
     def formula(value: Any, offset: Any) -> Any:
-        shifted = tirx.nearbyint(value) + offset.astype("float32")
+        least, greatest = (like(offset, end) - offset for end in (limits.min, limits.max))
+        # Ties go to even, as they do with `nearbyint`, which TVM does not vectorise.
         # Plain extremes write their operand only once, and a NaN has no byte to keep.
-        within = tirx.min(tirx.max(shifted, like(shifted, limits.min)), like(shifted, limits.max))
-        return within.astype("int32").astype(dtype)
+        within = tirx.min(tirx.max(tirx.round(value), least), greatest)
+        return (within + offset).astype("int32").astype(dtype)
 
-    return op.each("quantize", formula, steps, _as_data(zero or constant(0, dtype), dtype))
+    offset = _as_data(zero or constant(0, dtype), "float32")
+    return op.each("quantize", formula, steps, offset, dtype=dtype)
 
 
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     dtype = working_type(scale.dtype)
-    steps = _centred(x, zero) if "int" in x.dtype else x
-    return op.multiply(op.cast(steps, dtype), _as_data(scale, dtype))
+    if x.dtype not in _SHORT_INTEGERS or x.constant is not None:
+        steps = _centred(x, zero) if "int" in x.dtype else x
+        return op.multiply(op.cast(steps, dtype), _as_data(scale, dtype))
+    is_fresh = x.producer is not None and x.producer.name == "quantize"
+
+    def formula(value: Any, unit: Any, *offset: Any) -> Any:
+        # In the kernel that rounds it, it need never become an integer.
+        whole = value.value.value if is_fresh and isinstance(value, tirx.Cast) else value
+        whole = whole.astype(dtype)
+        return (op.difference(whole, *offset) if offset else whole) * unit
+
+    offset = [] if zero is None or is_zero(zero) else [_as_data(zero, dtype)]
+    return op.each("dequantize", formula, x, _as_data(scale, dtype), *offset)
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:

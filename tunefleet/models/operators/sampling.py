@@ -89,7 +89,7 @@ def _grid_taps(source: Source, given: Tensor, size: Dim, count: int) -> tuple[Te
         places = op.multiply(op.subtract(doubled, 1), 0.5)
     places = op.minimum(op.maximum(places, -_FURTHEST), _FURTHEST)
     if count == 1:
-        firsts = op.function("nearbyint", places)
+        firsts = op.function("round", places)
     else:
         firsts = op.subtract(op.function("floor", places), count // 2 - 1)
     distance = op.subtract(op.subtract(places, firsts), move.positions(count, given.dtype))

@@ -40,7 +40,7 @@ def multiply_in_bytes(x: Tensor, words: Array, scales: Array, zeros: Array, bits
 
         def in_steps(*index: Any) -> Any:
             factor = tirx.Select((peak := peaks(*index[:2])) > 0, LARGEST_BYTE / peak, peak)
-            return tirx.nearbyint(rows(*index) * factor).astype("int8")
+            return tirx.round(rows(*index) * factor).astype("int8")
 
         steps = stages.compute("steps", (*by_block, block), in_steps)
         number, word, part = over(blocks, "block"), over(length, "word"), over(in_a_word, "part")

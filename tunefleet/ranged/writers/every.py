@@ -9,13 +9,17 @@ from tunefleet.ranged.evaluation import Evaluator
 from tunefleet.ranged.program import Program
 from tunefleet.ranged.variants import Tuning
 from tunefleet.ranged.writers.attention import write_attention
+from tunefleet.ranged.writers.byte_products import write_byte_product
 from tunefleet.ranged.writers.few_bits import write_few_bits
 from tunefleet.ranged.writers.job import Job
+from tunefleet.ranged.writers.joined_rows import write_joined_rows
 from tunefleet.ranged.writers.winograd import write_winograd
 
 _WRITERS: dict[Writer, Callable[[Job], None]] = {
     "attention": write_attention,
+    "bytes": write_byte_product,
     "few_bits": write_few_bits,
+    "joined_rows": write_joined_rows,
     "winograd": write_winograd,
 }
 

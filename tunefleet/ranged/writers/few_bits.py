@@ -107,7 +107,7 @@ class _Product:
         most = number(LARGEST_BYTE, "float32")
         is_used = operation("GT", "bool", peak, number(0, "float32"))
         factor = code.name(_floats("Select", is_used, _floats("Div", most, peak), peak))
-        steps = [code.name(_applied("tirx.nearbyint", _floats("Mul", x, factor))) for x in given]
+        steps = [code.name(_applied("tirx.round", _floats("Mul", x, factor))) for x in given]
         # A word's low nibbles are its even weights.
         order = sorted(range(lanes.count), key=lambda n: (n // 8, n % 2 * (self._bits == 4)))
         vectors = self._run // lanes.count

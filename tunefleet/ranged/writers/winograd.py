@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunefleet.compiler.patches.prefetching import CACHE_LINE
-from tunefleet.core.model_plan import WINOGRAD_WEIGHTS
+from tunefleet.core.model_plan import WEIGHTS
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Span
 from tunefleet.ranged.evaluation import Evaluator
@@ -48,7 +48,7 @@ class _Convolution:
         counts = ceil_div(at_once, rows), self._result.extents[-1].high
         self._panels = Panels((rows, self._width), counts, (0, 1), hardware.cores)
         weights, strips = (
-            job.program.parameters[WINOGRAD_WEIGHTS],
+            job.program.parameters[WEIGHTS],
             Strips(3, self._width, self._lanes, 2 if self._in_pairs else None),
         )
         self._values = replace(self._values, copies={weights: job.pack(Packed(weights, strips))})

@@ -73,6 +73,7 @@ def read_model(
             for_cpu,
             features,
             spec.max_error,
+            has_only_avx2=bool(hardware and isas.has_only_avx2(hardware)),
         )
         with child.with_room(MODEL_COPIES * (size + sum(map(len, samples)))):
             parsed = child.run(steps.PARSE_MODEL, request, _LIMIT_S + size / _SLOWEST_BYTES_PER_S)
