@@ -223,6 +223,19 @@ def test_a_planted_fault_is_caught_at_its_node(monkeypatch, source, operator, wr
 
 
 @pytest.mark.slow
+def test_a_result_on_a_threshold_may_tip_after_many_values_that_are_near_one(monkeypatch):
+    """Whichever of those a disturbance tips, it raises the sum away from its own threshold."""
+    body = (
+        "q = QuantizeLinear (x, one) d = DequantizeLinear (q, one) "
+        "s = ReduceSum (d) y = QuantizeLinear (s, step)"
+    )
+    source = model("(float[64] x) => (uint8[1] y)", body, one=number(1), step=number(4266.666))
+    plant(monkeypatch, "ReduceSum", off_by(1 - 5e-7))
+
+    assert reply_for(source, npz(x=np.full(64, 100.495))).mismatch is None
+
+
+@pytest.mark.slow
 def test_nothing_excuses_an_operator_that_does_not_round_and_every_sample_counts(monkeypatch):
     ties, plain = npz(x=np.arange(64) + 0.5), npz(x=np.arange(64) + 0.25)
     plant(monkeypatch, "Round", lambda s, _: op.function("floor", op.add(s.x, 0.5)))

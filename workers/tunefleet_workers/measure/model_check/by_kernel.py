@@ -4,6 +4,7 @@ After a kernel has run, its result is compared with the reference's and then rep
 every error shows where it arises, and none is magnified by the layers after it.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from tunefleet_workers.measure.model_check.rounding import Rounding
 
 _DRAWS = (0, 2, 4, 6, 1, 3, 5, 7, *range(8, 24))
 """Unrelated ones come first, since opposites tell nothing new of smooth functions."""
+_FINE_DRAWS = tuple(itertools.product((0.1, 0.01), range(8)))
+"""After a quantiser, a large move's own flips may hide that a result is on the next threshold."""
 _NAMED_NODES = 6
 
 
@@ -96,9 +99,10 @@ class KernelCheck:
             self.mismatches.append(Mismatch(message, tuple(self._unchecked)))
 
     def _disturbed(self, name: str) -> Iterator[Array]:
-        for draw in _DRAWS:
+        for share, draw in (*((1, draw) for draw in _DRAWS), *_FINE_DRAWS):
             with suppress(CannotStep):
-                yield self._reference.evaluate([name], self._known, Rounding(draw, self._rtol))[0]
+                rounding = Rounding(draw, self._rtol, share)
+                yield self._reference.evaluate([name], self._known, rounding)[0]
 
 
 def _as_in_onnx(result: Array, landmark: Landmark) -> Array:
