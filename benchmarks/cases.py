@@ -11,7 +11,7 @@ from tvm import te, tirx, topi
 from tunefleet.compiler.operators import build_operator
 from tunefleet.core import catalog
 from tunefleet.core.catalog import window_count
-from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol.operator_strings import read_operator
 
 
 @dataclass(frozen=True)

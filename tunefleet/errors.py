@@ -1,7 +1,13 @@
 """The errors that reach users. Each message names the cause and the remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import NamedTuple, Self
+
+
+class Cause(NamedTuple):
+    field: str
+    cause: str
 
 
 class TunefleetError(Exception):
@@ -14,6 +20,18 @@ class TunefleetError(Exception):
 class BadInput(TunefleetError):
     exit_code = 2
     http_status = 422
+    causes: Sequence[Cause] = ()
+    """For a front end that marks fields, and words its own remedies."""
+
+    @classmethod
+    def about(cls, field: str, cause: str, remedy: str = "") -> Self:
+        """The remedy may name flags. `field` is one of a job's, or of its workloads'."""
+        return cls.of([Cause(field, cause)], f"{cause}; {remedy}" if remedy else cause)
+
+    @classmethod
+    def of(cls, causes: Sequence[Cause], message: str) -> Self:
+        (error := cls(message)).causes = causes
+        return error
 
 
 class PluginFailed(TunefleetError):

@@ -17,8 +17,8 @@ from benchmarks.interleave import environment
 from tests.support import servers
 from tests.support.waiting import wait_for
 from tunefleet.client.connection import Connection
-from tunefleet.formats.job_files import read_operator
 from tunefleet.protocol.access import sign_in_link
+from tunefleet.protocol.operator_strings import read_operator
 from tunefleet.protocol.spec import parse_job
 from tunefleet_db import schema
 from tunefleet_db.engine import Database

@@ -11,7 +11,7 @@ import tvm
 from tests.support import kernels
 from tests.support.program import EXAMPLES, matmul, warnings_of
 from tests.support.waiting import wait_for
-from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol.operator_strings import read_operator
 from tunefleet.search.messages import SearchRequest
 from tunefleet.search.proposals import propose
 

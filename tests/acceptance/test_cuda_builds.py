@@ -8,8 +8,8 @@ from sqlalchemy import select
 from tests.support import gpus
 from tests.support.program import Site, matmul
 from tests.support.waiting import wait_for
-from tunefleet.formats.job_files import read_operator
 from tunefleet.protocol import queues
+from tunefleet.protocol.operator_strings import read_operator
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import fleet, trials
 from tunefleet_db.tables import Batch, Link, Measurement, Trial, Worker

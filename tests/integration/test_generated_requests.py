@@ -26,8 +26,8 @@ from tunefleet.core import catalog, limits, model_files
 from tunefleet.core.model_plan import Plan
 from tunefleet.core.profiles import Profile
 from tunefleet.formats import stock_files
-from tunefleet.formats.job_files import read_operator
 from tunefleet.protocol import steps
+from tunefleet.protocol.operator_strings import read_operator
 from tunefleet.search.rounds import Results
 from tunefleet_db.queries import blobs, job_models
 from tunefleet_db.tables import Link

@@ -11,9 +11,9 @@ from tests.support.kernels import elementwise, script
 from tunefleet.compiler import traces
 from tunefleet.core.ranged_functions import RangedFunction
 from tunefleet.core.traces import EMPTY_TRACE
-from tunefleet.formats.job_files import read_operator
 from tunefleet.host.typical_gpus import typical_gpu
 from tunefleet.protocol import steps
+from tunefleet.protocol.operator_strings import read_operator
 from tunefleet.protocol.plugin_files import PluginFile
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.protocol.validation import parse

@@ -11,7 +11,7 @@ from tunefleet.compiler import targets, traces
 from tunefleet.compiler.workloads import parse_workload
 from tunefleet.core import catalog
 from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
-from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol.operator_strings import read_operator
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.protocol.steps import ParseRequest
 

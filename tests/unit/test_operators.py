@@ -8,7 +8,7 @@ import tvm
 
 from tests.support import kernels
 from tunefleet.core import catalog, dtypes, tensors
-from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol.operator_strings import read_operator
 
 pytestmark = pytest.mark.slow
 

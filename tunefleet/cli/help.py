@@ -12,6 +12,7 @@ _PANELS = {
             "tune model.onnx --shape input_ids=1x128 --seconds 900",
         ],
         "submit": ["submit softmax:m=1024,n=1024 --trials 64 --priority 5"],
+        "resume": ["resume 3fa9c1d20b7e --seconds 60 --out tuned --overwrite"],
         "watch": ["watch 3fa9c1d20b7e"],
         "status": ["status 3fa9c1d20b7e --json"],
         "cancel": ["cancel 3fa9c1d20b7e"],
@@ -20,7 +21,8 @@ _PANELS = {
         "import": ["import work_dir --best 32", "import results.json"],
     },
     "Look": {
-        "jobs": ["jobs --limit 5"],
+        "jobs": ["jobs --limit 5", "jobs --state failed --token nightly"],
+        "compare": ["compare baseline tuned --fail-slower 5%", "compare 3fa9c1d20b7e tuned"],
         "profile": ["profile tuned", "profile 3fa9c1d20b7e --each"],
         "records": ["records matmul float16"],
         "operators": ["operators --json"],
@@ -43,6 +45,8 @@ _PANELS = {
     "Look after it": {
         "doctor": ["doctor"],
         "pack-check": ["pack-check check.sh --arch sm_90"],
+        "dump": ["dump records.zip", "dump bert.zip bert.onnx"],
+        "load": ["load records.zip"],
         "delete": ["delete 3fa9c1d20b7e"],
         "prune": ["prune --days 30 --jobs --dry-run"],
         "withdraw": ["withdraw 3"],

@@ -2,20 +2,21 @@
 
 import itertools
 import json
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
 from tunefleet.cli.options import AsJson, JobId, Out, Overwrite, Server, client_settings
-from tunefleet.cli.own_cluster import own_cluster, take_signals_as_ctrl_c
-from tunefleet.cli.saving import save
+from tunefleet.cli.own_cluster import take_signals_as_ctrl_c
+from tunefleet.cli.saving import able_to_export, save
 from tunefleet.client import display
-from tunefleet.client.attachment import Attachment
 from tunefleet.client.servers import find_server, require_server
 from tunefleet.core import catalog
+from tunefleet.errors import BadInput, suggest
 from tunefleet.formats import exports
-from tunefleet.local.home import Home
-from tunefleet.protocol.views import JobView
+from tunefleet.protocol.views import JobState, JobView
+
+_STATES = get_args(JobState)
 
 commands = typer.Typer()
 
@@ -24,14 +25,23 @@ commands = typer.Typer()
 def jobs(
     context: typer.Context,
     limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 100,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="A part of their names.")] = None,
+    state: Annotated[
+        str | None, typer.Option(metavar="|".join(_STATES), help="Only these.")
+    ] = None,
+    token: Annotated[str | None, typer.Option(metavar="NAME", help="That of their sender.")] = None,
     as_json: AsJson = False,
     server: Server = None,
 ) -> None:
     """List jobs, newest first."""
+    if state is not None and (state := state.strip().lower()) not in _STATES:
+        raise BadInput(f"--state: there is no state '{state}' ({suggest(state, _STATES)})")
     with require_server(client_settings(context, server)) as connection:
-        found = list(itertools.islice(connection.jobs(), limit))
+        found = list(itertools.islice(connection.jobs(name=name, state=state, token=token), limit))
     if as_json:
         display.print_json(found)
+    elif not found and (name or state or token):
+        print("No job matches.")
     elif not found:
         print("No jobs yet. Try: tunefleet submit matmul:m=512,n=512,k=512")
     else:
@@ -82,11 +92,10 @@ def export(
     """Write a job's kernels and records: the best so far, if it is still running."""
     settings = client_settings(context, server)
     take_signals_as_ctrl_c()
-    with Attachment(settings, own_cluster if Home(settings).has_run else None) as cluster:
-        job_id = cluster.call(lambda connection: connection.job(job)).id
+    with able_to_export(settings, job) as (connection, job_id):
         folder = out or exports.default_folder(job_id)
         exports.check_folder(folder, overwrite)
-        names = save(cluster, job_id, folder)
+        names = save(connection, settings, job_id, folder)
     if as_json:
         print(json.dumps({"job": job_id, "folder": str(folder), "files": names}, indent=2))
     else:
@@ -136,7 +145,9 @@ def records(
     context: typer.Context,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[WORD...]", help="Of a name, class, type or shape."),
+        typer.Argument(
+            metavar="[WORD...]", help="Of a name, job, model, class or type; a shape; or m=128."
+        ),
     ] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 100,
     as_json: AsJson = False,

@@ -8,6 +8,8 @@ import typer
 
 import tunefleet
 from tunefleet.cli import (
+    compare_command,
+    dump_commands,
     job_commands,
     pack_commands,
     profile_command,
@@ -32,6 +34,8 @@ app.add_typer(job_commands.commands)
 app.add_typer(upkeep_commands.commands)
 app.add_typer(service_commands.commands)
 app.add_typer(pack_commands.commands)
+app.add_typer(dump_commands.commands)
+app.command()(compare_command.compare)
 app.command()(profile_command.profile)
 app.command()(token_commands.dashboard)
 app.add_typer(token_commands.commands, name="token")

@@ -1,5 +1,6 @@
 """Options that several commands share, and the server that they lead to."""
 
+import os
 import shlex
 from contextlib import suppress
 from itertools import islice
@@ -10,7 +11,7 @@ import typer
 
 from tunefleet.client.servers import require_server
 from tunefleet.core import catalog
-from tunefleet.errors import TunefleetError
+from tunefleet.errors import BadInput, TunefleetError
 from tunefleet.service.settings import Settings, load_settings
 
 _COMPLETED_JOBS = 20
@@ -45,7 +46,19 @@ Plugins = Annotated[
     list[Path] | None,
     typer.Option(metavar="FILE.py", help="Python to run in every child of the job, or C to link."),
 ]
+Replace = Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Write into a folder in use.")]
+
+
+def require_writable(file: Path, overwrite: bool) -> None:
+    if file.is_dir() or (file.exists() and not overwrite):
+        raise BadInput(f"{file} exists; choose another name, or give --overwrite to replace a file")
+    if not os.access(file.parent, os.W_OK):
+        raise BadInput(f"{file} cannot be written; choose a folder that exists and is yours")
+
+
+def names_a_folder(job_or_folder: str) -> bool:
+    return (path := Path(job_or_folder)).exists() or path.name != job_or_folder
 
 
 def command_line(settings: Settings, *words: str) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tunefleet.cli.streams import say
+from tunefleet.client.attachment import Attachment
+from tunefleet.client.servers import own_cpu_class
 from tunefleet.errors import TunefleetError
 from tunefleet.host.gpus import HostGpu
 from tunefleet.local import devices
@@ -30,6 +32,15 @@ def own_cluster(settings: Settings, device: str = "cpu") -> Iterator[Callable[[]
             _stay_for_visitors(cluster)
             raise
         _stay_for_visitors(cluster)
+
+
+def own_class(cluster: Attachment, device: str) -> str | None:
+    """What a kind of device means in a cluster that this command has started, if it has."""
+    if not cluster.is_own:
+        return None
+    if device.lower() in ("cpu", "llvm"):
+        return own_cpu_class(cluster.connection, cluster.settings)
+    return devices.gpu_class(device) or device
 
 
 def take_signals_as_ctrl_c() -> None:

@@ -8,20 +8,18 @@ from typing import Annotated
 
 import typer
 
-from tunefleet.cli.options import JobId, Server, client_settings
-from tunefleet.cli.own_cluster import own_cluster, take_signals_as_ctrl_c
+from tunefleet.cli.options import JobId, Replace, Server, client_settings, require_writable
+from tunefleet.cli.own_cluster import take_signals_as_ctrl_c
 from tunefleet.cli.service_commands import become, service_settings
-from tunefleet.client.attachment import Attachment
+from tunefleet.client.servers import require_server
 from tunefleet.errors import BadInput
 from tunefleet.host import processes
-from tunefleet.local.home import Home
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK
 from tunefleet.service.launch import Launch, PackOrder, Service
 
 _MOST_CANDIDATES = 2000
 
 PackFile = Annotated[Path, typer.Argument(help="The pack to write.")]
-Replace = Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")]
 
 commands = typer.Typer()
 
@@ -46,11 +44,11 @@ def pack(
     There, `sh FILE --out RESULTS` verifies and times them. `tunefleet import RESULTS` stores that.
     """
     own, settings = service_settings(None, None), client_settings(context, server)
-    _require_writable(file, overwrite)
+    require_writable(file, overwrite)
     capability = None if arch is None else _capability(arch.strip().lower())
     take_signals_as_ctrl_c()
-    with Attachment(settings, own_cluster if Home(settings).has_run else None) as cluster:
-        described = cluster.call(lambda connection: connection.round(job, capability))
+    with require_server(settings) as connection:
+        described = connection.round(job, capability)
     launch = Launch(pack=PackOrder(path=file, candidates=candidates), supervisor_pid=os.getpid())
     command = processes.python_module(*launch.arguments(Service.PACK))
     raise typer.Exit(subprocess.run(command, input=described, env=own.as_environment()).returncode)
@@ -73,7 +71,7 @@ def pack_check(
     There, `sh FILE` prints PASS or FAIL for each behaviour.
     """
     settings = service_settings(None, None)
-    _require_writable(file, overwrite)
+    require_writable(file, overwrite)
     names = [name for name in arch.lower().replace(" ", "").split(",") if name not in ("", "none")]
     order = PackOrder(
         path=file,
@@ -82,13 +80,6 @@ def pack_check(
         candidates=candidates,
     )
     become(Service.PACK_CHECK, Launch(pack=order), settings)
-
-
-def _require_writable(file: Path, overwrite: bool) -> None:
-    if file.is_dir() or (file.exists() and not overwrite):
-        raise BadInput(f"{file} exists; choose another name, or give --overwrite to replace a file")
-    if not os.access(file.parent, os.W_OK):
-        raise BadInput(f"{file} cannot be written; choose a folder that exists and is yours")
 
 
 def _capability(name: str) -> int:

@@ -7,14 +7,12 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from tunefleet.cli.options import AsJson, Server, client_settings
-from tunefleet.cli.own_cluster import own_cluster, take_signals_as_ctrl_c
+from tunefleet.cli.options import AsJson, Server, client_settings, names_a_folder
 from tunefleet.client import display
-from tunefleet.client.attachment import Attachment
+from tunefleet.client.servers import require_server
 from tunefleet.core import model_files
 from tunefleet.core.profiles import WHEN_THERE_IS_ONE, Profile, Spent
 from tunefleet.errors import BadInput
-from tunefleet.local.home import Home
 
 _HEADERS = ("kernel", "calls", "time", "share", "of limit", "limited by", "ONNX nodes")
 _NODES_SHOWN = 2
@@ -28,13 +26,11 @@ def profile(
     server: Server = None,
 ) -> None:
     """Show the time of each kernel inside a run of a model, and how near it is to the limit."""
-    if (path := Path(source)).exists() or path.name != source:
-        found = _from_folder(path)
+    if names_a_folder(source):
+        found = _from_folder(Path(source))
     else:
-        settings = client_settings(context, server)
-        take_signals_as_ctrl_c()
-        with Attachment(settings, own_cluster if Home(settings).has_run else None) as cluster:
-            found = cluster.call(lambda connection: connection.profile(source))
+        with require_server(client_settings(context, server)) as connection:
+            found = connection.profile(source)
     if as_json:
         display.print_json(found)
     else:

@@ -20,22 +20,22 @@ from tunefleet.cli.options import (
     command_line,
     complete_workload,
 )
-from tunefleet.cli.own_cluster import own_cluster, take_signals_as_ctrl_c
+from tunefleet.cli.own_cluster import own_class, own_cluster, take_signals_as_ctrl_c
 from tunefleet.cli.saving import save
 from tunefleet.cli.streams import say
 from tunefleet.client import display
 from tunefleet.client.attachment import Attachment
 from tunefleet.client.connection import Connection
 from tunefleet.client.following import follow
-from tunefleet.client.servers import own_cpu_class
+from tunefleet.client.servers import require_server
+from tunefleet.core import isas
 from tunefleet.core.limits import MAX_RESULTS_BYTES
 from tunefleet.errors import BadInput, Conflict, TooLarge, TunefleetError
 from tunefleet.formats import exports, job_files
 from tunefleet.formats.job_files import Submission
 from tunefleet.formats.uploads import read_whole
-from tunefleet.local import devices
-from tunefleet.local.home import Home
-from tunefleet.protocol.spec import ImportSpec, JobSpec
+from tunefleet.protocol.spec import ImportSpec, JobSpec, ResumeSpec
+from tunefleet.protocol.validation import parse
 from tunefleet.protocol.views import JobView
 from tunefleet.service.settings import Settings
 
@@ -61,7 +61,7 @@ def _tune_or_submit(
         typer.Option(metavar="x86-64-v3", help="Tune for older CPUs: use no newer instruction."),
     ] = None,
     trials: Annotated[
-        int | None, typer.Option(help="At most this many trials. Default: 256 a task.")
+        int | None, typer.Option(help="At most this many new trials. Default: 256 a task.")
     ] = None,
     seconds: Annotated[float | None, typer.Option(help="Search for at most this long.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the search.")] = None,
@@ -140,6 +140,42 @@ commands.command("submit", help="Send a job to the cluster, print its id, and re
 
 
 @commands.command()
+def resume(
+    context: typer.Context,
+    job: JobId,
+    trials: Annotated[int | None, typer.Option(help="At most this many more trials.")] = None,
+    seconds: Annotated[
+        float | None, typer.Option(help="Search for at most this much longer.")
+    ] = None,
+    out: Out = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    server: Server = None,
+) -> None:
+    """Go on with a job that has ended, as a new job that spends the given budget on top."""
+    if trials is None and seconds is None:
+        raise BadInput("say how much more to spend, as in --trials 64 or --seconds 30")
+    more, settings = (
+        parse(ResumeSpec, {"trials": trials, "seconds": seconds}),
+        client_settings(context, server),
+    )
+    exports.check_folder(out or exports.default_folder("next"), overwrite)
+    with require_server(settings) as connection:
+        earlier = connection.job(job)
+    device = isas.offered_class(earlier.tasks[0].device_class) if earlier.tasks else "cpu"
+
+    def start(cluster: Attachment, connection: Connection) -> JobView:
+        if device.startswith("cpu-") and (own := own_class(cluster, "cpu")) not in (None, device):
+            raise Conflict(
+                f"job {earlier.id} is for {device}, and the cores here make {own}; "
+                "set TUNEFLEET_CORES as it was then, or start a cluster that has such a device"
+            )
+        return connection.resume(earlier.id, more)
+
+    _start_and_follow(settings, device, start, partial(_report, out=out, as_json=as_json))
+
+
+@commands.command()
 def watch(
     context: typer.Context, job: JobId, as_json: AsJson = False, server: Server = None
 ) -> None:
@@ -210,9 +246,8 @@ def _import_round(settings: Settings, path: Path, as_json: bool) -> None:
     if path.stat().st_size > MAX_RESULTS_BYTES:
         raise TooLarge(f"{path} is over the limit of {MAX_RESULTS_BYTES >> 20} MiB")
     content = read_whole(path)
-    take_signals_as_ctrl_c()
-    with Attachment(settings, own_cluster if Home(settings).has_run else None) as cluster:
-        job = cluster.call(lambda connection: connection.import_round(content))
+    with require_server(settings) as connection:
+        job = connection.import_round(content)
     display.show(job, as_json)
     if not as_json and job.state == "succeeded":
         export, pack = (
@@ -227,18 +262,24 @@ def _run(
     submission: Submission[JobSpec] | Submission[ImportSpec],
     report: Callable[[Attachment, JobView], None],
 ) -> None:
-    take_signals_as_ctrl_c()
     device = submission.spec.device or "cpu"
 
-    def send(connection: Connection) -> JobView:
-        if cluster.is_own and device.lower() in ("cpu", "llvm"):
-            submission.spec.device = own_cpu_class(connection, cluster.settings)
-        elif cluster.is_own:
-            submission.spec.device = devices.gpu_class(device) or device
+    def send(cluster: Attachment, connection: Connection) -> JobView:
+        submission.spec.device = own_class(cluster, device) or submission.spec.device
         return connection.send(submission)
 
+    _start_and_follow(settings, device, send, report)
+
+
+def _start_and_follow(
+    settings: Settings,
+    device: str,
+    start: Callable[[Attachment, Connection], JobView],
+    report: Callable[[Attachment, JobView], None],
+) -> None:
+    take_signals_as_ctrl_c()
     with Attachment(settings, partial(own_cluster, device=device), say) as cluster:
-        job, interrupted = cluster.call(send), False
+        job, interrupted = cluster.call(partial(start, cluster)), False
         try:
             with display.Progress() as progress:
                 job = follow(cluster, job, progress.show)
@@ -271,7 +312,11 @@ def _report(cluster: Attachment, job: JobView, out: Path | None, as_json: bool) 
     try:
         # First, since whoever reads the output may be slow to.
         with suppress(Conflict):
-            names = [] if job.state == "failed" else save(cluster, job.id, folder)
+            names = (
+                []
+                if job.state == "failed"
+                else cluster.call(lambda to: save(to, cluster.settings, job.id, folder))
+            )
     finally:
         display.show(job, as_json)
     if job.state != "failed" and job.model is not None and job.model.latency_s is None:

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -16,11 +16,13 @@ from tunefleet.core.catalog import Operator
 from tunefleet.core.profiles import Profile
 from tunefleet.formats import exports
 from tunefleet.formats.job_files import Submission
+from tunefleet.formats.uploads import Outgoing
 from tunefleet.protocol.access import TokenSpec
-from tunefleet.protocol.spec import ImportSpec, JobSpec
+from tunefleet.protocol.spec import ImportSpec, JobSpec, LoadSpec, ResumeSpec
 from tunefleet.protocol.views import (
     DeviceView,
     JobView,
+    Loaded,
     NewToken,
     Pruned,
     RecordView,
@@ -44,6 +46,7 @@ _ERRORS: dict[int, type[errors.TunefleetError]] = {
     504: errors.Unreachable,
 }
 _TIMEOUT = httpx.Timeout(600, connect=5)
+_LOAD_TIMEOUT = httpx.Timeout(600, connect=5, read=None)
 _POLL_TIMEOUT_S = 30
 
 
@@ -149,8 +152,23 @@ class Connection:
         with self._streamed("GET", path, params={"only": list(only)}) as response:
             return exports.write_export(response.iter_bytes(), folder, remedy)
 
-    def jobs(self) -> Iterator[JobView]:
-        return self._list(JobView, "/v1/jobs", 20)
+    def dump_to(self, file: IO[bytes], search: str) -> int:
+        """Returns the number of tasks that it leaves out."""
+        with self._streamed("GET", "/v1/dump", params={"search": search}) as response:
+            file.writelines(response.iter_bytes())
+            return int(response.headers["Tunefleet-Left-Out"])
+
+    def load(self, dump: Outgoing, spec: LoadSpec) -> Loaded:
+        Uploader(self, progress=True).send([dump])
+        return self._get(Loaded, "POST", "/v1/loads", json=spec.model_dump(), timeout=_LOAD_TIMEOUT)
+
+    def resume(self, job_id: str, more: ResumeSpec) -> JobView:
+        path, key = f"{_job_path(job_id)}/resume", {"Idempotency-Key": uuid.uuid4().hex}
+        return self._get(JobView, "POST", path, json=more.model_dump(), headers=key)
+
+    def jobs(self, **filters: str | None) -> Iterator[JobView]:
+        given = {name: value for name, value in filters.items() if value is not None}
+        return self._list(JobView, "/v1/jobs", 20, given)
 
     def records(self, **filters: object) -> Iterator[RecordView]:
         return self._list(RecordView, "/v1/records", 50, filters)

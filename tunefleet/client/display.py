@@ -37,6 +37,11 @@ _NUMERIC = {
     "time",
     "share",
     "of limit",
+    "first",
+    "second",
+    "change",
+    "spread",
+    "results differ by",
 }
 _TYPE_NAMES = {"model": "float32", "bf16": "bfloat16", "int8": "int8"}
 _IN_PRECISION = {
@@ -103,6 +108,10 @@ def times(ratio: float | None) -> str:
     return "-" if not ratio else f"{ratio:.{(ratio < 100) + (ratio < 2)}f}x"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def tensor(argument: Argument) -> str:
     return f"{argument.dtype}[{','.join(map(str, argument.shape))}]"
 
@@ -122,10 +131,14 @@ def _elapsed_s(job: JobView) -> float:
 
 
 def headline(job: JobView) -> str:
-    budget = f" of {job.trial_budget}" if job.trial_budget and not job.finished else ""
-    line = f"Job {job.id} ({job.name}) {job.state}: {job.trials}{budget} trials"
+    spent = counted(job.trials, "trial")
+    if job.trial_budget and not job.finished:
+        spent = f"{job.trials} of {counted(job.trial_budget, 'trial')}"
+    line = f"Job {job.id} ({job.name}) {job.state}: {spent}"
     if job.started_at is not None:
         line += f" in {_elapsed_s(job):.0f} s"
+    if job.trials_reused and job.trials and job.finished:
+        line += f", on top of {job.trials_reused} earlier"
     if job.stop_reason == "reused":
         return f"{line}, answered by an earlier job (--no-reuse tunes again)"
     if job.stop_reason not in (None, "cancelled"):

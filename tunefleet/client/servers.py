@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from tunefleet.client.connection import Connection
 from tunefleet.errors import Unreachable
 from tunefleet.host.cores import device_cores
+from tunefleet.local import reader
 from tunefleet.local.home import Home, Running
 from tunefleet.service.settings import Settings
 
@@ -33,10 +34,15 @@ def find_server(settings: Settings) -> Iterator[tuple[Connection, Running | None
 
 @contextmanager
 def require_server(settings: Settings) -> Iterator[Connection]:
+    """For what needs no worker. If the home's cluster is not running, its results are served."""
     with find_server(settings) as found:
-        if found is None:
+        if found is not None:
+            yield found[0]
+        elif reader.has_results(settings):
+            with reader.reading(settings) as (url, token), Connection(url, token, False) as own:
+                yield own
+        else:
             raise no_cluster(settings)
-        yield found[0]
 
 
 def no_cluster(settings: Settings) -> Unreachable:

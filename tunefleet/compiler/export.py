@@ -1,10 +1,13 @@
 """Writes records as a stock `JSONDatabase`, and for people to read."""
 
 import json
+import re
 import tempfile
+import textwrap
 from pathlib import Path
 
 import tvm
+from tvm import s_tir
 from tvm.s_tir import meta_schedule
 
 from tunefleet.compiler import traces
@@ -14,7 +17,7 @@ from tunefleet.compiler.ir import block_names
 from tunefleet.compiler.patches import custom_types
 from tunefleet.core import dtypes
 from tunefleet.formats import stock_files
-from tunefleet.protocol.steps import BuildRequest, Records
+from tunefleet.protocol.steps import BuildRequest, Printed, Records
 
 
 def write_database(tasks: list[Records]) -> dict[str, bytes]:
@@ -48,14 +51,26 @@ def write_database(tasks: list[Records]) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def print_schedule(request: BuildRequest) -> tuple[str, str]:
-    """The trace as Python, and the TIR that it gives."""
+def print_schedule(request: BuildRequest) -> Printed:
+    """The trace as Python, the TIR that it gives, and a program that applies it."""
     module = tvm.ir.load_json(request.module_json)
     if not request.trace[0] and request.target["kind"] == "cuda":
         schedule = default_schedule(module, request.target)
     else:
         schedule = traces.replay(module, request.trace)
-    return str(schedule.trace), custom_types.with_widths(str(schedule.mod["main"].script()))
+    tir = custom_types.with_widths(str(schedule.mod["main"].script()))
+    return Printed(str(schedule.trace), tir, _script_for(module, schedule.trace))
+
+
+def _script_for(module: tvm.IRModule, trace: s_tir.Trace) -> str:
+    # TVM prints the imports that its text needs as comments.
+    source = re.sub(r"(?m)^# (?=(from|import) )", "", custom_types.with_widths(module.script()))
+    steps = [*trace.as_python(remove_postproc=False)] or ["pass"]
+    needs_intrinsics = any(".tensorize(" in step for step in steps)
+    imports = ["import tvm", *["import tvm.s_tir.tensor_intrin"] * needs_intrinsics]
+    body = textwrap.indent("\n".join(steps), "    ")
+    use = "sch = tvm.s_tir.Schedule(Module)\napply_trace(sch)\nprint(sch.mod.script())"
+    return "\n".join([*imports, source, "", "", "def apply_trace(sch):", body, "", "", use, ""])
 
 
 def _restore_widths(folder: Path) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
+from tunefleet.compiler import advice
 from tunefleet.compiler.bindings import kernel_calls
 from tunefleet.compiler.patches import custom_types, private_names
 from tunefleet.errors import BadInput
@@ -99,6 +100,8 @@ def _explain(error: BaseException, path: Path, source: str, label: str) -> str:
     cause = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError):
         line, cause = error.lineno, error.msg
+    elif advised := advice.on_local_variable(error, source):
+        line, cause = advised
     elif located := re.search(r"error: (.*?)\n --> .*?:(\d+):\d+", str(error), re.DOTALL):
         line, cause = int(located[2]), located[1].replace("\n\nTraceback:", "")
     lines = source.splitlines()

@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunefleet.compiler import datatypes, plugin_operators, scripts, signatures, traces
+from tunefleet.compiler import advice, datatypes, plugin_operators, scripts, signatures, traces
 from tunefleet.compiler.extensions import supplied
 from tunefleet.compiler.ir import block_names, find_all
 from tunefleet.compiler.patches import custom_types
@@ -30,6 +30,7 @@ def parse_workload(request: ParseRequest) -> Parsed:
     parsed, may_guard = [], workload.op not in catalog.OPERATORS
     functions, params = functions_of(workload, request.label)
     are_rivals = workload.op is not None and len(functions) > 1
+    warnings = []
     for name, function, calls in functions:
         keys = [workload.name, workload.op.lower() if workload.op else name]
         generator, reference = (
@@ -37,6 +38,8 @@ def parse_workload(request: ParseRequest) -> Parsed:
             for known in (supplied.inputs, supplied.references)
         )
         label = request.label if name == request.label else f"{request.label}, function '{name}'"
+        if remedy := advice.on_unreachable_loops(function, name, workload.tvmscript):
+            warnings.append(f"{label}: {remedy}")
         for dims in _bindings(function, workload.dims, label):
             found = parse_function(name, signatures.bind_dims(function, dims), label)
             signature = found.signature
@@ -69,7 +72,7 @@ def parse_workload(request: ParseRequest) -> Parsed:
             f"{request.label}: 'traces' needs a workload of one function, and this one gives "
             f"{len(parsed)}; submit them as separate workloads"
         )
-    return Parsed(parsed, list(samples))
+    return Parsed(parsed, list(samples), warnings=warnings)
 
 
 def parse_function(name: str, function: tirx.PrimFunc, label: str) -> ParsedFunction:
@@ -141,11 +144,12 @@ def _bindings(
 ) -> Iterator[dict[str, int]]:
     names = signatures.symbolic_dims(function)
     if missing := [name for name in names if name not in given]:
-        raise BadInput(
+        raise BadInput.about(
+            "dims",
             f"{label}: no value for the symbolic dimension "
-            f"{', '.join(repr(name) for name in missing)}; "
+            f"{', '.join(repr(name) for name in missing)}",
             f"give {' '.join(f'--dim {name}=128' for name in missing)}, "
-            f'or "dims": {{"{missing[0]}": [128]}} in the workload'
+            f'or "dims": {{"{missing[0]}": [128]}} in the workload',
         )
     choices = [_sizes_of(name, given[name], label) for name in names]
     if (count := math.prod(map(len, choices))) > MAX_TASKS:

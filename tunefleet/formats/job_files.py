@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from tunefleet.errors import BadInput
 from tunefleet.formats import documents, result_files, stock_files
 from tunefleet.formats.uploads import Outgoing, read_whole
+from tunefleet.protocol.operator_strings import read_operator, read_pairs
 from tunefleet.protocol.plugin_files import PluginFile, from_source
 from tunefleet.protocol.spec import ImportSpec, JobSpec, parse_job
 from tunefleet.protocol.validation import parse
@@ -38,9 +39,9 @@ def assemble(
         reader.read(argument, Path())
     for path in plugins:
         reader.add_plugin(read_plugin(path))
-    bound = _pairs(dims, "--dim", "seq=1,128")
+    bound = read_pairs(dims, "--dim", "seq=1,128")
     samples = [reader.add_file(path) for path in inputs]
-    sizes = _pairs(shapes, "--shape", "input_ids=1x128")
+    sizes = read_pairs(shapes, "--shape", "input_ids=1x128")
     if sizes and not any("onnx" in workload for workload in reader.workloads):
         raise BadInput("--shape is for an ONNX model's inputs; bind a script's sizes with --dim")
     for workload in reader.workloads:
@@ -79,15 +80,6 @@ def assemble_import(
 
 def read_plugin(path: Path) -> PluginFile:
     return from_source(path.name, read_whole(path))
-
-
-def read_operator(text: str) -> dict[str, Any]:
-    """`matmul:m=512,n=512,k=512,dtype=float16`, as a workload."""
-    name, _, listed = text.partition(":")
-    items = [item for item in listed.split(",") if item.strip()]
-    params = _pairs(items, name.strip(), "matmul:m=512,n=512,k=512")
-    dtype = params.pop("dtype", None)
-    return {"op": name, "params": params, "dtype": dtype}
 
 
 class Reader:
@@ -213,18 +205,6 @@ class Reader:
                 for sample in (given if isinstance(given, list) else [given])
             ]
         return workload
-
-
-def _pairs(items: Sequence[str], label: str, example: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for item in items:
-        name, equals, value = (part.strip() for part in item.partition("="))
-        if not (name and equals and value):
-            raise BadInput(f"{label}: '{item.strip()}' is not NAME=VALUE (as in {example})")
-        if name in pairs:
-            raise BadInput(f"{label}: '{name}' is given twice; give it once, as in {example}")
-        pairs[name] = value
-    return pairs
 
 
 def _read_text(path: Path) -> str:

@@ -15,6 +15,7 @@ from tunefleet.core.tensors import Array
 from tunefleet.errors import BadInput
 from tunefleet.formats import mapped_files
 from tunefleet.formats.protobuf_fields import EndsEarly, fields_of, sized_field
+from tunefleet.protocol.views import ModelInput, ModelOutline
 
 _Part = TypeVar("_Part", bound=Message)
 
@@ -34,6 +35,30 @@ def external_files(path: Path) -> dict[str, Path]:
             files[location] = files.get(location) or _beside(path, location)
             _extent_of(tensor, files[location], str(path))
     return files
+
+
+def outline(path: Path) -> ModelOutline:
+    """An input with a stored value counts as a weight."""
+    model = _parse(path, "the file")
+    weights = {tensor.name for tensor in model.graph.initializer}
+    stored = filter(uses_external_data, parts_of(model, onnx.TensorProto))
+    return ModelOutline(
+        inputs=[_input_of(value) for value in model.graph.input if value.name not in weights],
+        external_files=sorted(set(map(_location_of, stored)) - {_OWN_FILE}),
+    )
+
+
+def _input_of(value: onnx.ValueInfoProto) -> ModelInput:
+    tensor = value.type.tensor_type
+    sizes = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
+        for dim in tensor.shape.dim
+    ]
+    is_known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
+    dtype = str(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)) if is_known else "unknown"
+    return ModelInput(
+        name=value.name, dtype=dtype, shape=sizes if tensor.HasField("shape") else None
+    )
 
 
 def read_model(path: Path, external: Mapping[str, Path], label: str) -> onnx.ModelProto:

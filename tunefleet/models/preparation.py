@@ -9,7 +9,7 @@ import onnx.inliner
 
 from tunefleet.core import dtypes
 from tunefleet.core.ranges import SizeRange
-from tunefleet.errors import BadInput, suggest
+from tunefleet.errors import BadInput, Cause, suggest
 from tunefleet.formats.onnx_graphs import is_random, subgraphs_of
 from tunefleet.models import sizes
 from tunefleet.models.graph import Tensor
@@ -66,9 +66,10 @@ def named_sizes(
     found: dict[str, Given] = {}
     for name in filter(named.__contains__, given):
         if isinstance(values := given[name], list) and len(set(values)) > 1:
-            raise BadInput(
-                f"{label}: a model takes one value or a range for '{name}'; give "
-                f"--dim {name}={min(values)}..{max(values)}"
+            raise BadInput.about(
+                "dims",
+                f"{label}: a model takes one value or a range for '{name}'",
+                f"give --dim {name}={min(values)}..{max(values)}",
             )
         found[name] = values[0] if isinstance(values, list) else values
     return found
@@ -85,16 +86,17 @@ def bind_inputs(
         raise BadInput(f"{label} has no input '{name}' ({suggest(name, values)})")
     named = {name: _size(given, name, inputs) for name, given in dims.items()}
     given = {n: _given_shape(values[n], shapes[n], named, inputs, label) for n in shapes}
-    problems = []
+    problems = {}
     for name, value in values.items():
         shape = given[name] if name in given else _declared_shape(value, named, inputs)
         if problem := _unbound(value, shape):
-            problems.append(problem)
+            problems[name] = problem
         else:
             known = tuple(size for size in shape or () if size is not None)
             inputs.tensors[name] = Tensor(known, _dtype_of(value, label), name=name)
     if problems:
-        raise BadInput(f"{label}: {'; '.join(problems)}")
+        causes = [Cause(f"shapes.{name}", cause) for name, (cause, _) in problems.items()]
+        raise BadInput.of(causes, f"{label}: {'; '.join(map(': '.join, problems.values()))}")
     used = {a for x in inputs.tensors.values() for size in x.shape for a in sizes.atoms_of(size)}
     inputs.ranges = {atom: span for atom, span in inputs.ranges.items() if atom in used}
     return inputs
@@ -124,9 +126,11 @@ def _given_shape(
         dim.dim_value > 0 and _ends(size) != _ends(dim.dim_value)
         for dim, size in zip(declared, shape, strict=True)
     ):
-        raise BadInput(
+        raise BadInput.about(
+            f"shapes.{value.name}",
             f"{label}: input '{value.name}' has the shape {_shown(value)}, which "
-            f"{'x'.join(map(str, shape))} does not fit; correct its --shape"
+            f"{'x'.join(map(str, shape))} does not fit",
+            "correct its --shape",
         )
     found: list[Dim | None] = []
     for dim, given in zip(declared, shape, strict=True):
@@ -163,19 +167,23 @@ def _declared_shape(
     ]
 
 
-def _unbound(value: onnx.ValueInfoProto, shape: list[Dim | None] | None) -> str | None:
+def _unbound(value: onnx.ValueInfoProto, shape: list[Dim | None] | None) -> tuple[str, str] | None:
+    """The cause and the remedy."""
     if not value.type.HasField("tensor_type"):
-        return f"input '{value.name}' is not a tensor; export the model with tensors only"
+        return f"input '{value.name}' is not a tensor", "export the model with tensors only"
     if shape is None:
-        return f"input '{value.name}' has no shape: give --shape {value.name}=1x128, with its sizes"
+        return (
+            f"input '{value.name}' has no shape",
+            f"give --shape {value.name}=1x128, with its sizes",
+        )
     if None not in shape:
         return None
     axes = enumerate(zip(value.type.tensor_type.shape.dim, shape, strict=True))
     names = [repr(dim.dim_param or f"axis {n}") for n, (dim, size) in axes if size is None]
     example = [sizes.usual(size) if size else 128 if n else 1 for n, size in enumerate(shape)]
     return (
-        f"input '{value.name}' has no size for {', '.join(names)}: give "
-        f'--shape {value.name}={"x".join(map(str, example))}, or "shapes" in the workload'
+        f"input '{value.name}' has no size for {', '.join(names)}",
+        f'give --shape {value.name}={"x".join(map(str, example))}, or "shapes" in the workload',
     )
 
 

@@ -1,9 +1,11 @@
 """A job, as users write it."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -34,6 +36,7 @@ from tunefleet.protocol.fields import (
     Source,
     read_range,
 )
+from tunefleet.protocol.operator_strings import read_operator
 from tunefleet.protocol.validation import Strict, parse
 
 DEFAULT_TRIALS_PER_TASK = 256
@@ -162,13 +165,29 @@ class WorkloadSpec(Strict):
         return self
 
 
+def _from_text(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    if "=" not in given and re.search("[./]", given):
+        raise ValueError(
+            "as a string it is an operator, such as matmul:m=512,n=512,k=512; "
+            "the server reads no paths, so send a script in 'tvmscript', or upload a model"
+        )
+    return read_operator(given)
+
+
+_Workload = Annotated[
+    WorkloadSpec, BeforeValidator(_from_text, json_schema_input_type=WorkloadSpec | str)
+]
+
+
 class PluginFields(Strict):
     plugins: list[Label] = Field([], max_length=MAX_PLUGINS, description="The ids of uploads.")
     plugin_names: dict[Label, Label] = Field({}, description="By id. They name plugins in errors.")
 
 
 class JobSpec(PluginFields):
-    workloads: list[WorkloadSpec] = Field(min_length=1, max_length=MAX_TASKS)
+    workloads: list[_Workload] = Field(min_length=1, max_length=MAX_TASKS)
     device: Label = "cpu"
     isa: Label | None = Field(None, description="Use no instruction beyond it, as in x86-64-v3.")
     trials: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS)
@@ -234,19 +253,25 @@ class JobSpec(PluginFields):
         if self.precision != "model" and all(w.onnx is None for w in self.workloads):
             raise ValueError("'precision' goes only with a model; give an operator dtype=bfloat16")
         if self.precision == "auto" and self.max_error is None:
-            raise ValueError("precision 'auto' needs 'max_error', as in --max-error 0.01")
+            raise BadInput.about(
+                "max_error", "precision 'auto' needs 'max_error'", "give --max-error 0.01"
+            )
         if self.precision != "auto" and self.max_error is not None:
-            raise ValueError("'max_error' goes only with precision 'auto'; add --precision auto")
+            raise BadInput.about(
+                "max_error", "'max_error' goes only with precision 'auto'", "add --precision auto"
+            )
         samples = max((len({*w.input_ids}) for w in self.workloads if w.onnx), default=0)
         if self.precision == "int8" and not samples:
-            raise ValueError(
-                "precision 'int8' takes each layer's range from samples of your data; "
-                "give --inputs FILE.npz, and better several"
+            raise BadInput.about(
+                "inputs",
+                "precision 'int8' takes each layer's range from samples of your data",
+                "give --inputs FILE.npz, and better several",
             )
         if self.precision == "auto" and samples < 2:
-            raise ValueError(
-                "precision 'auto' chooses on some samples of your data and is checked on others; "
-                "give --inputs FILE.npz for at least two that differ"
+            raise BadInput.about(
+                "inputs",
+                "precision 'auto' chooses on some samples of your data and is checked on others",
+                "give --inputs FILE.npz for at least two that differ",
             )
         return self
 
@@ -262,6 +287,25 @@ class ImportSpec(PluginFields):
     best: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS, description="For each workload.")
     name: Label = "import"
     priority: Priority = 0
+
+
+class LoadSpec(Strict):
+    dump: Label = Field(description="The id of an uploaded dump.")
+    device: Label | None = Field(None, description="By default, each record's own class or kind.")
+    name: Label = "load"
+
+
+class ResumeSpec(Strict):
+    """What to spend beyond what the job has."""
+
+    trials: Number[int] | None = Field(None, ge=1, le=MAX_TRIALS)
+    seconds: Seconds | None = None
+
+    @model_validator(mode="after")
+    def _has_a_budget(self) -> Self:
+        if self.trials is None and self.seconds is None:
+            raise ValueError("say how much more to spend, in trials or in seconds")
+        return self
 
 
 class UploadSpec(Strict):

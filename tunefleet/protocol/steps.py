@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tunefleet.core.conditions import Conditions
 from tunefleet.core.dtypes import Precision
@@ -17,6 +17,7 @@ from tunefleet.core.traces import TraceJson
 from tunefleet.protocol.children import Step
 from tunefleet.protocol.plugin_files import PluginSet
 from tunefleet.protocol.spec import WorkloadSpec
+from tunefleet.protocol.views import ModelOutline
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ class Parsed:
     functions: list[ParsedFunction]
     sample_names: list[str]
     model: ParsedModel | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -239,6 +241,12 @@ class Records:
     timed_traces: list[tuple[TraceJson, float]]
 
 
+class Printed(NamedTuple):
+    python: str
+    tir: str
+    script: str
+
+
 @dataclass(frozen=True)
 class ImportRequest:
     workloads: bytes
@@ -289,7 +297,8 @@ CHECK_RUNNER = Step[None, None]("tunefleet.plugins.checks", "check_for_measuring
 CHECK_JOB = Step[JobContents, list[str]]("tunefleet.plugins.checks", "check_for_job")
 DESCRIBE_CPU = Step[tuple[int, ...], Hardware]("tunefleet.compiler.targets", "describe_cpu")
 TRY_CUDA_COMPILER = Step[CudaCompiler, None]("tunefleet.compiler.cuda.compilers", "try_compiler")
-PRINT = Step[BuildRequest, tuple[str, str]]("tunefleet.compiler.export", "print_schedule")
+OUTLINE_MODEL = Step[Path, ModelOutline]("tunefleet.formats.onnx_files", "outline")
+PRINT = Step[BuildRequest, Printed]("tunefleet.compiler.export", "print_schedule")
 WRITE_DATABASE = Step[list[Records], dict[str, bytes]](
     "tunefleet.compiler.export", "write_database"
 )

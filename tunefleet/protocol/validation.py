@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tunefleet.core.limits import MAX_NESTING
-from tunefleet.errors import BadInput, suggest
+from tunefleet.errors import BadInput, Cause, suggest
 
 NO_TARGETS = (
     "the target comes from the device, so give the job a 'device' instead: cpu, cuda, "
@@ -41,11 +41,18 @@ def parse(model: type[_Model], data: object) -> _Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise BadInput("; ".join(map(describe_problem, error.errors()[:5]))) from None
+        problems = error.errors()[:5]
+        message = "; ".join(map(describe_problem, problems))
+        raise BadInput.of(list(map(_cause_of, problems)), message) from None
 
 
 def describe_problem(problem: Mapping[str, Any]) -> str:
     """One of Pydantic's errors, as `where: what`."""
+    where, what = _cause_of(problem)
+    return f"{where}: {what}" if where else what
+
+
+def _cause_of(problem: Mapping[str, Any]) -> Cause:
     where = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
     if problem["type"] == "missing":
         what = "this field is required"
@@ -54,7 +61,7 @@ def describe_problem(problem: Mapping[str, Any]) -> str:
     else:
         message = problem["msg"].removeprefix("Input ")
         what = f"{message[0].lower()}{message[1:]} (got {repr(problem['input'])[:60]})"
-    return f"{where.lstrip('.')}: {what}" if where else what
+    return Cause(where.lstrip("."), what)
 
 
 def _levels(data: object) -> Iterator[list[object]]:

@@ -26,6 +26,12 @@ class Page(BaseModel, Generic[Item]):
     next: str | None
 
 
+class FieldProblem(BaseModel):
+    field: str
+    """Such as `seconds`, `workloads[0].dims.seq`, or `shapes.x` for any workload's."""
+    cause: str
+
+
 class Problem(BaseModel):
     """RFC 9457 problem details."""
 
@@ -33,6 +39,8 @@ class Problem(BaseModel):
     title: str
     status: int
     detail: str
+    errors: list[FieldProblem] = []
+    """The fields at fault, where they are known, without any advice for the command line."""
 
 
 class JobError(BaseModel):
@@ -50,11 +58,15 @@ class TaskView(BaseModel):
     source: Literal["tuned", "reused", "default"]
     file: str | None
     trials: int
+    arguments: list[Argument] = []
     flop_count: int
     """0 if it is unknown, as where a loop's length depends on the data."""
     default_latency_s: float | None
     best_latency_s: float | None
     spread: float | None
+    record_latency_s: float | None = None
+    record_default_s: float | None = None
+    """The same two times as the task's latest race has them, which may be a later job's."""
     share_of_limit: float | None = None
     """The least time that its device allows, over its best time."""
     bound: Bound | None = None
@@ -109,6 +121,8 @@ class JobView(BaseModel):
     finished_at: datetime | None
     waiting_for: str | None
     warnings: list[str]
+    awaits_recheck: bool = False
+    """Whether some of its kernels are held back until a worker has verified them again."""
     error: JobError | None
     stop_reason: StopReason | None
     trial_budget: int | None
@@ -174,6 +188,10 @@ class KernelView(BaseModel):
     device_class: str
     arguments: list[Argument]
     flop_count: int
+    latency_s: float
+    default_latency_s: float | None
+    spread: float | None
+    """As its record has them."""
     samples_s: list[float]
     raced: bool
     """Whether the samples are from a final race."""
@@ -182,6 +200,8 @@ class KernelView(BaseModel):
     default_rtol: float | None
     python: str
     tir: str
+    script: str
+    """A whole program, which defines the function and applies the trace."""
 
 
 class ClusterView(BaseModel):
@@ -189,6 +209,10 @@ class ClusterView(BaseModel):
     tvm_version: str | None
     flower_url: str
     """Only a `:PORT` if it is on the API's own host."""
+    flower_shows: Literal["nothing", "tasks", "queues"] = "queues"
+    """A temporary cluster has no Flower, and Flower cannot read the queues in a folder."""
+    limits: dict[str, int] = {}
+    """In bytes, of an `upload`, a `sample`, a `plugin` and a `job`."""
 
 
 class RecordView(BaseModel):
@@ -279,6 +303,30 @@ class UploadState(BaseModel):
     """Null unless the upload is there, whole."""
     missing: list[str] = []
     """Those of the listed pieces that have yet to be sent."""
+
+
+class ModelInput(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | str] | None
+    """A size that the file leaves open is its name, which may be empty."""
+
+
+class ModelOutline(BaseModel):
+    inputs: list[ModelInput]
+    external_files: list[str]
+    """The locations of the files that hold its weights."""
+
+
+class Loaded(BaseModel):
+    """The counts are of tasks."""
+
+    jobs: list[str]
+    """The ids of those that verify what was added."""
+    added: int
+    known: int
+    left_out: list[str]
+    """Each with its cause."""
 
 
 class Pruned(BaseModel):

@@ -64,7 +64,11 @@ def propose(request: SearchRequest) -> list[Proposal]:
             cause = str(broken[0]) if broken else None if kind == "plugins" else uncovered
             proposals += [replace(proposal, stands_in_for=cause) for proposal in found]
         except SpaceBroken as error:
-            broken.append(error)
+            # Stock's rules cannot read some functions, such as one that scatters.
+            if not (
+                kind == "stock" and uncovered and isinstance(_open("outer", *task), OuterLoopSpace)
+            ):
+                broken.append(error)
     if broken and not proposals:
         raise broken[0]
     return proposals

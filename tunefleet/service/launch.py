@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tunefleet.host.gpus import HostGpu
+from tunefleet.protocol.comparisons import CompareOrder
 
 PARSING = ("tunefleet.compiler.workloads", "tunefleet.compiler.export")
 SEARCHING = ("tunefleet.search.proposals",)
@@ -23,6 +24,7 @@ class Service(Enum):
     MIGRATE = "tunefleet_db"
     FLOWER = "tunefleet_scheduler.monitor"
     DOCTOR = "tunefleet_workers.doctor"
+    COMPARE = "tunefleet_workers.compare"
     PACK = "tunefleet_workers.packs.rounds.packing"
     PACK_CHECK = "tunefleet_workers.packs.self_check.packing"
 
@@ -46,6 +48,8 @@ class Launch(BaseModel):
     """The API starts to answer when this many of its supervisor's workers have registered."""
     jobs_since: datetime | None = None
     """The scheduler leaves older jobs alone, and the API says so."""
+    is_alone: bool = False
+    """The API then only serves a home's results, and needs no broker."""
     cores: tuple[int, ...] = ()
     gpu: HostGpu | None = None
     needs_cuda: bool = False
@@ -58,6 +62,7 @@ class Launch(BaseModel):
     wait_s: float = 0
     as_json: bool = False
     pack: PackOrder | None = None
+    compare: CompareOrder | None = None
 
     def arguments(self, service: Service) -> tuple[str, str]:
         return service.value, self.model_dump_json(exclude_defaults=True)

@@ -115,8 +115,13 @@ class Settings(BaseSettings):
         return name and name.strip().lower()
 
     @property
+    def database_file(self) -> Path:
+        """Where there is no URL."""
+        return self.home / "tunefleet.db"
+
+    @property
     def database(self) -> str:
-        return self.database_url or f"sqlite:///{self.home / 'tunefleet.db'}"
+        return self.database_url or f"sqlite:///{self.database_file}"
 
     @property
     def broker(self) -> str:

@@ -1,6 +1,7 @@
 """Finding, locking and ending jobs."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 
 from sqlalchemy import bindparam, func, select, update
@@ -34,6 +35,14 @@ _SERVE_IF_FREE = Prepared(_SERVE.where(Job.number.in_(_IF_FREE.correlate(None)))
 _START = Prepared(_SERVE.where(Job.state == "queued"))
 
 
+@dataclass(frozen=True)
+class JobFilter:
+    name: str | None = None
+    """A part of it, in any case."""
+    state: JobState | None = None
+    token: str | None = None
+
+
 def find(session: Session, job_id: str, lock: bool = False) -> Job:
     """Every change to a job, its links' states or its budget happens under this lock."""
     query = _LOCKED if lock else _NAMED
@@ -54,9 +63,19 @@ def with_idempotency_key(session: Session, token_name: str, key: str) -> Job | N
     return session.scalar(select(Job).where(has_key, Job.token_name == token_name))
 
 
-def newest(session: Session, before: int | None, limit: int) -> Sequence[Job]:
-    query = select(Job).order_by(Job.number.desc()).limit(limit)
-    return session.scalars(query if before is None else query.where(Job.number < before)).all()
+def newest(
+    session: Session, before: int | None, limit: int, wanted: JobFilter | None = None
+) -> Sequence[Job]:
+    query, wanted = select(Job).order_by(Job.number.desc()).limit(limit), wanted or JobFilter()
+    if before is not None:
+        query = query.where(Job.number < before)
+    if wanted.name:
+        query = query.where(Job.name.icontains(wanted.name.strip(), autoescape=True))
+    if wanted.state:
+        query = query.filter_by(state=wanted.state)
+    if wanted.token:
+        query = query.filter_by(token_name=wanted.token.strip())
+    return session.scalars(query).all()
 
 
 def active(session: Session, since: datetime | None, also: Collection[str] = ()) -> Sequence[Job]:

@@ -7,7 +7,7 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from tunefleet.errors import Conflict
-from tunefleet_db.queries import blobs, jobs, tallies, trials
+from tunefleet_db.queries import blobs, jobs, records, tallies, trials
 from tunefleet_db.tables import Job, Link, StoredKernel, Task, Trial
 
 
@@ -22,7 +22,8 @@ def delete_job(session: Session, job_id: str) -> int:
     files += [file.blob for file in model.files] if model else []
     submitted_at = job.created_at
     for link in job.links:
-        link.task.name = link.name
+        is_latest = records.latest_link(session, link.task) is link
+        link.task.name = records.name_of(session, link.task) if is_latest else link.name
     session.flush()
     session.execute(delete(Job).filter_by(id=job.id))
     freed = blobs.release(session, files)

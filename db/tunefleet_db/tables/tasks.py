@@ -59,7 +59,7 @@ class Task(Row):
     work: Mapped[Work | None] = mapped_column(Document(Work), nullable=False, server_default="null")
     """The build stage finds it too, for a function that is made of plain loops."""
     name: Mapped[str | None]
-    """What its last deleted job called it."""
+    """What its last deleted job, or its dump, called it."""
     leased_by: Mapped[str | None]
     """The scheduler that is searching it."""
     lease_expires_at: Mapped[datetime | None]

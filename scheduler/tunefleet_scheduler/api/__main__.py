@@ -9,7 +9,6 @@ import uvicorn
 
 from tunefleet.host.versions import tvm_version
 from tunefleet.local.home import Home
-from tunefleet.service import broker
 from tunefleet.service.children.core_lock import CoreLock
 from tunefleet.service.launch import PARSING, Launch, Service
 from tunefleet.service.listening import listen
@@ -36,9 +35,8 @@ def main(settings: Settings, launch: Launch) -> None:
         listener = listen(settings.host, settings.port)
     else:
         listener = socket.socket(fileno=launch.listener_fd)
-    if launch.supervisor_pid is not None:
-        broker.check_broker(broker.create_app(settings.broker))
-    _check_store(database, launch)
+    if not launch.is_alone:
+        _check_services(settings, database, launch)
     token = Home(settings).admin_token()
     app = create_app(settings, database, launch.nursery or "", token, launch.jobs_since)
     startup = Startup(app, database, partial(_prepare, database, launch))
@@ -50,8 +48,13 @@ def main(settings: Settings, launch: Launch) -> None:
     uvicorn.Server(config).run([listener])
 
 
-def _check_store(database: Database, launch: Launch) -> None:
+def _check_services(settings: Settings, database: Database, launch: Launch) -> None:
     """Whoever starts a whole cluster is there to correct it. A replica still serves the rest."""
+    if launch.supervisor_pid is not None:
+        # Imported here, since nothing else of the API waits for Celery to load.
+        from tunefleet.service import broker
+
+        broker.check_broker(broker.create_app(settings.broker))
     try:
         database.object_stores.check()
     except StoreDown as error:
@@ -65,6 +68,8 @@ def _prepare(database: Database, launch: Launch) -> None:
     if launch.migrate or schema.current_revision(database) is None:
         schema.migrate(database)
     schema.wait_until_current(database)
+    if launch.is_alone:
+        return
     with database.write() as session:
         cluster.set_tvm_version(session, tvm_version())
     _await_workers(database, launch)

@@ -1,7 +1,7 @@
 """Assembles the API, and renders every error as RFC 9457 problem details."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from http import HTTPStatus
 from typing import Any
@@ -12,19 +12,21 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 import tunefleet
-from tunefleet.errors import NoRoom, TunefleetError, Unreachable
+from tunefleet.errors import BadInput, Cause, NoRoom, TunefleetError, Unreachable
 from tunefleet.protocol.access import TokenSpec
-from tunefleet.protocol.spec import ImportSpec, JobSpec, UploadSpec
+from tunefleet.protocol.spec import ImportSpec, JobSpec, LoadSpec, ResumeSpec, UploadSpec
 from tunefleet.protocol.validation import describe_problem
-from tunefleet.protocol.views import Problem
+from tunefleet.protocol.views import FieldProblem, Problem
 from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
 from tunefleet_scheduler.api import callers
 from tunefleet_scheduler.api.context import Services
 from tunefleet_scheduler.api.routes import (
     cluster_routes,
+    dump_routes,
     insight_routes,
     job_routes,
+    kernel_routes,
     metrics,
     record_routes,
     round_routes,
@@ -48,7 +50,7 @@ class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """With the schemas that no route's signature names."""
         description = super().openapi()
-        for model in (JobSpec, ImportSpec, UploadSpec, TokenSpec, Problem):
+        for model in (JobSpec, ImportSpec, LoadSpec, ResumeSpec, UploadSpec, TokenSpec, Problem):
             schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
             description["components"]["schemas"] |= schema.pop("$defs", {})
             description["components"]["schemas"][model.__name__] = schema
@@ -65,6 +67,7 @@ def create_app(
     app = _Api(
         title="tunefleet",
         version=tunefleet.__version__,
+        docs_url=None,
         redoc_url=None,
         responses={"4XX": _PROBLEM, "5XX": _PROBLEM},
     )
@@ -77,7 +80,9 @@ def create_app(
     for routes in (
         job_routes,
         insight_routes,
+        kernel_routes,
         record_routes,
+        dump_routes,
         round_routes,
         cluster_routes,
         upload_routes,
@@ -102,6 +107,8 @@ async def _as_problem(request: Request, error: Exception) -> JSONResponse:
         )
     if isinstance(error, NoRoom):
         log.warning("%s", error)
+    if isinstance(error, BadInput):
+        return problem_response(error.http_status, str(error), causes=error.causes)
     if isinstance(error, TunefleetError):
         return problem_response(error.http_status, str(error), _HEADERS.get(error.http_status))
     if isinstance(error, HTTPException):
@@ -113,8 +120,15 @@ async def _as_problem(request: Request, error: Exception) -> JSONResponse:
 
 
 def problem_response(
-    status: int, detail: str, headers: Mapping[str, str] | None = None
+    status: int, detail: str, headers: Mapping[str, str] | None = None, causes: Sequence[Cause] = ()
 ) -> JSONResponse:
-    text = detail.encode(errors="replace").decode()
-    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=text)
-    return JSONResponse(problem.model_dump(), status, headers, media_type=_PROBLEM_TYPE)
+    errors = [FieldProblem(field=_as_text(x.field), cause=_as_text(x.cause)) for x in causes]
+    title = HTTPStatus(status).phrase
+    problem = Problem(title=title, status=status, detail=_as_text(detail), errors=errors)
+    body = problem.model_dump(exclude=set() if errors else {"errors"})
+    return JSONResponse(body, status, headers, media_type=_PROBLEM_TYPE)
+
+
+def _as_text(text: str) -> str:
+    """A user's may have half of a surrogate pair."""
+    return text.encode(errors="replace").decode()

@@ -74,3 +74,4 @@ class Paging:
 
 
 Paged = Annotated[Paging, Depends()]
+Text = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]

@@ -1,8 +1,9 @@
-"""Sends a response that is made while it is sent."""
+"""Sends a zip that is made while it is sent."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import Any
 
 from anyio import CancelScope, create_task_group
 from fastapi import Response
@@ -12,6 +13,9 @@ from tunefleet.errors import TunefleetError
 from tunefleet_scheduler.api.lanes import Lane
 
 _SEND_BYTES = 1 << 20
+_ZIP = "application/zip"
+A_ZIP: dict[int | str, dict[str, Any]] = {200: {"content": {_ZIP: {}}}}
+"""For a route's description."""
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +24,12 @@ class Download(Response):
     """A slow reader holds no thread. `resources` are closed however it ends."""
 
     def __init__(
-        self, chunks: Iterator[bytes], resources: ExitStack, lane: Lane, headers: Mapping[str, str]
+        self, chunks: Iterator[bytes], resources: ExitStack, lane: Lane, name: str
     ) -> None:
         self._chunks, self._resources, self._lane = chunks, resources, lane
         self.status_code, self.background = 200, None
-        self.init_headers(headers)
+        disposition = f'attachment; filename="{name}"'
+        self.init_headers({"Content-Type": _ZIP, "Content-Disposition": disposition})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._resources:

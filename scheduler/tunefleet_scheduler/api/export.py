@@ -2,12 +2,14 @@
 
 import json
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from tunefleet.core.conditions import Conditions
 from tunefleet.core.libraries import Library
 from tunefleet.core.limits import PIECE_BYTES
+from tunefleet.core.signatures import Signature
 from tunefleet.errors import Conflict, TunefleetError
 from tunefleet.formats import zip_streams
 from tunefleet.formats.zip_streams import Member
@@ -15,7 +17,6 @@ from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
 from tunefleet_db.files import Files
 from tunefleet_db.queries import job_models, job_plugins, jobs, standings, trials
-from tunefleet_db.tables import Link
 from tunefleet_scheduler import rechecks
 from tunefleet_scheduler.api import insights
 from tunefleet_scheduler.api.context import Services
@@ -49,7 +50,10 @@ def build_archive(
             if link not in own.replaces:
                 files[f"{link.name}.so"] = library.content
             if file := file_names[link.name]:
-                kernels.append(_describe_kernel(link, library, file))
+                task = link.task.workload.signature, link.task.conditions
+                kernels.append(
+                    describe_kernel(link.name, link.argument_names, *task, library, file)
+                )
             records[link.task_id] = steps.Records(
                 link.task.workload.module_json,
                 link.task.device_class.hardware.target,
@@ -110,17 +114,23 @@ def _chunks_of(path: Path) -> Iterator[bytes]:
         yield from iter(lambda: file.read(PIECE_BYTES), b"")
 
 
-def _describe_kernel(link: Link, library: Library, file: str) -> dict[str, object]:
-    arguments = zip(link.argument_names, link.task.workload.signature.arguments, strict=True)
+def describe_kernel(
+    name: str,
+    argument_names: Sequence[str],
+    signature: Signature,
+    conditions: Conditions,
+    library: Library,
+    file: str,
+) -> dict[str, object]:
     return {
-        "name": link.name,
+        "name": name,
         "file": file,
         "entry": "main",
         "arguments": [
-            {"name": name, "shape": argument.shape, "dtype": argument.dtype, "role": argument.role}
-            for name, argument in arguments
+            {"name": own, "shape": argument.shape, "dtype": argument.dtype, "role": argument.role}
+            for own, argument in zip(argument_names, signature.arguments, strict=True)
         ],
-        "constants": [link.argument_names[position] for position in link.task.conditions.constants],
-        "conditions": link.task.conditions.model_dump(mode="json", exclude_defaults=True),
+        "constants": [argument_names[position] for position in conditions.constants],
+        "conditions": conditions.model_dump(mode="json", exclude_defaults=True),
         "packed": [{"shape": tensor.shape, "dtype": tensor.dtype} for tensor in library.packed],
     }

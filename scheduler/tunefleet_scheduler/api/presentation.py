@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from sqlalchemy.orm import Session
@@ -27,9 +27,10 @@ def job_view(session: Session, job: Job) -> JobView:
     )
     defaults = trials.defaults_of(session, [link.task_id for link in job.links])
     tasks = [_task_view(k, ranked[k], defaults.get(k.task_id), counts[k.id]) for k in job.links]
+    _add_later_times(session, job, tasks, defaults)
     kind = kind_of(job)
     kind.annotate(dict(zip(job.links, tasks, strict=True)))
-    error = None
+    error, held_back = None, rechecks.warnings(session, ranked)
     if job.error_code is not None:
         error = JobError(code=job.error_code, message=job.error_message or "")
     return JobView(
@@ -42,7 +43,8 @@ def job_view(session: Session, job: Job) -> JobView:
         started_at=job.started_at,
         finished_at=job.finished_at,
         waiting_for=waiting_for(session, job, kind),
-        warnings=job.warnings + rechecks.warnings(session, ranked),
+        warnings=job.warnings + held_back,
+        awaits_recheck=bool(held_back),
         error=error,
         # The row has it from the end of the search, but users take it for the end of the job.
         stop_reason=job.stop_reason if job.finished_at else None,
@@ -79,6 +81,7 @@ def trial_view(trial: Trial) -> TrialView:
 def record_views(session: Session, task: Task, served: Sequence[Standing]) -> list[RecordView]:
     workload, name = task.workload, records.name_of(session, task)
     default = trials.default_of(session, task.id)
+    ranked = [*served, *standings.raced_of(session, [task.id], standings.Terms())[task.id]]
     return [
         RecordView(
             id=str(standing.trial.id),
@@ -94,12 +97,24 @@ def record_views(session: Session, task: Task, served: Sequence[Standing]) -> li
             job=standing.trial.job_id,
             trace=standing.trial.trace,
             latency_s=standing.latency_s,
-            default_latency_s=default and default.latency_s,
+            default_latency_s=records.times_among(standing, ranked, default).default_latency_s,
             spread=standing.spread,
             relative_error=standing.trial.relative_error,
         )
         for standing in served
     ]
+
+
+def _add_later_times(
+    session: Session, job: Job, tasks: Sequence[TaskView], defaults: Mapping[int, Trial]
+) -> None:
+    """Other jobs' races may have timed its winners again."""
+    task_ids = [link.task_id for link in job.links]
+    raced = standings.raced_of(session, task_ids, standings.Terms.of(job))
+    for task_id, view in zip(task_ids, tasks, strict=True):
+        if own := next((s for s in raced[task_id] if str(s.trial.id) == view.best_trial), None):
+            times = records.times_among(own, raced[task_id], defaults.get(task_id))
+            view.record_latency_s, view.record_default_s = times.latency_s, times.default_latency_s
 
 
 def _seconds_left(session: Session, job: Job, finished: int) -> float | None:
@@ -133,9 +148,9 @@ def _task_view(
     link: Link, ranked: list[Standing], default: Trial | None, outcomes: Counter[Outcome]
 ) -> TaskView:
     best = ranked[0] if ranked else None
-    default_s = next((s.latency_s for s in ranked if s.trial.origin == "default"), None)
-    if default_s is None and default:
-        default_s = default.latency_s
+    default_s = default and default.latency_s
+    if best is not None:
+        default_s = records.times_among(best, ranked, default).default_latency_s
     hardware = link.task.device_class.described
     view = TaskView(
         id=str(link.task_id),
@@ -147,6 +162,7 @@ def _task_view(
         source="default",
         file=best and f"{link.name}.so",
         trials=outcomes.total(),
+        arguments=list(link.task.workload.signature.arguments),
         flop_count=link.task.workload.signature.flop_count,
         default_latency_s=default_s,
         best_latency_s=best and best.latency_s,

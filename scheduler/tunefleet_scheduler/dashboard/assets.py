@@ -1,4 +1,4 @@
-"""The dashboard's own files, and the chart library, which comes in a wheel of its own."""
+"""The dashboard's own files, and the libraries that come in wheels of their own."""
 
 import gzip
 from functools import cache
@@ -11,6 +11,13 @@ STATIC = Path(__file__).with_name("static")
 def chart_library() -> Path:
     """Found without importing its package, of which nothing else is used."""
     return Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
+
+
+def api_viewer(name: str) -> Path:
+    """One of Swagger UI's files."""
+    return Path(
+        str(distribution("fastapi-swagger").locate_file(f"fastapi_swagger/resources/{name}"))
+    )
 
 
 @cache

@@ -43,7 +43,8 @@ def note_on(session: Session, link: Link) -> str | None:
         if link.stop_reason == "exhausted":
             return (
                 f"{link.name}: it offers nothing to schedule, so it is kept as submitted; "
-                "put its loop bodies in T.sblock"
+                "the cores can share only a loop around a T.sblock whose turns write different "
+                "elements"
             )
         return f"{link.name}: the budget ended before its first trial, so it is kept as submitted"
     default = trials.default_of(session, link.task_id)

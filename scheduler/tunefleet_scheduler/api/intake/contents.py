@@ -1,10 +1,12 @@
 """Reads what a job holds, in a child, before anything is stored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tunefleet.core.conditions import Conditions
 from tunefleet.core.limits import MAX_PLUGIN_BYTES, MAX_READ_BYTES, MAX_TASKS
 from tunefleet.errors import BadInput, PluginFailed, suggest
+from tunefleet.formats.dumps import DumpedTrial
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import Fault
 from tunefleet.protocol.plugin_files import PluginFile, PluginSet
@@ -27,6 +29,10 @@ class Entry:
     argument_names: list[str]
     group: int
     """The position of the first entry that implements the same operator."""
+    history: Sequence[DumpedTrial] = ()
+    """Its trials on a device of the same class, in another cluster."""
+    keeps_its_name: bool = False
+    """Whether its record has the workload's name, even if its link needs a suffix."""
 
 
 @dataclass
@@ -65,6 +71,7 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
             names = [argument.name for argument in function.signature.arguments]
             group = groups.setdefault(function.rivals or number, number)
             contents.entries.append(Entry(workload, function, conditions, names, group))
+        contents.warnings += parsed.warnings
         sample_names.update(parsed.sample_names)
         if model is not None:
             if contents.model is not None:
@@ -82,8 +89,8 @@ def read_contents(context: Services, child: Child, spec: JobSpec, plugins: Plugi
         if len(contents.entries) > MAX_TASKS:
             raise BadInput(f"the job has over {MAX_TASKS} tasks; split it into several jobs")
     # Job-wide, because --dim and --inputs go to every workload of a command.
-    _refuse_unused("symbolic dimension", {n for w in spec.workloads for n in w.dims}, dims)
-    _refuse_unused("parameter for the sample input", sample_names, parameters)
+    _refuse_unused("dims", "symbolic dimension", {n for w in spec.workloads for n in w.dims}, dims)
+    _refuse_unused("inputs", "parameter for the sample input", sample_names, parameters)
     check_plugins(child, contents)
     return contents
 
@@ -144,7 +151,7 @@ def upload_size(context: Services, key: str, where: str, suffix: str) -> int:
     )
 
 
-def _refuse_unused(what: str, given: set[str], known: set[str]) -> None:
+def _refuse_unused(field: str, what: str, given: set[str], known: set[str]) -> None:
     for name in sorted(given - known):
         remedy = suggest(name, sorted(known)) if known else "they have none, so leave it out"
-        raise BadInput(f"the workloads have no {what} '{name}' ({remedy})")
+        raise BadInput.about(field, f"the workloads have no {what} '{name}' ({remedy})")

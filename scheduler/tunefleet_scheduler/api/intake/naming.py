@@ -6,18 +6,31 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from tunefleet.core.ranged_functions import USUAL_TWIN
+from tunefleet.core.signatures import Signature
+from tunefleet.protocol.operator_strings import write_operator
 from tunefleet.protocol.spec import JobSpec, WorkloadSpec
 from tunefleet.protocol.steps import ParsedFunction
 
-_MAX_LENGTH = 100
+_MAX_LENGTH, _LONGEST_JOB_NAME = 100, 180
 _RESERVED = {"model", "model_session"}
 
 
-def job_name(spec: JobSpec, names: Sequence[str]) -> str:
+def job_name(spec: JobSpec, names: Sequence[str], first: Signature) -> str:
+    """After its model, or else its first task and that one's sizes."""
     for workload in spec.workloads:
         if workload.onnx is not None:
             return workload.name or workload.filename or "model"
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+    workload, name, more = spec.workloads[0], names[0], len(names) - 1
+    if workload.op and not workload.name:
+        sizes = {
+            n: ",".join(map(str, v)) if isinstance(v, list) else v for n, v in workload.dims.items()
+        }
+        dtype = {"dtype": workload.dtype} if workload.dtype not in (None, "float32") else {}
+        name = write_operator(workload.op, workload.params | sizes | dtype)
+        more = len(spec.workloads) - 1
+    elif not workload.name:
+        name += " " + "x".join(map(str, first.arguments[0].shape))
+    return name.strip()[:_LONGEST_JOB_NAME] + f" and {more} more" * bool(more)
 
 
 def task_names(functions: Sequence[tuple[WorkloadSpec, ParsedFunction]]) -> list[str]:

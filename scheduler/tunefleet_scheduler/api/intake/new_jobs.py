@@ -8,7 +8,7 @@ from tunefleet.core.limits import MAX_JOB_TRIALS
 from tunefleet.protocol.plugin_files import PluginSet, key_of
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK, ToleranceSpec
 from tunefleet.protocol.views import JobError
-from tunefleet_db.queries import fleet, job_plugins, jobs, trials
+from tunefleet_db.queries import dumps, fleet, job_plugins, jobs, trials
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api.intake import reuse
 from tunefleet_scheduler.api.intake.contents import Contents
@@ -63,7 +63,8 @@ def insert_job(
 ) -> Job:
     fleet.add_if_restricted(session, class_name)
     spec, links = request.spec, links_for(session, matches, class_name, key_of(contents.plugins))
-    job = new_job(request, contents.plugins, job_name(spec, [link.name for link in links]))
+    name = job_name(spec, [link.name for link in links], contents.entries[0].function.signature)
+    job = new_job(request, contents.plugins, name)
     job.warnings = list(contents.warnings)
     if spec.trials is None and spec.seconds is None and spec.search:
         wanted = sum(link.trial_budget or DEFAULT_TRIALS_PER_TASK for link in links)
@@ -74,6 +75,13 @@ def insert_job(
                 f"{MAX_JOB_TRIALS:,}; split it into several jobs to spend more"
             )
     job.task_set = reuse.question_of(job, links)
+    for link, match in zip(links, matches, strict=True):
+        entry = match.entry
+        # Its traces would all have to be rewritten for a workload whose blocks have other names.
+        if entry.history and match.traces == entry.workload.traces:
+            dumps.adopt(session, link.task, entry.history)
+        if entry.keeps_its_name:
+            link.task.name = entry.workload.name
     job.trials_reused = trials.count_finished(session, [link.task.id for link in links])
     job.model = contents.model.row(session) if contents.model else None
     job.links = links

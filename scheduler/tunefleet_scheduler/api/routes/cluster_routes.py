@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 import tunefleet
-from tunefleet.core import catalog
+from tunefleet.core import catalog, limits
 from tunefleet.core.rooflines import LARGEST_READ
 from tunefleet.errors import Unreachable
 from tunefleet.protocol.views import ClusterView, DeviceView, Page, PriorView
@@ -13,6 +13,13 @@ from tunefleet_db.queries import cluster, fleet, priors
 from tunefleet_db.tables import Device, FleetPrior
 from tunefleet_scheduler.api import backlog
 from tunefleet_scheduler.api.context import Context, Paged
+
+_LIMITS = {
+    "upload": limits.MAX_UPLOAD_BYTES,
+    "sample": limits.MAX_READ_BYTES,
+    "plugin": limits.MAX_PLUGIN_BYTES,
+    "job": limits.MAX_JOB_BYTES,
+}
 
 health = APIRouter(tags=["health"])
 router = APIRouter(tags=["cluster"])
@@ -35,11 +42,14 @@ async def is_ready(context: Context) -> dict[str, str]:
 @router.get("/cluster")
 def describe_cluster(context: Context) -> ClusterView:
     settings = context.settings
+    has_redis = not settings.broker.startswith("file://")
     with context.database.read() as session:
         return ClusterView(
             version=tunefleet.__version__,
             tvm_version=cluster.tvm_version(session),
             flower_url=settings.flower_url or f":{settings.flower_port or FLOWER_PORT}",
+            flower_shows="nothing" if context.jobs_since else "queues" if has_redis else "tasks",
+            limits=_LIMITS,
         )
 
 

@@ -4,28 +4,23 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated
 
-from fastapi import APIRouter, Path
+from fastapi import APIRouter
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from tunefleet.core.profiles import WHEN_THERE_IS_ONE, Profile
 from tunefleet.errors import Conflict, NotFound, TokenRefused, TunefleetError, suggest
-from tunefleet.protocol import steps
-from tunefleet.protocol.children import Fault
-from tunefleet.protocol.views import JobSummary, KernelView, TaskProgress
-from tunefleet_db.queries import histories, job_models, job_plugins, jobs, records
-from tunefleet_db.tables import Task, Trial
+from tunefleet.protocol.views import JobSummary, TaskProgress
+from tunefleet_db.queries import job_models, jobs
 from tunefleet_scheduler.api import insights
 from tunefleet_scheduler.api.callers import Reader
-from tunefleet_scheduler.api.context import Context, Services
+from tunefleet_scheduler.api.context import Context
 from tunefleet_scheduler.api.routes.job_routes import get_job
 
 _EVENTS = "text/event-stream"
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 5.0
 _PAUSE_PER_SECOND_OF_WORK = 20
-_PRINT_LIMIT_S = 60
 
 router = APIRouter(tags=["jobs"])
 
@@ -90,47 +85,3 @@ def task_progress(context: Context, job_id: str, name: str) -> TaskProgress:
         if name not in links:
             raise NotFound(f"job {job_id} has no task {name!r} ({suggest(name, links)})")
         return insights.progress_of(session, links[name])
-
-
-@router.get("/kernels/{trial_id}", tags=["records"])
-async def get_kernel(
-    context: Context, trial_id: Annotated[int, Path(ge=0, lt=2**63)]
-) -> KernelView:
-    """A verified trial, such as a task's `best_trial` or a record's `id`, in readable form."""
-    return await context.lanes.kernel_listings.run(_kernel_view, context, trial_id)
-
-
-def _kernel_view(context: Services, trial_id: int) -> KernelView:
-    with context.database.read() as session:
-        if (trial := session.get(Trial, trial_id)) is None or trial.latency_s is None:
-            raise NotFound(f"no timed trial has the id {trial_id}; /v1/records lists the best")
-        task = session.get_one(Task, trial.task_id)
-        latest = records.latest_link(session, task)
-        if task.workload.plugin_set and latest is None:
-            raise Conflict("this kernel needs plugins that were deleted with its last job")
-        plugins = job_plugins.of_job(session, latest.job_id) if latest else ()
-        measurement, target = (
-            histories.latest_samples(session, trial),
-            task.device_class.hardware.target,
-        )
-        request = steps.BuildRequest(task.workload.module_json, target, trial.trace)
-        facts = {
-            "id": str(trial.id),
-            "name": records.name_of(session, task),
-            "job": trial.job_id,
-            "origin": trial.origin,
-            "device_class": task.class_name,
-            "arguments": task.workload.signature.arguments,
-            "flop_count": task.workload.signature.flop_count,
-            "samples_s": measurement.samples_s if measurement else [trial.latency_s],
-            "raced": measurement is not None and measurement.kind == "race",
-            "relative_error": trial.relative_error,
-            "absolute_error": trial.absolute_error,
-            "default_rtol": task.default_rtol,
-        }
-    with context.child(plugins) as child:
-        try:
-            facts["python"], facts["tir"] = child.run(steps.PRINT, request, _PRINT_LIMIT_S)
-        except Fault as fault:
-            raise TunefleetError(f"trial {trial_id} could not be printed: {fault}") from None
-    return KernelView.model_validate(facts)

@@ -9,17 +9,20 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from sqlalchemy.orm import Session
 
 from tunefleet.core.limits import MAX_JOB_BYTES
-from tunefleet.protocol.spec import parse_job
-from tunefleet.protocol.views import JobView, Page, TrialView
+from tunefleet.protocol.spec import JobSpec, ResumeSpec, parse_job
+from tunefleet.protocol.validation import parse
+from tunefleet.protocol.views import JobState, JobView, Page, TrialView
 from tunefleet.service import logs
 from tunefleet_db.queries import jobs, trials
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api import bodies, export, presentation, waiting
 from tunefleet_scheduler.api.callers import Caller, Submitter
-from tunefleet_scheduler.api.context import Context, Paged, Services
-from tunefleet_scheduler.api.downloads import Download
-from tunefleet_scheduler.api.intake import submission
+from tunefleet_scheduler.api.context import Context, Paged, Services, Text
+from tunefleet_scheduler.api.downloads import A_ZIP, Download
+from tunefleet_scheduler.api.intake import resuming, submission
 from tunefleet_scheduler.api.intake.request import JobRequest
+
+_Key = Annotated[str | None, Header(min_length=1, max_length=255)]
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -32,17 +35,40 @@ async def submit_job(
     caller: Submitter,
     request: Request,
     response: Response,
-    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+    idempotency_key: _Key = None,
 ) -> JobView:
     """The body is read as JSON whatever its Content-Type."""
 
     def submit(body: IO[bytes]) -> str:
-        spec = parse_job(bodies.as_json(body, "the job"))
-        if spec.is_code:
-            caller.require("code", "sending TVMScript, IR JSON, traces or plugins")
-        return submission.submit(context, JobRequest(spec, caller.name, idempotency_key))
+        return _submit(context, caller, parse_job(bodies.as_json(body, "the job")), idempotency_key)
 
     return await accept(context, caller, request, response, submit)
+
+
+@router.post("/{job_id}/resume", status_code=201, openapi_extra=bodies.described_as("ResumeSpec"))
+async def resume_job(
+    context: Context,
+    caller: Submitter,
+    request: Request,
+    response: Response,
+    job_id: str,
+    idempotency_key: _Key = None,
+) -> JobView:
+    """Starts a job like this one, which spends the given budget on top of its trials."""
+
+    def submit(body: IO[bytes]) -> str:
+        more = parse(ResumeSpec, bodies.as_json(body, "the request"))
+        with context.database.read() as session:
+            spec = resuming.spec_after(jobs.find(session, job_id), more)
+        return _submit(context, caller, spec, idempotency_key)
+
+    return await accept(context, caller, request, response, submit)
+
+
+def _submit(context: Services, caller: Caller, spec: JobSpec, key: str | None) -> str:
+    if spec.is_code:
+        caller.require("code", "sending TVMScript, IR JSON, traces or plugins")
+    return submission.submit(context, JobRequest(spec, caller.name, key))
 
 
 async def accept(
@@ -68,10 +94,17 @@ async def accept(
 
 
 @router.get("")
-def list_jobs(context: Context, paging: Paged) -> Page[JobView]:
-    """Newest first."""
+def list_jobs(
+    context: Context,
+    paging: Paged,
+    name: Text = None,
+    state: JobState | None = None,
+    token: Text = None,
+) -> Page[JobView]:
+    """Newest first. `name` is a part of the job's, and `token` the name of its sender's."""
     with context.database.read() as session:
-        found = jobs.newest(session, paging.cursor, paging.limit + 1)
+        wanted = jobs.JobFilter(name, state, token)
+        found = jobs.newest(session, paging.cursor, paging.limit + 1, wanted)
         return paging.page(found, lambda j: j.number, lambda j: _view(context, session, j))
 
 
@@ -97,11 +130,7 @@ def list_trials(context: Context, job_id: str, paging: Paged) -> Page[TrialView]
         return paging.page(found, lambda trial: trial.id, presentation.trial_view)
 
 
-@router.get(
-    "/{job_id}/export",
-    response_class=Response,
-    responses={200: {"content": {"application/zip": {}}}},
-)
+@router.get("/{job_id}/export", response_class=Response, responses=A_ZIP)
 async def export_job(
     context: Context,
     job_id: str,
@@ -111,11 +140,7 @@ async def export_job(
     with ExitStack() as resources:
         lanes, wanted = context.lanes, only or ()
         archive = await lanes.exports.run(export.build_archive, context, job_id, wanted, resources)
-        headers = {
-            "Content-Type": "application/zip",
-            "Content-Disposition": f'attachment; filename="tunefleet-{job_id}.zip"',
-        }
-        return Download(archive, resources.pop_all(), lanes.downloads, headers)
+        return Download(archive, resources.pop_all(), lanes.downloads, f"tunefleet-{job_id}.zip")
 
 
 @router.post("/{job_id}/cancel")

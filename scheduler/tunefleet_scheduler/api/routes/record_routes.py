@@ -12,11 +12,9 @@ from tunefleet_db.queries import records
 from tunefleet_db.tables import Workload
 from tunefleet_scheduler.api import bodies, presentation
 from tunefleet_scheduler.api.callers import Submitter
-from tunefleet_scheduler.api.context import Context, Paged
+from tunefleet_scheduler.api.context import Context, Paged, Text
 from tunefleet_scheduler.api.intake.imports import submit_import
 from tunefleet_scheduler.api.routes.job_routes import accept
-
-_Text = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]
 
 router = APIRouter(tags=["records"])
 
@@ -25,10 +23,10 @@ router = APIRouter(tags=["records"])
 def list_records(
     context: Context,
     paging: Paged,
-    device: _Text = None,
-    search: _Text = None,
-    family: _Text = None,
-    plugin_set: _Text = None,
+    device: Text = None,
+    search: Text = None,
+    family: Text = None,
+    plugin_set: Text = None,
     shapes: Annotated[str | None, Query(description="Of all arguments: 8x4,4x2,8x2")] = None,
     best: Annotated[int, Query(ge=1, le=100, description="For each task.")] = 1,
 ) -> Page[RecordView]:

@@ -8,11 +8,14 @@ from typing import IO, Annotated
 from fastapi import APIRouter, Path, Request
 
 from tunefleet.core.limits import MAX_UPLOAD_BYTES, PIECE_BYTES
-from tunefleet.errors import BadInput, TooLarge
+from tunefleet.errors import BadInput, NotFound, TooLarge
+from tunefleet.protocol import steps
+from tunefleet.protocol.children import Fault
 from tunefleet.protocol.spec import SHA256, UploadSpec
 from tunefleet.protocol.validation import parse
-from tunefleet.protocol.views import Upload, UploadState
+from tunefleet.protocol.views import ModelOutline, Upload, UploadState
 from tunefleet_db.files import Files, Stored
+from tunefleet_db.model_folders import fetch_onnx, scratch_folder
 from tunefleet_db.outages import DatabaseDown
 from tunefleet_db.queries import blobs, pieces
 from tunefleet_db.queries.pieces import Span
@@ -21,6 +24,7 @@ from tunefleet_scheduler.api.callers import Caller, Submitter
 from tunefleet_scheduler.api.context import Context, Services
 
 _LISTING_BYTES = 1 << 20
+_OUTLINE_LIMIT_S = 120
 _Hash = Annotated[str, Path(pattern=SHA256)]
 
 router = APIRouter(prefix="/uploads", tags=["uploads"])
@@ -92,6 +96,24 @@ async def upload_piece(
         await context.lanes.uploads.run(keep, body)
 
 
+@router.get("/{upload_id}/model")
+async def outline_model(context: Context, caller: Submitter, upload_id: _Hash) -> ModelOutline:
+    """An ONNX file's inputs, and the other files that it needs."""
+    return await context.lanes.submits.run(_outline, context, upload_id)
+
+
+def _outline(context: Services, upload_id: str) -> ModelOutline:
+    with context.database.read() as session:
+        if not blobs.is_upload(session, upload_id):
+            raise NotFound(f"there is no upload {upload_id}; send the file to POST /v1/uploads")
+    with context.child() as child, scratch_folder() as folder:
+        files = fetch_onnx(Files(context.database), upload_id, {}, folder)
+        try:
+            return child.run(steps.OUTLINE_MODEL, files.model, _OUTLINE_LIMIT_S)
+        except Fault as fault:
+            raise BadInput(f"the model could not be read: {fault}") from None
+
+
 def _join(context: Services, stored: Stored) -> UploadState:
     if stored.size > MAX_UPLOAD_BYTES:
         raise TooLarge(f"the pieces add up to over the limit of {MAX_UPLOAD_BYTES >> 20} MiB")
@@ -125,8 +147,10 @@ class _Arriving:
 
     def finish(self) -> Upload:
         if not self._spans:
-            raise BadInput(
-                "the upload is empty; send the file as the body, as with --data-binary @FILE"
+            raise BadInput.about(
+                "body",
+                "the upload is empty",
+                "send the file as the body, as with --data-binary @FILE",
             )
         stored = Stored(self._digest.hexdigest(), self._holder, self._spans)
         with self._context.database.write(notify=False) as session:

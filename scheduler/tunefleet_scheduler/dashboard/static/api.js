@@ -1,9 +1,10 @@
 const STORED = "tunefleet.sign-in";
 
 export class Refusal extends Error {
-  constructor(status, detail) {
+  constructor(status, detail, causes = []) {
     super(detail);
     this.status = status;
+    this.causes = causes;
   }
 }
 
@@ -12,17 +13,22 @@ export const signedIn = () => JSON.parse(localStorage.getItem(STORED));
 export const remember = (token, made) => localStorage.setItem(STORED, JSON.stringify({ token, made }));
 export const forget = () => localStorage.removeItem(STORED);
 
-export async function request(path, { token = signedIn()?.token, ...options } = {}) {
+let serverAheadMs = 0;
+// This browser's own clock may be wrong.
+export const serverTime = () => Date.now() + serverAheadMs;
+
+export async function request(path, { token = signedIn()?.token, headers, ...options } = {}) {
   if (!/^[!-~]+$/.test(token ?? "")) throw new Refusal(401, "that is not a token");
   let response;
   try {
-    response = await fetch(`v1/${path}`, { ...options, headers: { Authorization: `Bearer ${token}` } });
+    response = await fetch(`v1/${path}`, { ...options, headers: { ...headers, Authorization: `Bearer ${token}` } });
   } catch {
     throw new Refusal(0, "the server does not answer; check that `tunefleet up` is still running");
   }
+  if (response.headers.has("Date")) serverAheadMs = new Date(response.headers.get("Date")) - Date.now();
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({}));
-  throw new Refusal(response.status, problem.detail ?? `the server answered ${response.status}; see its log`);
+  throw new Refusal(response.status, problem.detail ?? `the server answered ${response.status}; see its log`, problem.errors);
 }
 
 export const get = async (path, options) => (await request(path, options)).json();
@@ -46,4 +52,5 @@ export async function download(path, name) {
   const address = URL.createObjectURL(await (await request(path)).blob());
   Object.assign(document.createElement("a"), { href: address, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(address), 60_000);
+  return "Downloaded";
 }

@@ -1,38 +1,28 @@
-import { forget, post, remember, request, signedIn } from "./api.js";
+import { signedIn } from "./api.js";
 import { dropCharts, redrawCharts } from "./charts.js";
-import { Page } from "./page.js";
+import { notice } from "./dom.js";
+import { Page, announce } from "./page.js";
 import { showDevices } from "./pages/devices.js";
 import { showJob } from "./pages/job.js";
 import { showJobs } from "./pages/jobs.js";
 import { showKernel } from "./pages/kernel.js";
-import { showNewJob } from "./pages/new_job.js";
+import { forgetDraft, showNewJob } from "./pages/new_job.js";
 import { showRecords } from "./pages/records.js";
 import { showSignIn } from "./pages/sign_in.js";
+import { followLink, signOut } from "./signing.js";
 
-const PAGES = { job: showJob, kernel: showKernel, new: showNewJob, devices: showDevices, records: showRecords };
+const PAGES = { new: showNewJob, devices: showDevices, records: showRecords };
+const PAGES_WITH_AN_ID = { job: showJob, kernel: showKernel };
 const THEME = "tunefleet.theme";
 const signOutButton = document.getElementById("sign-out");
 let page;
 
-// A link's ticket soon expires, so it is exchanged for a token of this browser's own.
-async function followSignInLink(ticket) {
-  history.replaceState(null, "", "#/");
-  const stillValid = signedIn() && (await request("cluster").catch(() => null));
-  if (stillValid) return;
-  const name = `dashboard-${crypto.getRandomValues(new Uint32Array(1))[0].toString(16)}`;
-  remember((await post("tokens", { name, scopes: ["admin"] }, { token: ticket })).token, name);
-}
-
 async function route(problem) {
   const ticket = location.hash.match(/^#sign-in=(.*)/)?.[1];
-  if (ticket) {
-    await followSignInLink(ticket).catch(() => {
-      forget();
-      problem = "That link has expired. `tunefleet dashboard` on the server prints a new one.";
-    });
-  }
+  if (ticket) problem = await followLink(ticket);
   if (page) page.isOpen = false;
   dropCharts();
+  announce(problem && notice("error", problem));
   page = new Page(document.querySelector("main"));
   const [path, query] = location.hash.slice(2).split("?");
   const [name, id] = path.split("/");
@@ -40,14 +30,15 @@ async function route(problem) {
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.hash === `#/${name === "job" ? "" : name}` ? "page" : null;
   }
-  if (!signedIn()) showSignIn(page, problem, () => route());
-  else (Object.hasOwn(PAGES, name) ? PAGES[name] : showJobs)(page, id, new URLSearchParams(query));
+  const pages = id ? PAGES_WITH_AN_ID : PAGES;
+  if (!signedIn()) showSignIn(page, () => route());
+  else (Object.hasOwn(pages, name) ? pages[name] : showJobs)(page, id, new URLSearchParams(query));
 }
 
 signOutButton.onclick = async () => {
-  const made = signedIn()?.made;
-  if (made) await request(`tokens/${made}`, { method: "DELETE" }).catch(() => {});
-  forget();
+  const problem = await signOut();
+  if (problem) return announce(notice("error", problem));
+  forgetDraft();
   route();
 };
 

@@ -15,6 +15,9 @@ export function loadCharts(address = "static/plotly.min.js") {
   return library;
 }
 
+// Under a finger, a swipe must scroll the page.
+export const canZoom = () => !matchMedia("(any-pointer: coarse), (max-width: 640px)").matches;
+
 function palette() {
   const probe = document.body.appendChild(h("span", { hidden: true }));
   const colors = {};
@@ -40,6 +43,7 @@ async function draw(element, description, describe) {
     zeroline: false,
     automargin: true,
     ticklabelstandoff: 6,
+    fixedrange: !canZoom(),
     ...rest,
   });
   const layout = {
@@ -51,6 +55,7 @@ async function draw(element, description, describe) {
     margin: { t: 8, r: 8, b: 44, l: 56 },
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
     hovermode: "closest",
+    dragmode: canZoom() && "zoom",
     // A refresh keeps the reader's zoom.
     uirevision: description,
   };
@@ -98,20 +103,20 @@ export function drawProgress(element, progress, defaultLatency) {
   const end = Math.max(...timed.map(([at]) => at), ...failures, 1);
   const values = timed.map(([, seconds]) => seconds);
   // The default is often a hundred times slower, and would flatten the trials.
-  const showsDefault = defaultLatency && (!values.length || defaultLatency < 2 * Math.max(...values));
+  const showsDefault = defaultLatency && defaultLatency < 2 * Math.max(...values);
   if (showsDefault) values.push(defaultLatency);
-  const top = 1.2 * Math.max(...values, 1e-9);
+  const top = 1.2 * Math.max(...values);
   const scale = end > 7200 ? ["hours", 3600] : end > 300 ? ["minutes", 60] : ["seconds", 1];
   const along = (pairs) => pairs.map(([at, seconds]) => [at / scale[1], seconds]);
   return draw(element, `Latency of each trial of ${progress.task} over time`, (colors) => [
     [
       series("trial", along(timed), dots(colors.accent, timed.length)),
-      series("best so far", along(best.length ? [...best, [end, best.at(-1)[1]]] : []), {
+      series("best so far", along([...best, [end, best.at(-1)[1]]]), {
         mode: "lines",
         line: { color: colors.good, shape: "hv", width: 2.5 },
       }),
       showsDefault && series("default", along([[0, defaultLatency], [end, defaultLatency]]), guide(colors.muted)),
-      series("failed", along(failures.map((at) => [at, top])), {
+      series("failed, with no time", along(failures.map((at) => [at, top])), {
         mode: "markers",
         marker: { color: colors.bad, symbol: "x", size: 7 },
         hoverinfo: "name",

@@ -35,7 +35,7 @@ function morphChildren(shown, wanted) {
 function morph(shown, wanted) {
   for (const name of new Set([...shown.getAttributeNames(), ...wanted.getAttributeNames()])) {
     const value = wanted.getAttribute(name);
-    if (name === "open" || value === shown.getAttribute(name)) continue;
+    if (name === "open" || name === "data-says" || value === shown.getAttribute(name)) continue;
     if (value === null) shown.removeAttribute(name);
     else shown.setAttribute(name, value);
   }
@@ -46,7 +46,7 @@ function morph(shown, wanted) {
 // Each column is [heading, the cell for a row, its class].
 export function table(label, columns, rows) {
   const head = columns.map(([heading, , kind]) => h("th", { scope: "col", class: kind }, heading));
-  const cells = (row) => columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row)));
+  const cells = (row) => columns.map(([heading, cell, kind]) => h("td", { class: kind, "data-heading": heading }, cell(row)));
   const body = rows.map((row) => h("tr", {}, cells(row)));
   return h(
     "div",

@@ -1,7 +1,7 @@
 // What a job's page and its report both show.
-import { chart, drawPredictions, drawProgress } from "./charts.js";
+import { canZoom, chart, drawPredictions, drawProgress } from "./charts.js";
 import { badge, bar, empty, figures, h, muted, notice, section, table, update } from "./dom.js";
-import { count, duration, gigaflops, latency, percent, small, speedUpOf, times } from "./format.js";
+import { count, counted, duration, gigaflops, latency, percent, shapesOf, small, speedUpOf, timeLeft, times, timesOf } from "./format.js";
 
 const STAGES = {
   search: "Searching",
@@ -15,12 +15,13 @@ const STAGES = {
 };
 
 export const isActive = (job) => job.finished_at === null;
-const spent = (task) => (task.chosen === false ? 0 : (task.calls ?? task.weight) * (task.best_latency_s ?? 0));
+const spent = (task) => (task.chosen === false ? 0 : (task.calls ?? task.weight) * (timesOf(task).best ?? 0));
 const shareOfLimit = ({ share_of_limit: share, bound }) => (bound ? `${percent(share)} of ${bound}` : "–");
 const byShare = (job) => job.tasks.toSorted((left, right) => spent(right) - spent(left));
 
+// `reported_at` is by the server's clock.
 function elapsed(job) {
-  return job.started_at && Math.max(0, new Date(job.finished_at ?? job.reported_at ?? Date.now()) - new Date(job.started_at)) / 1000;
+  return job.started_at && Math.max(0, new Date(job.finished_at ?? job.reported_at) - new Date(job.started_at)) / 1000;
 }
 
 export function shareDone(job) {
@@ -30,18 +31,20 @@ export function shareDone(job) {
 
 function overview(job) {
   const only = job.tasks.length === 1 ? job.tasks[0] : job.tasks.find((task) => task.chosen);
+  const isProvisional = isActive(job);
+  const marked = (name) => (isProvisional ? `${name}, so far` : name);
   const budget = isActive(job) && job.trial_budget ? ` of ${count(job.trial_budget)}` : "";
   const { ratio, baseline } = speedUpOf(job);
   const model = job.model?.latency_s ? job.model : null;
   return [
     figures([
       ["State", badge(job.state)],
-      [`Speed-up vs ${baseline}`, times(ratio)],
-      model ? ["Model", latency(model.latency_s)] : only && ["Best", latency(only.best_latency_s)],
+      [marked(`Speed-up vs ${baseline}`), times(ratio)],
+      model ? [marked("Model"), latency(model.latency_s)] : only && [marked("Best"), latency(timesOf(only).best)],
       model?.onnxruntime_latency_s && ["onnxruntime", latency(model.onnxruntime_latency_s)],
       ["Trials", count(job.trials) + budget],
       ["Wall time", duration(elapsed(job))],
-      isActive(job) && ["Time left", duration(job.seconds_left)],
+      isActive(job) && ["Time left", timeLeft(job)],
     ]),
     job.error && notice("error", job.error.message),
     job.waiting_for && notice("warning", `It is waiting for ${job.waiting_for}.`),
@@ -76,18 +79,26 @@ function tasksByShare(job, nameOf) {
   const share = (task) =>
     task.chosen === false || task.calls === 0
       ? h("span", { class: "muted" }, "not chosen")
-      : bar(spent(task) / total, total ? percent(spent(task) / total) : "–");
+      : spent(task) ? bar(spent(task) / total, percent(spent(task) / total)) : h("span", { class: "muted" }, "not timed");
+  const isUnraced = (task) => task.best_latency_s && task.spread === null && !task.record_latency_s;
+  const isRetimed = (task) => task.record_latency_s && task.record_latency_s !== task.best_latency_s;
+  const best = (task) => [latency(timesOf(task).best), isUnraced(task) ? " *" : isRetimed(task) && " †"];
   const columns = [
     ["Task", nameOf, "wraps"],
+    ["Shapes", shapesOf, "wraps"],
     ["Share of the run time", share],
     ["Trials", (task) => count(task.trials), "number"],
-    ["Default", (task) => latency(task.default_latency_s), "number"],
-    ["Best", (task) => latency(task.best_latency_s), "number"],
-    ["Speed-up vs default", (task) => times(task.default_latency_s / task.best_latency_s), "number"],
-    ["GFLOP/s", (task) => gigaflops(task.flop_count, task.best_latency_s), "number"],
+    ["Default", (task) => latency(timesOf(task).untuned), "number"],
+    ["Best", best, "number"],
+    ["Speed-up vs default", (task) => times(timesOf(task).untuned / timesOf(task).best), "number"],
+    ["GFLOP/s", (task) => gigaflops(task.flop_count, timesOf(task).best), "number"],
     ["Share of the limit", shareOfLimit, "number"],
   ];
-  return table("Tasks", columns, byShare(job));
+  return [
+    table("Tasks", columns, byShare(job)),
+    job.tasks.some(isUnraced) && muted("* Provisional: from the search, whose best times tend to be lucky, and not from a final race."),
+    job.tasks.some(isRetimed) && muted("† As a later job's race has timed it. This job's export keeps the time from its own."),
+  ];
 }
 
 const NODES_SHOWN = 4;
@@ -188,19 +199,21 @@ export function jobSections(nameOf, onSelect) {
     async showProgress(job, progress) {
       const { trials, timed, predictions, rank_correlation: correlation } = progress;
       const task = job.tasks.find(({ name }) => name === progress.task);
-      const against = task.default_latency_s ? `The default takes ${latency(task.default_latency_s)}. ` : "";
+      const { untuned } = timesOf(task);
+      const against = untuned ? `The default takes ${latency(untuned)}. ` : "";
       const merged = timed.length + progress.failed_at_s.length < trials;
       const none = isActive(job) ? "Its first trials appear here in a moment." : "This job spent no trials on it.";
       const agreement = correlation == null ? "" : `Rank correlation ${correlation.toFixed(2)}, where 1 is the exact order. `;
-      update(progressNote, trials ? muted(`${count(trials)} trials${merged ? "; those that would overlap share a dot" : ""}. ${against}Drag to zoom.`) : empty(none));
+      update(progressNote, trials ? muted(`${counted(trials, "trial")}${merged ? "; those that would overlap share a dot" : ""}. ${against}${canZoom() ? "Drag to zoom." : ""}`) : empty(none));
       update(
         predictionNote,
         predictions.length
           ? muted(`${agreement}Only candidates that it favoured are measured.`)
           : empty("It starts predicting once it has learnt from a task's first batch."),
       );
-      [progressChart.hidden, predictionChart.hidden] = [!trials, !predictions.length];
-      if (trials) await drawProgress(progressChart, progress, task.default_latency_s);
+      [progressChart.hidden, predictionChart.hidden] = [!timed.length, !predictions.length];
+      if (trials && !timed.length) update(progressNote, empty(`${counted(trials, "trial")}, and none has a time to plot. See the failures below.`));
+      if (timed.length) await drawProgress(progressChart, progress, untuned);
       if (predictions.length) await drawPredictions(predictionChart, progress);
     },
   };

@@ -5,6 +5,16 @@ import { h, notice, update } from "./dom.js";
 const SHORTEST_PAUSE_MS = 1000;
 // The server may share its cores with a device, so slow answers are asked for less often.
 const PAUSE_PER_MS_OF_WORK = 10;
+const FEEDBACK_MS = 2500;
+
+// Above whichever page is open, until the next one.
+export const announce = (message) => update(document.getElementById("announcement"), message);
+
+export function reportIfSignedOut(error) {
+  if (error?.status !== 401) return;
+  forget();
+  dispatchEvent(new CustomEvent("refused"));
+}
 
 export class Page {
   isOpen = true;
@@ -12,13 +22,14 @@ export class Page {
   #problems = new Map();
   #main;
   #alerts = h("div");
+  #status = h("div", { role: "status", class: "unseen" });
   actions = h("div", { class: "title" });
   body = h("div");
 
   constructor(main) {
     this.#main = main;
     main.className = "";
-    main.replaceChildren(h("div", { class: "title" }, this.#heading, this.actions), this.#alerts, this.body);
+    main.replaceChildren(h("div", { class: "title" }, this.#heading, this.actions), this.#alerts, this.#status, this.body);
     this.#heading.focus({ preventScroll: true });
   }
 
@@ -41,21 +52,21 @@ export class Page {
       failure = error;
       this.#problems.set(what, `Could not ${what}: ${error.message}`);
     }
-    if (failure?.status === 401 && this.isOpen) {
-      forget();
-      dispatchEvent(new CustomEvent("refused"));
-    }
+    if (this.isOpen) reportIfSignedOut(failure);
     update(this.#alerts, [...this.#problems.values()].map((text) => notice("error", text)));
     return failure;
   }
 
-  // A button that cannot be pressed again while its work goes on.
+  // It cannot be pressed again while its work goes on, and then shows for a moment what that returns.
   button(label, what, work, attributes = {}) {
     const onclick = async ({ currentTarget: pressed }) => {
-      if (pressed.isWorking) return;
-      pressed.isWorking = true;
-      await this.attempt(what, work);
-      pressed.isWorking = false;
+      if (pressed.dataset.says === "Working…") return;
+      const say = (text) => (text ? (pressed.dataset.says = text) : delete pressed.dataset.says);
+      clearTimeout(pressed.timer);
+      say("Working…");
+      if (await this.attempt(what, async () => say(await work()))) say(null);
+      update(this.#status, pressed.dataset.says);
+      pressed.timer = setTimeout(say, FEEDBACK_MS);
     };
     return h("button", { type: "button", onclick, ...attributes }, label);
   }

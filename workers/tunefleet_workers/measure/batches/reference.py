@@ -13,6 +13,7 @@ from tunefleet_db.queries import fleet, jobs, leases, results
 from tunefleet_db.tables import Task
 from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure import baseline
+from tunefleet_workers.measure.messages import Setup
 from tunefleet_workers.measure.station import Station
 
 _DEFAULTS_SHARE, _DEFAULTS_LEAST_S = 0.1, 1.0
@@ -45,6 +46,7 @@ def compute_reference(station: Station, lease: Lease, message: BatchMessage) -> 
         if found.default.outcome == "wrong_result" and work.setup.conditions.has_outside_reference:
             fault = "differs from its reference"
         error = f"the function as submitted {fault}: {found.default.error}"
+        error += _on_random_integers(work.setup) * (found.default.outcome == "run_error")
         default = replace(found.default, samples_s=[])
         lease.write(
             partial(
@@ -65,3 +67,13 @@ def compute_reference(station: Station, lease: Lease, message: BatchMessage) -> 
         )
     )
     return f"reference stored; default {found.default.outcome}"
+
+
+def _on_random_integers(setup: Setup) -> str:
+    drawn = setup.conditions.drawn_integers(setup.signature)
+    if not (names := [f"'{setup.signature.arguments[n].name}'" for n in drawn]):
+        return ""
+    return (
+        f"; it was given random integers for {', '.join(names)}, so if those are offsets or "
+        "indices, give it sample inputs (--inputs FILE.npz) or input_ranges"
+    )

@@ -29,7 +29,7 @@ from tunefleet_workers.measure.messages import ModelCheck, ModelReply
 from tunefleet_workers.measure.model_check import timing
 from tunefleet_workers.measure.model_check.by_kernel import KernelCheck
 from tunefleet_workers.measure.model_check.loss import Loss
-from tunefleet_workers.measure.model_check.peer import Peer
+from tunefleet_workers.measure.model_check.peer import Peer, in_onnxruntime
 from tunefleet_workers.measure.model_check.profiling import take_profile
 from tunefleet_workers.measure.model_check.whole import WholeCheck
 from tunefleet_workers.measure.runner.gpu.cuda_runtime import runtime
@@ -50,7 +50,7 @@ def check_model(request: ModelCheck) -> ModelReply:
     model = prepared(onnx_files.read_model(files.model, files.external, label))
     samples = samples_of(request.inputs, [argument.name for argument in request.arguments])
     declare_shapes(model, {name: _common_shape([s[name] for s in samples]) for name in samples[0]})
-    with Peer(model, files.model.parent, samples) as peer:
+    with Peer("onnxruntime", partial(in_onnxruntime, model, files.model.parent), samples) as peer:
         try:
             return _Check(request, model, samples, peer).run()
         except _Wrong as wrong:

@@ -1,4 +1,4 @@
-"""onnxruntime at its best, in a process of its own.
+"""A model in a process of its own, such as in onnxruntime at its best.
 
 Only one of the two sides then has its weights in any process, and its threads, which spin long
 after a run, can be stopped while the other side is timed.
@@ -7,6 +7,8 @@ after a run, can be stopped while the other side is timed.
 import multiprocessing
 import os
 import signal
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -19,15 +21,16 @@ from tunefleet.host.processes import die_with
 from tunefleet.models.onnx_sessions import options_for
 from tunefleet_workers.measure.model_check import timing
 
+Run = Callable[[dict[str, Array]], Any]
+
 
 class Peer:
     """Make it before this process has threads. It gets ready while the caller goes on."""
 
-    def __init__(
-        self, model: onnx.ModelProto, folder: Path, samples: list[dict[str, Array]]
-    ) -> None:
+    def __init__(self, name: str, load: Callable[[], Run], samples: list[dict[str, Array]]) -> None:
+        self._name = name
         self._pipe, theirs = multiprocessing.Pipe()
-        arguments = theirs, os.getpid(), model, folder, samples
+        arguments = theirs, os.getpid(), name, load, samples
         self._process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
@@ -52,7 +55,7 @@ class Peer:
             self._pipe.send(sample)
             reply = self._pipe.recv()
         except (EOFError, OSError):
-            raise RuntimeError("onnxruntime crashed, or ran out of memory") from None
+            raise RuntimeError(f"{self._name} crashed, or ran out of memory") from None
         if isinstance(reply, Exception):
             raise reply
         os.kill(pid, signal.SIGSTOP)
@@ -62,24 +65,24 @@ class Peer:
 def _serve(
     pipe: Connection,
     parent: int,
-    model: onnx.ModelProto,
-    folder: Path,
+    name: str,
+    load: Callable[[], Run],
     samples: list[dict[str, Array]],
 ) -> None:
     die_with(parent)
     try:
-        session = _session(model, folder)
+        run = load()
         while True:
             if (sample := pipe.recv()) is None:
-                pipe.send(timing.turn(lambda: session.run(None, samples[0])))
+                pipe.send(timing.turn(lambda: run(samples[0])))
             else:
-                pipe.send(session.run(None, samples[sample]))
+                pipe.send(run(samples[sample]))
     except Exception as error:
-        pipe.send(RuntimeError(f"onnxruntime failed: {error}"))
+        pipe.send(RuntimeError(f"{name} failed: {error}"))
         signal.pause()
 
 
-def _session(model: onnx.ModelProto, folder: Path) -> onnxruntime.InferenceSession:
+def in_onnxruntime(model: onnx.ModelProto, folder: Path) -> Run:
     """With every optimisation, and knowing the shapes, as our library does."""
     cores = sorted(os.sched_getaffinity(0))
     options = options_for(folder, len(cores))
@@ -95,4 +98,4 @@ def _session(model: onnx.ModelProto, folder: Path) -> onnxruntime.InferenceSessi
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
     os.sched_setaffinity(0, cores[:1])
-    return session
+    return partial(session.run, None)

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tunefleet.core.measurements import paired_ratio
@@ -54,6 +54,10 @@ def turn(run: Callable[[], object]) -> float:
     return statistics.median(times[1:])
 
 
+def is_erratic(times_s: Sequence[float]) -> bool:
+    return statistics.median(times_s) > _ERRATIC_ABOVE * min(times_s)
+
+
 def _race(ours: Turn, theirs: Turn, budget_s: float) -> Timings:
     """Our time is theirs times the median ratio of a round, so that drift cancels."""
     rounds: list[tuple[float, float]] = []
@@ -62,6 +66,5 @@ def _race(ours: Turn, theirs: Turn, budget_s: float) -> Timings:
         rounds.append((ours(), theirs()))
     own_s, other_s = zip(*rounds, strict=True)
     theirs_s = statistics.median(other_s)
-    is_erratic = any(statistics.median(s) > _ERRATIC_ABOVE * min(s) for s in (own_s, other_s))
-    is_disturbed = is_erratic or others.share() > contention.BUSY_ABOVE
+    is_disturbed = any(map(is_erratic, (own_s, other_s))) or others.share() > contention.BUSY_ABOVE
     return Timings((paired_ratio(own_s, other_s) or 0) * theirs_s, theirs_s, is_disturbed)

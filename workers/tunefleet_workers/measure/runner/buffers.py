@@ -1,8 +1,10 @@
 """The tensors that kernels run on, and the stored form of a reference."""
 
+import copy
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import tvm
@@ -10,6 +12,7 @@ import tvm
 from tunefleet.compiler.extensions import supplied
 from tunefleet.compiler.host_tensors import as_array
 from tunefleet.core import dtypes, tensors
+from tunefleet.core.conditions import Conditions
 from tunefleet.core.tensors import Array
 from tunefleet_workers.measure.messages import Setup, Verdict
 from tunefleet_workers.measure.runner import accuracy, custom_values, supplied_values
@@ -97,6 +100,15 @@ class Buffers:
         self._views = list(map(as_array, self.tensors))
         self.constants = [self.tensors[position] for position in setup.conditions.constants]
         self.reset("input", "inout", "output")
+
+    def under(self, conditions: Conditions) -> Self:
+        """The same tensors, for a kernel that takes others of them as its constants."""
+        other = copy.copy(self)
+        other.conditions, other.constants = (
+            conditions,
+            [self.tensors[n] for n in conditions.constants],
+        )
+        return other
 
     def reset(self, *roles: str) -> None:
         """Restore the initial values, and poison what has none."""

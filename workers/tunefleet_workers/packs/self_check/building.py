@@ -11,7 +11,7 @@ from tunefleet.compiler import build, scripts
 from tunefleet.compiler.cuda.limits import OverLimit
 from tunefleet.compiler.workloads import parse_function, parse_workload
 from tunefleet.core.hardware import Hardware
-from tunefleet.formats.job_files import read_operator
+from tunefleet.protocol.operator_strings import read_operator
 from tunefleet.protocol.spec import WorkloadSpec
 from tunefleet.protocol.steps import ParsedFunction, ParseRequest
 from tunefleet.protocol.validation import parse

@@ -37,9 +37,16 @@ function utilisation(device) {
   return bar(device.utilisation, percent(device.utilisation));
 }
 
-function flowerLink(address) {
+function flower({ flower_url: address, flower_shows: shows }) {
+  if (shows === "nothing") return null;
   const href = address.startsWith(":") ? `http://${location.hostname}${address}` : address;
-  return h("a", { class: "button", href, target: "_blank", rel: "noopener" }, "Queues in Flower");
+  const link = h("a", { href, target: "_blank", rel: "noopener" }, "Flower");
+  const what = shows === "queues" ? "each worker's tasks and the queues" : "each worker's tasks, but not the queues, which this cluster keeps in a folder";
+  return section(
+    "Workers",
+    muted(link, ` shows ${what}. It has a login of its own: the name is admin, and the password is the admin token, which `,
+      h("code", {}, "tunefleet token show"), " prints on the server."),
+  );
 }
 
 export function showDevices(page) {
@@ -49,11 +56,11 @@ export function showDevices(page) {
     const [devices, cluster] = await Promise.all([all("devices"), get("cluster")]);
     const none = empty("No devices yet. Offer one with ", h("code", {}, "tunefleet worker measure --device cpu"), ".");
     const legend = "Utilisation is over the last minute or so. Backlog is the trials that the jobs of a class have yet to get.";
-    update(page.actions, cluster.flower_url && flowerLink(cluster.flower_url));
     update(
       page.body,
       h("section", {}, devices.length ? [muted(legend), table("Devices", COLUMNS, devices)] : none),
       classes(devices),
+      flower(cluster),
       devices.filter(({ fault }) => fault).map(({ name, host, fault }) =>
         notice("error", `${name} on ${host} takes no work: ${fault}. Run \`tunefleet doctor\` there.`)),
     );

@@ -1,7 +1,7 @@
-import { download, get, post } from "../api.js";
+import { download, get, post, serverTime } from "../api.js";
 import { loadCharts } from "../charts.js";
 import { empty, h, muted, update } from "../dom.js";
-import { moment } from "../format.js";
+import { moment, shapesOf } from "../format.js";
 import { isActive, jobSections } from "../job_sections.js";
 
 const nameOf = (task) => (task.best_trial ? h("a", { href: `#/kernel/${task.best_trial}` }, task.name) : task.name);
@@ -24,10 +24,12 @@ export async function showJob(page, id) {
 
   function show(latest) {
     const isFirst = !job;
-    job = latest;
+    job = { ...latest, reported_at: serverTime() };
     page.title = job.name;
-    const where = job.tasks.length ? ` for ${job.tasks[0].device_class}` : "";
-    update(byline, muted(`Job ${job.id}, submitted by ${job.token_name}${where}, ${moment(job.created_at)}`));
+    const [first, ...others] = job.tasks;
+    const where = first ? ` for ${first.device_class}` : "";
+    const shapes = first && !others.length && !job.model ? `. It tunes the shapes ${shapesOf(first)}.` : "";
+    update(byline, muted(`Job ${job.id}, submitted by ${job.token_name}${where}, ${moment(job.created_at)}${shapes}`));
     const save = () => download(`${path}/export`, `tunefleet-${job.id}.zip`);
     update(
       page.actions,

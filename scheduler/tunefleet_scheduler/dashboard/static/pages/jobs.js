@@ -1,6 +1,7 @@
-import { get } from "../api.js";
+import { get, serverTime } from "../api.js";
 import { badge, bar, empty, h, table, update } from "../dom.js";
-import { count, duration, moment, percent, speedUpOf, times } from "../format.js";
+import { count, moment, percent, speedUpOf, timeLeft, times } from "../format.js";
+import { form, input } from "../forms.js";
 import { isActive, shareDone } from "../job_sections.js";
 
 const COLUMNS = [
@@ -8,10 +9,12 @@ const COLUMNS = [
   ["State", (job) => badge(job.state)],
   ["Progress", progress, "wraps"],
   ["Trials", (job) => count(job.trials), "number"],
-  ["Time left", (job) => duration(job.seconds_left), "number"],
+  ["Time left", timeLeft, "number"],
   ["Speed-up", speedUp, "number"],
   ["Submitted", (job) => moment(job.created_at)],
+  ["By", (job) => job.token_name],
 ];
+const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
 const ENDINGS = {
   trials: "its trials are spent",
   seconds: "its time ran out",
@@ -23,7 +26,7 @@ const ENDINGS = {
 
 function speedUp(job) {
   const { ratio, baseline } = speedUpOf(job);
-  return [times(ratio), ratio && h("span", { class: "muted" }, ` vs ${baseline}`)];
+  return [times(ratio), ratio && h("span", { class: "muted" }, ` vs ${baseline}${isActive(job) ? " so far" : ""}`)];
 }
 
 function progress(job) {
@@ -32,20 +35,45 @@ function progress(job) {
   return h("span", { class: "muted" }, isActive(job) ? `waiting for ${job.waiting_for}` : (failure ?? ENDINGS[job.stop_reason]));
 }
 
+function filters(query, onChange) {
+  const states = STATES.map((state) => h("option", { selected: state === query.get("state") }, state));
+  const controls = {
+    name: input({ type: "search", maxlength: 200, value: query.get("name"), "aria-label": "Name", placeholder: "A part of the name" }),
+    token: input({ maxlength: 200, value: query.get("token"), "aria-label": "Submitted by", placeholder: "Submitted by" }),
+    state: h("select", { "aria-label": "State", onchange: onChange }, h("option", { value: "" }, "Any state"), states),
+  };
+  return {
+    element: form(onChange, h("div", { class: "actions" }, Object.values(controls), h("button", {}, "Filter"))),
+    read: () => Object.fromEntries(Object.entries(controls).map(([name, { value }]) => [name, value.trim()]).filter(([, value]) => value)),
+  };
+}
+
 export function showJobs(page, _, query) {
-  const before = Number(query.get("before"));
+  const [list, filter] = [h("div", {}, empty("Loading the jobs…")), filters(query, apply)];
+  let [wanted, before] = [filter.read(), Number(query.get("before"))];
+  const linkTo = (more) => `#/?${new URLSearchParams({ ...wanted, ...more })}`;
+
+  function apply() {
+    [wanted, before] = [filter.read(), 0];
+    history.replaceState(null, "", linkTo());
+    page.attempt("list the jobs", refresh);
+  }
+
+  async function refresh() {
+    const asked = wanted;
+    const { items, next } = await get(`jobs?${new URLSearchParams({ ...asked, limit: 20, ...(before && { cursor: before }) })}`);
+    if (asked !== wanted) return;
+    const jobs = items.map((job) => ({ ...job, reported_at: serverTime() }));
+    const first = ["No jobs yet. ", h("a", { href: "#/new" }, "Tune an operator"), ", or run ", h("code", {}, "tunefleet submit matmul:m=512,n=512,k=512"), "."];
+    update(
+      list,
+      h("section", {}, jobs.length ? table("Jobs", COLUMNS, jobs) : empty(Object.keys(wanted).length ? "No job matches." : first)),
+      h("div", { class: "actions" }, before > 0 && h("a", { href: linkTo() }, "Newest jobs"), next && h("a", { href: linkTo({ before: next }) }, "Older jobs")),
+    );
+  }
+
   page.title = "Jobs";
   page.actions.append(h("a", { class: "button primary", href: "#/new" }, "New job"));
-  update(page.body, empty("Loading the jobs…"));
-  page.repeat("list the jobs", async () => {
-    const { items, next } = await get(`jobs?limit=20${before ? `&cursor=${before}` : ""}`);
-    const none = empty("No jobs yet. ", h("a", { href: "#/new" }, "Tune an operator"), ", or run ",
-      h("code", {}, "tunefleet submit matmul:m=512,n=512,k=512"), ".");
-    update(
-      page.body,
-      h("section", {}, items.length ? table("Jobs", COLUMNS, items) : none),
-      h("div", { class: "actions" }, before > 0 && h("a", { href: "#/" }, "Newest jobs"),
-        next && h("a", { href: `#/?before=${next}` }, "Older jobs")),
-    );
-  });
+  page.body.append(filter.element, list);
+  page.repeat("list the jobs", refresh);
 }

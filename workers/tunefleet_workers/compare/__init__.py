@@ -1,0 +1,1 @@
+"""`tunefleet compare`: races two exports on this host."""
