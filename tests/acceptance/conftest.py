@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.browser import chromium, new_page
 from tests.support.program import Site
 from tests.support.servers import PASSWORD
 
@@ -14,3 +15,15 @@ def cluster(tmp_path_factory, postgres, redis_url):
         yield running
         log = running.process.log.read_text()
         assert ("Traceback" not in log, PASSWORD not in log) == (True, True), log
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, cluster):
+    with new_page(browser, cluster.url) as opened:
+        yield opened

@@ -46,17 +46,18 @@ def test_every_route_that_changes_something_asks_for_its_scope(cluster, scope):
                 allowed.add(f"{method} {path}")
 
     assert "get /v1/jobs" in allowed
-    assert "get /v1/tokens" not in allowed
+    assert not {"get /v1/tokens", "get /v1/dump"} & allowed
     submitting = {
         "post /v1/jobs",
         "post /v1/uploads",
         "put /v1/uploads/{upload_id}",
         "put /v1/uploads/{upload_id}/pieces/{piece}",
         "post /v1/jobs/{job_id}/cancel",
+        "post /v1/jobs/{job_id}/resume",
         "delete /v1/jobs/{job_id}",
     }
     changing = {route for route in allowed if not route.startswith("get ")}
-    importing = {"post /v1/imports", "post /v1/rounds"}
+    importing = {"post /v1/imports", "post /v1/rounds", "post /v1/loads"}
     expected = {"read": set(), "submit": submitting, "code": submitting | importing}
     assert changing == expected[scope]
 

@@ -4,47 +4,15 @@ import json
 import re
 import zipfile
 
-import pytest
+import numpy as np
 from playwright.sync_api import expect
 
 from tests.support import kernels, onnx_models
-from tests.support.browser import chromium, new_page
+from tests.support.browser import figure, new_page, refusals, sign_in
 from tests.support.program import holder_of, matmul
 from tunefleet.protocol import access
 
 HOSTILE = "</script><img src=x onerror=alert(1)> & $name"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser, cluster):
-    with new_page(browser, cluster.url) as opened:
-        yield opened
-
-
-def sign_in(page, cluster, token=None):
-    page.goto(cluster.url)
-    page.get_by_label("Token").fill(token or cluster.token)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
-
-
-def figure(page, name):
-    return page.locator(".figures > div", has=page.get_by_text(name, exact=True)).locator("dd")
-
-
-def refusals(page):
-    """The browser logs each answer of 4xx as an error."""
-    statuses = [re.search(r"status of (4\d\d)", error) for error in page.errors]
-    page.errors[:] = [
-        error for error, status in zip(page.errors, statuses, strict=True) if not status
-    ]
-    return [int(status[1]) for status in statuses if status]
 
 
 def test_from_signing_in_to_a_kernel_its_export_and_its_report(browser, cluster, page, tmp_path):
@@ -145,8 +113,9 @@ def test_a_script_and_a_model_are_submitted_and_a_refusal_keeps_the_form(cluster
 
     start("A model")
     page.get_by_label("ONNX file").set_input_files(tmp_path / "tiny.onnx")
-    page.get_by_label("Input shapes").fill("x = 3x10")
+    page.get_by_label("n", exact=True).fill("3")
     page.get_by_role("button", name="Start tuning").click()
+    expect(figure(page, "State")).to_have_text("succeeded")
     expect(page.get_by_text("The model matches onnxruntime")).to_be_visible()
     expect(page.get_by_role("table", name="Profile")).to_contain_text("Relu -> y")
 
@@ -184,6 +153,88 @@ def test_devices_themes_and_what_goes_wrong(cluster, page):
     page.get_by_role("link", name="Back to the jobs").click()
     expect(page.get_by_role("alert")).to_contain_text("Sign in again")
     assert refusals(page) == [401, 404, 401]
+
+
+def test_a_kernel_has_one_time_its_own_files_and_a_trace_that_runs(cluster, page, tmp_path):
+    first = cluster.tune(matmul(27, 28, 29), trials=2, name="tuned twice")
+    cluster.tune(matmul(27, 28, 29), trials=8, reuse=False)
+    sign_in(page, cluster)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+
+    page.get_by_role("link", name="Database").click()
+    page.get_by_role("searchbox").fill("m=27 tuned twice")
+    page.keyboard.press("Enter")
+    (record,) = cluster.get("/v1/records", search="m=27 k=29")["items"]
+    expect(page.get_by_role("table", name="Records").get_by_role("link")).to_have_count(1)
+    *_, time, speed_up, _ = page.get_by_role("cell").all_inner_texts()
+    page.get_by_role("link", name="matmul").click()
+    expect(figure(page, "Time")).to_have_text(time)
+    expect(figure(page, "Speed-up vs default")).to_have_text(speed_up)
+
+    for job in {first["id"], record["job"]} - {None}:
+        assert cluster.http.delete(f"/v1/jobs/{job}").status_code == 204
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download this kernel").click()
+    expect(page.get_by_role("status")).to_have_text("Downloaded")
+    zipfile.ZipFile(download.value.path()).extractall(tmp_path)
+    a, b = np.ones((27, 29), "float32"), np.ones((29, 28), "float32")
+    assert (kernels.run(kernels.load(tmp_path / "matmul.so"), a, b, a @ b * 0) == 29).all()
+    ((_, (trace, *_)),) = map(json.loads, (tmp_path / "database_tuning_record.json").open())
+    assert [step[0] for step in trace[0]] == [step[0] for step in record["trace"][0]]
+
+    page.get_by_role("button", name="Copy the Trace as Python").click()
+    expect(page.get_by_role("status")).to_have_text("Copied")
+    (tmp_path / "pasted.py").write_text(page.evaluate("navigator.clipboard.readText()"))
+    assert "T.prim_func" in cluster.site.python(tmp_path / "pasted.py")
+
+
+def test_a_phone_with_a_wrong_clock_shows_every_state_and_time(browser, cluster):
+    job = cluster.tune(matmul(17, 18, 19), trials=1, name="on a phone")
+    phone = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+
+    with new_page(browser, cluster.url, **phone) as page:
+        page.clock.set_system_time("2001-01-01")
+        sign_in(page, cluster)
+        for address in ("?name=A+PHONE", "devices", "records?search=17x19", f"job/{job['id']}"):
+            page.goto(f"{cluster.url}/#/{address}")
+            expect(page.locator("td").first).to_be_visible()
+            edges = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+            assert max(page.locator("td").evaluate_all(edges)) <= 390, address
+
+        expect(page.get_by_text("It tunes the shapes 17×19, 19×18, 17×18")).to_be_visible()
+        expect(page.get_by_text(re.compile(r"\b1 trial\."))).to_be_visible()
+        expect(page.locator(".scatterlayer .point").first).to_be_attached()
+        assert not page.locator(".chart").first.evaluate("plot => plot.layout.dragmode")
+        running = cluster.submit(matmul(17, 18, 20), trials=100_000)
+        page.goto(f"{cluster.url}/#/job/{running}")
+        expect(figure(page, "Wall time")).to_have_text(re.compile(r"^[\d.]+ s$"))
+        cluster.http.post(f"/v1/jobs/{running}/cancel")
+        page.goto(f"{cluster.url}/#/job/")
+        expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
+
+
+def test_a_link_replaces_a_reader_and_no_sign_out_is_pretended(cluster, page):
+    def own_token():
+        made = json.loads(page.evaluate("localStorage['tunefleet.sign-in']"))["made"]
+        return next(t for t in cluster.get("/v1/tokens", limit=1000)["items"] if t["name"] == made)
+
+    sign_in(page, cluster, holder_of(cluster, "read").token)
+    with page.expect_response("**/v1/tokens"):
+        page.goto(re.findall(r"dashboard is at (\S+)", cluster.process.log.read_text())[0])
+    page.wait_for_url("**/#/")
+    assert (token := own_token())["scopes"] == ["admin"]
+
+    page.route("**/v1/tokens/*", lambda route: route.abort())
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_role("alert")).to_contain_text("You are still signed in")
+    assert own_token() == token
+    page.errors.remove("Failed to load resource: net::ERR_FAILED")
+
+
+def test_the_apis_own_documentation_needs_no_other_host(cluster, page):
+    page.goto(f"{cluster.url}/docs")
+
+    expect(page.get_by_text("/v1/loads").first).to_be_visible()
 
 
 def test_events_follow_a_job_to_its_end(cluster):

@@ -33,4 +33,4 @@ def test_tune_writes_files_that_stock_tvm_uses(tmp_path):
     inputs = {"x": np.random.default_rng(0).random((4, 24), "float32")}
     onnx_models.assert_matches_onnxruntime(folder, model, inputs)
     assert [*site.temporary.iterdir(), *site.home.glob("tmp")] == []
-    assert "tunefleet up" in site.run("jobs", status=3).stderr
+    assert [each["id"] for each in site.json("jobs")["items"]] == [job["id"]]

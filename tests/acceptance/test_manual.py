@@ -1,4 +1,4 @@
-"""Runs the commands of the README and the quickstart, in their order."""
+"""Runs the commands of the README, the quickstart and the page for teams, in their order."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from tests.support.servers import free_port
 
 ROOT = EXAMPLES.parent
 
-# Budgets are cut to a second, services go into the background,
+# Budgets are cut to a second, no gate hangs on a timing, services go into the background,
 # and `make test` is not run within itself.
 PRELUDE = r"""
 set -euo pipefail
@@ -30,6 +30,7 @@ start() {
 tunefleet() {
   case $1 in
     tune | submit) command tunefleet "$@" --seconds 1 ;;
+    compare) command tunefleet "$@" --fail-slower 100000% ;;
     up) stop_services; start "Ctrl-C stops it" "$@" ;;
     worker) start "takes batches from" "$@" ;;
     *) command tunefleet "$@" ;;
@@ -52,7 +53,9 @@ def script_of(page):
     )
 
 
-@pytest.mark.parametrize(("page", "jobs"), [("README.md", 3), ("docs/quickstart.md", 5)])
+@pytest.mark.parametrize(
+    ("page", "jobs"), [("README.md", 3), ("docs/quickstart.md", 5), ("docs/teams.md", 4)]
+)
 def test_every_command_works(page, jobs, site, postgres, redis_url):
     model = onnx_models.model(
         "(int64[b,s] input_ids) => (float[b,s,8] y)", "y = Gather (table, input_ids)", table=(50, 8)

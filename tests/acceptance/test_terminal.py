@@ -44,7 +44,7 @@ def test_in_a_pipe_progress_is_plain_lines_and_tvms_warnings_stay_out(cluster):
     tuned = cluster.site.run("tune", "softmax:m=9,n=9", "--trials", 1, "--plugin", "noisy.py")
 
     for line in (watched.stderr + tuned.stderr).splitlines():
-        assert re.fullmatch(r"Job \w+ \(\w+\) (queued|running): [ -~]+", line)
+        assert re.fullmatch(r"Job \w+ \(\w+:[\w=,]+\) (queued|running): [ -~]+", line)
     assert "succeeded: 8 trials" in watched.stdout
     assert "Unable to detect CUDA" not in tuned.stdout + cluster.process.log.read_text()
     (record,) = cluster.site.json("records", "matmul", "31x33")["items"]

@@ -99,6 +99,14 @@ class Things:
         }
         api.http.post("/v1/jobs/job/cancel")
         self.round = api.get("/v1/jobs/job/round")
+        self.dump = upload(api, api.http.get("/v1/dump").content)
+
+    def loads(self):
+        dumps = st.just(self.dump) | one_of(self.uploads)
+        return st.fixed_dictionaries({"dump": dumps}, optional={"name": LABELS, "device": LABELS})
+
+    def resumptions(self):
+        return st.fixed_dictionaries({"trials": TRIALS}, optional={"seconds": SECONDS})
 
     def rounds(self):
         """A pack's results, with any one value changed, but for a trace's."""
@@ -198,7 +206,8 @@ def order_of(operation):
 
 def try_operation(api, operation, things, answers):
     bodies = {"POST /v1/jobs": things.jobs, "POST /v1/imports": things.imports}
-    bodies["POST /v1/rounds"] = things.rounds
+    bodies |= {"POST /v1/rounds": things.rounds, "POST /v1/loads": things.loads}
+    bodies["POST /v1/jobs/{job_id}/resume"] = things.resumptions
     deep = bodies[operation.label]() if operation.label in bodies else None
     cases = st.one_of(*(operation.as_strategy(generation_mode=mode) for mode in modes(operation)))
 
@@ -218,16 +227,19 @@ def try_operation(api, operation, things, answers):
                 # By a number, since the lists grow, and Hypothesis expects the same choices.
                 case.path_parameters[name] = known[data.draw(st.integers(0, 999)) % len(known)]
             if deep is not None:
-                case = operation.Case(body=data.draw(deep), media_type="application/json")
+                parts = {"body": data.draw(deep), "path_parameters": case.path_parameters}
+                case = operation.Case(**parts, media_type="application/json")
             if "piece" in (case.path_parameters or ()):
                 case.body = PIECE
         response = case.call(headers={"Authorization": f"Bearer {api.token}"}, timeout=300)
         answers[operation.label, response.status_code] += 1
         case.validate_response(response, checks=CHECKS)
         if deep is not None and response.status_code == 201:
-            things.ids["job_id"].append(job_id := json.loads(response.content)["id"])
-            # Or its stream would never end.
-            assert api.http.post(f"/v1/jobs/{job_id}/cancel").status_code == 200
+            answer = json.loads(response.content)
+            for job_id in answer["jobs"] if "jobs" in answer else [answer["id"]]:
+                things.ids["job_id"].append(job_id)
+                # Or its stream would never end.
+                assert api.http.post(f"/v1/jobs/{job_id}/cancel").status_code == 200
 
     check()
 

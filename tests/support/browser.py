@@ -1,5 +1,6 @@
 """Real Chromium, from the PATH, with every console error and outside request noted."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,3 +35,23 @@ def new_page(browser: Browser, origin: str, **options: Any) -> Iterator[Any]:
         page.on("request", lambda r: r.url.startswith(own) or page.errors.append(f"asked {r.url}"))
         yield page
         assert page.errors == []
+
+
+def sign_in(page, cluster, token=None):
+    page.goto(cluster.url)
+    page.get_by_label("Token").fill(token or cluster.token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
+
+
+def figure(page, name):
+    return page.locator(".figures > div", has=page.get_by_text(name, exact=True)).locator("dd")
+
+
+def refusals(page):
+    """The browser logs each answer of 4xx as an error."""
+    statuses = [re.search(r"status of (4\d\d)", error) for error in page.errors]
+    page.errors[:] = [
+        error for error, status in zip(page.errors, statuses, strict=True) if not status
+    ]
+    return [int(status[1]) for status in statuses if status]

@@ -45,16 +45,17 @@ def read_script(source: str, label: str) -> Functions:
                 # Printed signatures name symbolic dimensions in ways that only TVM can evaluate.
                 namespace = _execute(path, flags=__future__.annotations.compiler_flag)
         except (Exception, SystemExit) as error:
-            raise BadInput(_explain(error, path, source, label)) from None
+            raise BadInput.about("tvmscript", _explain(error, path, source, label)) from None
     functions: Functions = []
     for name, value in namespace.items():
         for found in _functions_in(name, value):
             if not any(found[1].same_as(function) for _, function, _ in functions):
                 functions.append(found)
     if not functions:
-        raise BadInput(
+        raise BadInput.about(
+            "tvmscript",
             f"{label}: no TIR function is defined at the top level; "
-            "decorate one with @T.prim_func(s_tir=True)"
+            "decorate one with @T.prim_func(s_tir=True)",
         )
     return functions
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from tunefleet.core import dtypes
-from tunefleet.errors import BadInput, suggest
+from tunefleet.errors import BadInput, Cause, suggest
 
 Value = bool | int | float | str
 Kind = Literal["size", "count", "flag", "fraction", "layout"]
@@ -235,9 +235,10 @@ def _value(operator: Operator, parameter: Parameter, params: Mapping[str, object
             given.strip() if isinstance(given, str) else given
         )
     except ValidationError:
-        raise BadInput(
-            f"{operator.name}: parameter '{parameter.name}' must be {expected}, not {given!r} "
-            f"(as in {operator.example})"
+        cause = f"must be {expected}, not {given!r}"
+        raise BadInput.of(
+            [Cause(f"params.{parameter.name}", f"It {cause}")],
+            f"{operator.name}: parameter '{parameter.name}' {cause} (as in {operator.example})",
         ) from None
 
 
@@ -245,13 +246,15 @@ def _check_convolution(name: str, values: dict[str, Any]) -> None:
     for size, kernel in (("h", "kh"), ("w", "kw")):
         geometry = values["stride"], values["padding"], values["dilation"]
         if window_count(values[size], values[kernel], *geometry) < 1:
-            raise BadInput(
+            raise BadInput.about(
+                f"params.{kernel}",
                 f"{name}: the window ({kernel}={values[kernel]}, dilation={values['dilation']}) "
-                f"is larger than the input ({size}={values[size]}); add padding or shrink it"
+                f"is larger than the input ({size}={values[size]}); add padding or shrink it",
             )
     for channels in ("ci", "co"):
         if channels in values and values[channels] % values["groups"]:
-            raise BadInput(
+            raise BadInput.about(
+                "params.groups",
                 f"{name}: groups={values['groups']} does not divide "
-                f"{channels}={values[channels]}; choose a divisor of both ci and co"
+                f"{channels}={values[channels]}; choose a divisor of both ci and co",
             )

@@ -57,18 +57,21 @@ def make_offers(
     if request.precision == "bf16":
         return
     if reference.drawn:
-        raise BadInput(
-            f"{request.label} draws random numbers, so its ranges and errors cannot be measured; "
-            "leave out --precision, or give bf16"
+        raise BadInput.about(
+            "precision",
+            f"{request.label} draws random numbers, so its ranges and errors cannot be measured",
+            "leave out --precision, or give bf16",
         )
     try:
         _offer_bytes(reference, [each for each in products if each.takes_bytes], samples)
         if is_mixed:
             _measure_errors(reference, products, samples[:_SAMPLES_FOR_ERRORS])
     except CannotStep as error:
-        raise BadInput(
+        raise BadInput.about(
+            "precision",
             f"{request.label}: onnxruntime cannot run one of its nodes alone ({error}), so its "
-            "layers cannot be measured; leave out --precision"
+            "layers cannot be measured",
+            "leave out --precision",
         ) from None
     for core in (product.core for product in products if request.max_error):
         core.offers = [offer for offer in core.offers if offer.error <= (request.max_error or 0)]

@@ -30,5 +30,5 @@ def unoptimised(model: bytes, folder: Path, packs: bool = True) -> onnxruntime.I
 def cannot_run(error: Exception, label: str) -> BadInput:
     return BadInput(
         f"{label}: onnxruntime cannot run it, so no result could be checked: "
-        f"{str(error).strip()[:600]}\nCheck the shapes, or give --inputs that suit it"
+        f"{str(error).strip()[:600]}\nCheck the shapes, or give sample inputs that suit it"
     )

@@ -233,6 +233,8 @@ class RecordView(BaseModel):
     trace: TraceJson
     latency_s: float
     default_latency_s: float | None
+    record_default_s: float | None = None
+    """The default's time on the scale of `latency_s`, where it has raced."""
     spread: float | None
     relative_error: float | None
 

@@ -117,10 +117,12 @@ class _Heartbeat(threading.Thread):
 
     def run(self) -> None:
         with suppress(Unreachable), self._connected, self._database.write() as session:
-            for other in fleet.workers_on(session, self._worker.host):
-                # In a container that was restarted, it had this very process id.
-                if other.pid == self._worker.pid or not psutil.pid_exists(other.pid):
-                    fleet.forget_worker(session, other.id)
+            # In a container that was restarted, one had this very process id.
+            fleet.forget_ended_workers(
+                session,
+                self._worker.host,
+                lambda pid: pid == self._worker.pid or not psutil.pid_exists(pid),
+            )
         first, fault = True, None
         trouble: str | None = None
         while not self.stopping.is_set():

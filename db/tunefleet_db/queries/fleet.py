@@ -1,7 +1,7 @@
 """Device classes, devices, and the workers that are alive."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 
 from sqlalchemy import bindparam, case, delete, exists, select, update
@@ -159,8 +159,11 @@ def busy_worker_ids(session: Session) -> set[str | None]:
     return set(session.scalars(select(Batch.worker_id).where(Batch.finished_at.is_(None))))
 
 
-def workers_on(session: Session, host: str) -> Sequence[Worker]:
-    return session.scalars(select(Worker).filter_by(host=host)).all()
+def forget_ended_workers(session: Session, host: str, has_ended: Callable[[int], bool]) -> None:
+    """Only their own host can tell, from their process ids."""
+    for worker in session.scalars(select(Worker).filter_by(host=host)).all():
+        if has_ended(worker.pid):
+            forget_worker(session, worker.id)
 
 
 def forget_worker(session: Session, worker_id: str) -> None:

@@ -22,7 +22,7 @@ class Words:
         if not self._words:
             return True
         query = select(Link.name, Link.kernel, Job.id, Job.name).join(Job)
-        links = self._session.execute(query.where(Link.task_id == task.id)).tuples().all()
+        links = self._session.execute(query.where(Link.task_id == task.id)).all()
         return all(self._has(word, task, links) for word in self._words)
 
     def _has(

@@ -3,10 +3,13 @@
 import logging
 import socket
 import time
+from contextlib import suppress
 from functools import partial
 
+import psutil
 import uvicorn
 
+from tunefleet.errors import Unreachable
 from tunefleet.host.versions import tvm_version
 from tunefleet.local.home import Home
 from tunefleet.service.children.core_lock import CoreLock
@@ -69,6 +72,11 @@ def _prepare(database: Database, launch: Launch) -> None:
         schema.migrate(database)
     schema.wait_until_current(database)
     if launch.is_alone:
+        # A temporary cluster's workers are killed, and would look idle until their leases end.
+        with suppress(Unreachable), database.write(notify=False) as session:
+            fleet.forget_ended_workers(
+                session, socket.gethostname(), lambda pid: not psutil.pid_exists(pid)
+            )
         return
     with database.write() as session:
         cluster.set_tvm_version(session, tvm_version())

@@ -97,7 +97,8 @@ def record_views(session: Session, task: Task, served: Sequence[Standing]) -> li
             job=standing.trial.job_id,
             trace=standing.trial.trace,
             latency_s=standing.latency_s,
-            default_latency_s=records.times_among(standing, ranked, default).default_latency_s,
+            default_latency_s=default and default.latency_s,
+            record_default_s=records.times_among(standing, ranked, default).default_latency_s,
             spread=standing.spread,
             relative_error=standing.trial.relative_error,
         )

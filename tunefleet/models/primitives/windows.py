@@ -61,7 +61,9 @@ class Window:
             room = image[n] + before[n] + after[n] - (size[n] - 1) * dilation[n] - 1
             last = sizes.ceil_div(room, stride) if rounds_up else room // stride
             if sizes.high(last) < 0:
-                raise Unsupported("its window is larger than its input; give a larger --shape")
+                raise Unsupported(
+                    "its window is larger than its input; give the input a larger shape"
+                )
             require_at_most(0, last)
             # No window may start in the padding at the end.
             last = sizes.minimum(last, (image[n] + before[n] - 1) // stride) if rounds_up else last

@@ -12,7 +12,7 @@ const COLUMNS = [
   ["Time left", timeLeft, "number"],
   ["Speed-up", speedUp, "number"],
   ["Submitted", (job) => moment(job.created_at)],
-  ["By", (job) => job.token_name],
+  ["By", (job) => job.token_name, "wraps"],
 ];
 const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
 const ENDINGS = {
@@ -26,7 +26,7 @@ const ENDINGS = {
 
 function speedUp(job) {
   const { ratio, baseline } = speedUpOf(job);
-  return [times(ratio), ratio && h("span", { class: "muted" }, ` vs ${baseline}${isActive(job) ? " so far" : ""}`)];
+  return [times(ratio), ratio && h("div", { class: "muted" }, ` vs ${baseline}${isActive(job) ? " so far" : ""}`)];
 }
 
 function progress(job) {

@@ -9,7 +9,7 @@ const COLUMNS = [
   ["Type", (record) => [...new Set(record.arguments.map(({ dtype }) => dtype))].join(", ")],
   ["Class", (record) => record.device_class],
   ["Best", (record) => latency(record.latency_s) + (record.spread === null ? " *" : ""), "number"],
-  ["Speed-up vs default", (record) => times(record.default_latency_s / record.latency_s), "number"],
+  ["Speed-up vs default", (record) => times(record.record_default_s / record.latency_s), "number"],
   ["GFLOP/s", (record) => gigaflops(record.flop_count, record.latency_s), "number"],
 ];
 

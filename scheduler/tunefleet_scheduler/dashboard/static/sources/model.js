@@ -4,7 +4,7 @@ import { Mistake, field, filePicker, grid, input, kept, select } from "../forms.
 import { blaming, uploadAll } from "./uploads.js";
 
 const SIZE = /^\d+(\.\.\d+)?$/;
-const sizeIn = (control) => control.value.replace(/\s/g, "");
+const sizeIn = (control) => control.value.trim().replace(/\s*(\.\.|x)\s*/g, "$1");
 const shown = ({ name, dtype, shape }) => `${name} is ${dtype} [${shape?.map((size) => (size === "" ? "?" : size)).join(", ") ?? "any shape"}]`;
 
 // One control for each size that the file leaves open. Inputs that name a size alike share its control.
