@@ -18,8 +18,8 @@ from tunefleet_db.tables import Finalist, Link, Trial
 
 STOCK_TRIALS = 256
 _STOCK_POLL_S = 0.5
-_START_AND_EXPORT_S = 5.5
-_RACE_SHARE, _LONGEST_RACE_S = 0.12, 6.0
+_START_AND_EXPORT_S = 3.0
+_RACE_SHARE, _SHORTEST_RACE_S, _LONGEST_RACE_S = 0.12, 2.0, 6.0
 
 
 class Run(BaseModel):
@@ -74,8 +74,9 @@ def run_stock(
 
 def search_seconds(wall_s: float) -> float:
     """`--seconds` bounds neither start-up, the final race nor the export."""
-    available_s = max(wall_s - _START_AND_EXPORT_S, 1)
-    return available_s - min(_RACE_SHARE * available_s, _LONGEST_RACE_S)
+    available_s = wall_s - _START_AND_EXPORT_S
+    race_s = min(max(_RACE_SHARE * available_s, _SHORTEST_RACE_S), _LONGEST_RACE_S)
+    return max(available_s - race_s, 1)
 
 
 def run_ours(case: Case, folder: Path, *budget: object) -> OurRun:

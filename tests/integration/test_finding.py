@@ -5,6 +5,7 @@ from sqlalchemy import update
 
 from tests.support import rows
 from tests.support.program import holder_of, matmul
+from tunefleet.protocol.spec import parse_job
 from tunefleet_db.tables import Job
 
 
@@ -26,11 +27,12 @@ def test_jobs_are_named_by_their_shapes_and_filtered(api):
 
 
 def test_a_search_matches_whole_sizes_settings_and_the_names_of_jobs(api, database):
-    for job_id, n in {"square": 128, "wide": 1280}.items():
-        link = rows.add_job(database, job_id, f"matmul:m=128,n={n},k=64")
+    for job_id, name, n in (("square", "first", 128), ("wide", "Friday's run", 1280)):
+        link = rows.add_job(database, job_id, operator := f"matmul:m=128,n={n},k=64")
         rows.measure(database, link, [rows.trial("C")], lambda _, n: rows.timed(n, 1e-3))
-    with database.write() as session:
-        session.execute(update(Job).filter_by(id="wide").values(name="Friday's run"))
+        with database.write() as session:
+            spec = parse_job({"workloads": [operator]})
+            session.execute(update(Job).filter_by(id=job_id).values(name=name, spec=spec))
 
     def found(search):
         return {each["job"] for each in api.get("/v1/records", search=search)["items"]}
