@@ -9,7 +9,7 @@ from tests.support import rows
 from tunefleet.core.rooflines import Roofline, Work
 from tunefleet.search.messages import Proposal
 from tunefleet_db.queries import batches, cluster, fleet, jobs, leases, tasks
-from tunefleet_db.tables import Batch, Link
+from tunefleet_db.tables import Batch, Link, Trial
 from tunefleet_scheduler.api.presentation import job_view
 from tunefleet_scheduler.control import lifecycle, proposer
 from tunefleet_scheduler.control.dispatch import due_batches
@@ -179,15 +179,25 @@ def test_a_short_search_ends_at_the_devices_limit(database, limit_s, late_time, 
     assert task.bound == "arithmetic"
 
 
-def test_a_task_with_nothing_to_serve_keeps_its_first_batch_past_the_deadline(database):
-    first, second = add_batches(database, "job", 2, seconds=1, started_at=datetime.now(UTC))
+@pytest.mark.parametrize(
+    ("measured", "fate"), [(None, "waiting"), ("default", "waiting"), ("search", "cancelled")]
+)
+def test_a_task_with_nothing_tuned_keeps_its_first_batch_past_the_deadline(
+    database, measured, fate
+):
+    link_id = rows.add_job(database, seconds=1, started_at=datetime.now(UTC))
+    if measured:
+        (trial,) = rows.measure(database, link_id, [rows.trial(-1)], lambda _, n: rows.timed(n, 1))
+        with database.write() as session:
+            session.get_one(Trial, trial).origin = measured
+    first, second = (rows.add_batch(database, link_id, [rows.trial(n)])[0] for n in range(2))
     with database.write() as session:
         jobs.find(session, "job").started_at -= timedelta(seconds=2)
 
     with database.write() as session:
         lifecycle.advance(session, "job")
         assert jobs.find(session, "job").stop_reason == "seconds"
-        assert [session.get(Batch, n).state for n in (first, second)] == ["waiting", "cancelled"]
+        assert [session.get(Batch, n).state for n in (first, second)] == [fate, "cancelled"]
 
 
 @pytest.mark.parametrize(

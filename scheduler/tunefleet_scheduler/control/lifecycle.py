@@ -89,13 +89,17 @@ def _end_searches(session: Session, job: Job, kind: JobKind, in_flight: Sequence
             link.state = "done"
             continue
         searches = sorted((batch for batch in own if batch.kind == "trials"), key=lambda b: b.id)
-        # However short its budget, a link with nothing to serve waits for its oldest batch.
-        kept = searches[: bool(searches) and not standings.of_link(session, link)]
+        # However short its budget, a link with nothing tuned waits for its oldest batch.
+        kept = searches[: bool(searches) and not _has_a_tuned_kernel(session, link)]
         _cancel(session, searches[len(kept) :])
         if link.task.reference_blob and not (kept or any(b.kind == "reference" for b in own)):
             _start_race(session, link, kind.race_divisor(link))
         else:
             link.state = "stopped"
+
+
+def _has_a_tuned_kernel(session: Session, link: Link) -> bool:
+    return any(each.trial.origin != "default" for each in standings.of_link(session, link))
 
 
 def _check_health(session: Session, link: Link, own: Sequence[Batch]) -> None:
