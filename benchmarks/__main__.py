@@ -21,8 +21,11 @@ def main() -> None:
     if options.only == "demo":
         print(demo.report(out / "demo"))
         return
-    parts = options.only != "vendors", options.only != "stock"
-    for kind in options.kinds or suite.COMPARED:
+    kinds = options.kinds or list(suite.COMPARED)
+    # Stock takes minutes for each, so a plain run stays under an hour by giving it every second.
+    for_stock = kinds if options.kinds or options.only else kinds[options.seed % 2 :: 2]
+    for kind in kinds:
+        parts = options.only != "vendors" and kind in for_stock, options.only != "stock"
         print(name := f"{kind}@{options.seed}", file=sys.stderr, flush=True)
         rows[kind] = compare.compare(name, out / kind, *parts)
         (out / kind / "row.json").write_text(rows[kind].model_dump_json())
