@@ -79,6 +79,14 @@ class Unreachable(TunefleetError):
     """What the API says of it. The message names hosts, and health checks need no token."""
 
 
+class BoardAway(Unreachable):
+    """No work was begun on it, so none is to blame."""
+
+
+class BoardLost(Unreachable):
+    """During some work, which may be the cause."""
+
+
 class TokenRefused(TunefleetError):
     exit_code = 3
     http_status = 401

@@ -4,8 +4,9 @@ import argparse
 import statistics
 from pathlib import Path
 
-from benchmarks.scale import dashboard, history, lookahead, memory, sharing, throughput
+from benchmarks.scale import dashboard, history, large_fleet, lookahead, memory, sharing, throughput
 
+_FLEETS = (100, 1000)
 _DEVICES = 16
 _TRIAL_S = 0.1
 _CONTROL_PLANE_RUNS = 5
@@ -21,6 +22,27 @@ _OPERATORS = {
     "odd_conv": "conv2d:h=29,w=29,ci=37,co=53,kh=3,kw=3,padding=1",
 }
 """It is bound by the cores, whose speed drifts."""
+
+
+def thousand(out: Path) -> None:
+    costs = []
+    for count in _FLEETS:
+        found = large_fleet.run(out / str(count), count)
+        cpu = found.cpu_ms_per_trial
+        costs.append(sum(cpu[name] for name in large_fleet.CONTROL_PLANE))
+        print(
+            f"{count} simulated devices at {large_fleet.TRIAL_S:g} s a trial, on one task: "
+            f"{found.busy_share:.1%} busy, {found.trials_per_s:.1f} trials a second, "
+            f"{found.server_connections} server connections; all at work after "
+            f"{found.start_s:.0f} s, cancelled in {found.cancel_s:.1f} s"
+        )
+        print("  CPU ms a trial:", ", ".join(f"{name} {ms:.2f}" for name, ms in cpu.items()))
+        for name, (loaded_s, idle_s) in found.requests_s.items():
+            print(
+                f"  {name}: {loaded_s * 1000:.0f} ms, {loaded_s / idle_s:.2f}× its idle time",
+                flush=True,
+            )
+    print(f"The control plane's cost for a trial grows by {costs[-1] / costs[0]:.2f}×")
 
 
 def devices(out: Path) -> None:
@@ -90,7 +112,7 @@ def _show(label: str, found: throughput.Throughput) -> float:
 
 
 def main() -> None:
-    every = devices, kernels, control_plane, stored_trials, waits, long_job, long_run
+    every = thousand, devices, kernels, control_plane, stored_trials, waits, long_job, long_run
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"default: {' '.join(parts)}")

@@ -21,7 +21,7 @@ from tunefleet.protocol.children import ChildOptions
 from tunefleet.service.children.handle import Child
 from tunefleet.service.children.nursery import Nursery
 from tunefleet.service.launch import SEARCHING
-from tunefleet_db.queries import batches, blobs, fleet, jobs, leases, results, tasks
+from tunefleet_db.queries import batches, blobs, jobs, leases, results, tasks, workers
 from tunefleet_db.tables import Worker
 from tunefleet_scheduler.control import proposer
 from tunefleet_scheduler.control.orders import Order, next_orders
@@ -89,7 +89,7 @@ class _Store:
             session.execute(text(_COPY_TASKS), {"count": trials // _TRIALS_PER_TASK - 1})
             names = [queues.build_queue("x86_64"), queues.measure_queue(simulated.CLASS)]
             worker = Worker(id="absent", stage="measure", queues=names, slots=1, host="", pid=0)
-            fleet.beat(session, worker, 86400)
+            workers.beat(session, worker, 86400)
         with self._database.engine.connect() as connection:
             connection.execution_options(isolation_level="AUTOCOMMIT")
             # What the server would do in the background, and then disturb the timings with.
@@ -118,7 +118,7 @@ class _Store:
     def _next_batch(self) -> None:
         with self._database.read() as session:
             order = next(next_orders(Snapshot.take(session, None), []))
-        self._store(order, proposer.find(self._database, self._child, order))
+        self._store(order, proposer.find(self._database, [self._child], order))
 
     def _store(self, order: Order, found: proposer.Found) -> None:
         if not found.proposals:

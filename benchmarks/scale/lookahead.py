@@ -9,7 +9,7 @@ from benchmarks.scale.cluster import Cluster, running
 from tunefleet.formats.exports import write_export
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK
 from tunefleet.service.launch import Launch
-from tunefleet_db.queries import fleet
+from tunefleet_db.queries import workers
 from tunefleet_workers.consumer import new_worker
 
 _DAY_S = 24 * 3600
@@ -52,5 +52,5 @@ def tune(folder: Path, operator: str, devices: int) -> Tuned:
 def _feign_workers(cluster: Cluster, slots: int) -> None:
     """The scheduler plans for them, and the real builder and device do their share of the work."""
     with cluster.database.write() as session:
-        for real in fleet.live_workers(session):
-            fleet.beat(session, new_worker(Launch(), real.stage, real.queues, slots), _DAY_S)
+        for real in workers.live(session):
+            workers.beat(session, new_worker(Launch(), real.stage, real.queues, slots), _DAY_S)

@@ -12,7 +12,7 @@ import pickle
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,16 +25,16 @@ from tunefleet.formats import fast_json
 from tunefleet.protocol import queues, steps
 from tunefleet.protocol.children import ChildOptions, Request, Result, Step
 from tunefleet.protocol.steps import BuildRequest
-from tunefleet.search.messages import Proposal
+from tunefleet.search.messages import Proposal, SearchRequest
 from tunefleet.service.children.handle import Child
 from tunefleet.service.launch import Launch, Service
 from tunefleet.service.running import run_service
 from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import fleet
+from tunefleet_scheduler.control import proposer
 from tunefleet_scheduler.control.loop import Scheduler
 from tunefleet_scheduler.control.orders import Order
-from tunefleet_scheduler.control.proposer import Found
 from tunefleet_workers import consumer
 from tunefleet_workers.build.builder import Builder
 from tunefleet_workers.build.toolchains import Toolchains
@@ -70,10 +70,11 @@ class Sleeper(Child):
         self._has_anchor = isinstance(request, messages.Setup) and request.anchor is not None
 
     def run(self, step: Step[Request, Result], request: Request, limit_s: float) -> Result:
+        if step in (steps.WORK, messages.MEASURE_ROOFLINE):
+            return cast(Result, None)
         if self.last_step_s:
             time.sleep(self.last_step_s)
-        is_optional = step in (steps.WORK, messages.MEASURE_ROOFLINE)
-        return cast(Result, None if is_optional else self._made_up(request))
+        return cast(Result, self._made_up(request))
 
     def _made_up(self, request: object) -> object:
         match request:
@@ -116,16 +117,37 @@ def _measure(settings: Settings, step_s: float, epoch: float, device_id: int) ->
     consumer.consume(settings, launch, worker, f"measure.{CLASS}", measurer)
 
 
-def _scheduler(settings: Settings, example: str) -> None:
+class _Copier(Child):
     """In place of a search, it numbers copies of one real proposal."""
-    proposal: Proposal = pickle.loads(Path(example).read_bytes())
-    numbers = itertools.count()
 
-    def copy(number: int) -> Proposal:
-        return replace(proposal, trace=[proposal.trace[0], [[0, number]]], key=content_key(number))
+    _numbers = itertools.count()
 
-    def find(_: Database, __: Child, order: Order) -> Found:
-        return Found([copy(number) for number in itertools.islice(numbers, order.count)])
+    def __init__(self, proposal: Proposal, trial_s: float) -> None:
+        super().__init__("", ChildOptions(0, Path()))
+        self._proposal, self._trial_s = proposal, trial_s
+
+    def copies(self, count: int) -> list[Proposal]:
+        steps = self._proposal.trace[0]
+        return [
+            replace(self._proposal, trace=[steps, [[0, number]]], key=content_key(number))
+            for number in itertools.islice(self._numbers, count)
+        ]
+
+    def run(self, step: Step[Request, Result], request: Request, limit_s: float) -> Result:
+        assert isinstance(request, SearchRequest)
+        pickle.dumps(request)
+        time.sleep(request.count * self._trial_s)
+        return cast(Result, self.copies(request.count))
+
+
+def _scheduler(settings: Settings, example: str, search_s: float | None = None) -> None:
+    """With `search_s` a trial, each search first reads all that a real one would."""
+    copier = _Copier(pickle.loads(Path(example).read_bytes()), search_s or 0)
+
+    def find(database: Database, children: Sequence[Child], order: Order) -> proposer.Found:
+        if search_s is None:
+            return proposer.Found(copier.copies(order.count))
+        return proposer.find(database, [copier] * len(children), order)
 
     Scheduler(settings, "", None, find).run()
 

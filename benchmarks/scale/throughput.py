@@ -63,21 +63,17 @@ def _add_workers(cluster: Cluster, devices: int, build_s: float, trial_s: float)
     cluster.wait_for_workers(devices + 1)
 
 
-def _finished(cluster: Cluster) -> float:
-    return cluster.value("SELECT sum(value) FROM tallies WHERE name = 'trials'") or 0
-
-
 def _run(cluster: Cluster, tasks: int) -> Throughput:
     def so_far() -> tuple[float, float, dict[str, float]]:
-        return time.monotonic(), _finished(cluster), cluster.cpu_seconds()
+        return time.monotonic(), cluster.finished(), cluster.cpu_seconds()
 
     job_id = cluster.submit(*_operators(tasks), trials=1_000_000)
-    while _finished(cluster) < _WARM_UP_TRIALS * tasks and not cluster.api.job(job_id).finished_at:
+    while cluster.finished() < _WARM_UP_TRIALS * tasks and not cluster.api.job(job_id).finished_at:
         time.sleep(2)
     started, before, cpu_before = so_far()
     time.sleep(_WINDOW_S)
     ended, after, cpu_after = so_far()
-    connections = cluster.value("SELECT count(*) FROM pg_stat_activity WHERE datname = 'scale'")
+    connections = cluster.server_connections()
     job = cluster.api.cancel(job_id)
     if job.state != "cancelled" or any(task.outcomes["ok"] < task.trials for task in job.tasks):
         raise RuntimeError(f"the job did not run through; see {cluster.folder}")

@@ -2,11 +2,16 @@
 
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
-from tunefleet_db.engine import CHANGES_CHANNEL, Database
+from tunefleet_db.engine import Database
 
-_POLL_S = 0.01
+_SQLITE = "PRAGMA data_version"
+_POSTGRESQL = "SELECT count(*), max(id) FROM journal"
+"""Not LISTEN, which no pooler carries. And each NOTIFY would lock the server until its commit."""
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.1
+_PAUSE_PER_QUIET = 0.05
 
 
 class ChangeWatcher:
@@ -16,16 +21,14 @@ class ChangeWatcher:
         self._database = database
         self._connection: Any = None
         self._version: object = None
+        self._changed_at = time.monotonic()
         self._woken = threading.Event()
 
     def wait(self, timeout_s: float) -> None:
         try:
-            if self._connection is None:
-                self._connect()
-                return
             deadline = time.monotonic() + timeout_s
             while not self._has_changed() and time.monotonic() < deadline:
-                if self._woken.wait(_POLL_S):
+                if self._woken.wait(self._pause_s()):
                     break
             self._woken.clear()
         except Exception:
@@ -39,21 +42,21 @@ class ChangeWatcher:
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
-            connection.close()
+            with suppress(Exception):
+                connection.close()
 
-    def _connect(self) -> None:
-        pooled = self._database.engine.raw_connection()
-        self._connection = pooled.driver_connection
-        pooled.detach()
-        self._keep_open = pooled
-        if not self._database.is_sqlite:
-            self._connection.autocommit = True
-            self._connection.execute(f"LISTEN {CHANGES_CHANNEL}")
+    def _pause_s(self) -> float:
+        """Asking a server wakes it, perhaps on cores that are timing a kernel."""
+        quiet_s = 0 if self._database.is_sqlite else time.monotonic() - self._changed_at
+        return min(_SHORTEST_PAUSE_S + _PAUSE_PER_QUIET * quiet_s, _LONGEST_PAUSE_S)
 
     def _has_changed(self) -> bool:
-        """Neither question costs the server anything, or reads a row."""
-        if not self._database.is_sqlite:
-            return bool(list(self._connection.notifies(timeout=0)))
-        seen = self._version
-        self._version = self._connection.execute("PRAGMA data_version").fetchall()
-        return bool(self._version != seen)
+        if self._connection is None:
+            self._keep_open = self._database.engine.raw_connection()
+            self._connection = self._keep_open.driver_connection
+            self._keep_open.detach()
+        question = _SQLITE if self._database.is_sqlite else _POSTGRESQL
+        seen, self._version = self._version, self._connection.execute(question).fetchall()
+        if has_changed := bool(self._version != seen):
+            self._changed_at = time.monotonic()
+        return has_changed

@@ -101,6 +101,25 @@ def _sqlite_from_now(element: FromNow, compiler: Any, **options: Any) -> str:
     return f"strftime('%Y-%m-%d %H:%M:%f000', 'now', printf('%f seconds', {seconds}))"
 
 
+class Unhurried(FunctionElement[str]):
+    """A statement that returns this commits without waiting for the disk, or for a standby.
+
+    It is for a lease, which is soon renewed again if a crash takes the last renewal.
+    """
+
+    inherit_cache = True
+
+
+@compiles(Unhurried)
+def _postgresql_unhurried(*_: Any, **__: Any) -> str:
+    return "set_config('synchronous_commit', 'off', true)"
+
+
+@compiles(Unhurried, "sqlite")
+def _sqlite_unhurried(*_: Any, **__: Any) -> str:
+    return "NULL"
+
+
 _ASK_THE_TIME = select(Now())
 
 

@@ -8,27 +8,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, NullPool, create_engine, event, text
+from sqlalchemy import Connection, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError, DisconnectionError, InterfaceError, OperationalError
 from sqlalchemy.orm import Session
 
 from tunefleet.formats import fast_json
 from tunefleet.service.settings import load_settings
-from tunefleet_db import bulk, outages, probes
+from tunefleet_db import outages, probes
 from tunefleet_db.object_stores import ObjectStores
 from tunefleet_db.outages import DatabaseDown, DatabaseUnwritable, Refusal
-from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import tallies
 from tunefleet_db.urls import address_of, parse_url
 
-CHANGES_CHANNEL = "tunefleet"
-
 _BUSY_TIMEOUT_S = 60
-_CONNECT_TIMEOUT_S = 5
-_STALL_S = 15
 _PROBE_EVERY_S = 1.0
 _NEVER = float("-inf")
-_NOTIFY = Prepared(text(f"NOTIFY {CHANGES_CHANNEL}"))
 
 
 class Database:
@@ -45,7 +39,6 @@ class Database:
                 Path(self.url.database or "").parent.mkdir(0o700, parents=True, exist_ok=True)
             options["connect_args"] = {"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}
         else:
-            options["connect_args"] = {"connect_timeout": _CONNECT_TIMEOUT_S}
             options["pool_pre_ping"] = pooled and not unattended
         self.engine = create_engine(
             self.url,
@@ -62,21 +55,13 @@ class Database:
             event.listen(self.engine, "connect", _configure_sqlite)
             event.listen(self.engine, "begin", _begin_sqlite)
         else:
-            event.listen(self.engine, "do_connect", _prefer_the_primary)
-            event.listen(self.engine, "checkin", _leave_writing_to_the_server)
-            event.listen(self.engine, "connect", _send_arrays_in_binary)
-            if pooled:
-                event.listen(self.engine, "connect", _compress_quickly)
-            if unattended:
-                event.listen(self.engine, "connect", _limit_stalls)
-                event.listen(self.engine, "connect", _walk_indexes)
+            # Imported here so that a cluster on SQLite does not wait for the driver.
+            from tunefleet_db import postgresql
+
+            postgresql.set_up(self.engine, unattended)
+        self._reader = self.engine.execution_options(reads=True)
         self._writer = self.engine.execution_options(writes=True)
-        self._reader = self.engine
-        if not self.is_sqlite:
-            # One snapshot, as on SQLite, so that a job's counts agree with each other.
-            self._reader = self.engine.execution_options(
-                isolation_level="REPEATABLE READ", postgresql_readonly=True
-            )
+        self._stepper = self.engine.execution_options(writes=True, stepwise=True)
 
     @property
     def address(self) -> str:
@@ -106,13 +91,28 @@ class Database:
             Session(self._writer, expire_on_commit=False, info={"database": self}) as session,
             session.begin(),
         ):
-            if notify and not self.is_sqlite:
-                # It is sent at the commit. Asked for first, it keeps no lock waiting.
-                _NOTIFY.run(session)
             yield session
-            tallies.store(session)
+            tallies.store(session, notify)
         if self._probed[1] is not None:
             self._probed = _NEVER, None
+
+    @contextmanager
+    def stepwise(self) -> Iterator[Session]:
+        """For statements that need no transaction around them, which takes two round trips."""
+        with (
+            self.reporting_outages(),
+            Session(self._stepper, expire_on_commit=False, info={"database": self}) as session,
+            session.begin(),
+        ):
+            yield session
+
+    def round_trip_s(self) -> float:
+        if self.is_sqlite:
+            return 0
+        with self.stepwise() as session:
+            connection, started = session.connection(), time.monotonic()
+            connection.exec_driver_sql("SELECT 1")
+            return time.monotonic() - started
 
     def close(self) -> None:
         self.engine.dispose()
@@ -170,50 +170,6 @@ class Database:
 def database_of(session: Session) -> Database:
     database: Database = session.info["database"]
     return database
-
-
-def _prefer_the_primary(dialect: Any, _: object, arguments: Any, options: dict[str, Any]) -> Any:
-    """Of several hosts. While there is none, a standby serves the reads."""
-    if "," in str(options.get("host", "")) and "target_session_attrs" not in options:
-        try:
-            return dialect.connect(*arguments, **options, target_session_attrs="read-write")
-        except dialect.loaded_dbapi.Error as error:
-            if outages.refusal_in(error) is None:
-                raise
-    return None
-
-
-def _leave_writing_to_the_server(connection: Any, _: object) -> None:
-    """After a read, SQLAlchemy would have each write overrule default_transaction_read_only."""
-    if connection is not None and not connection.closed:
-        connection.read_only = None
-
-
-def _send_arrays_in_binary(connection: Any, _: object) -> None:
-    # Imported here so that a cluster on SQLite does not wait for it.
-    from psycopg.types.array import ListBinaryDumper
-
-    connection.adapters.register_dumper(bulk.BinaryArray, ListBinaryDumper)
-
-
-def _compress_quickly(connection: Any, _: object) -> None:
-    """If the server has LZ4. Its default method costs more than the rest of storing a binary."""
-    with suppress(connection.Error), connection.transaction():
-        connection.execute("SET default_toast_compression = lz4")
-
-
-def _limit_stalls(connection: Any, _: object) -> None:
-    connection.execute(f"SET idle_in_transaction_session_timeout = {int(_STALL_S * 1000)}")
-    connection.commit()
-
-
-def _walk_indexes(connection: Any, _: object) -> None:
-    """A service wants a few rows of tables that change faster than their statistics.
-
-    A bitmap scan reads all of a task's trials to find the best, and never skips dead entries.
-    """
-    connection.execute("SET enable_bitmapscan = off")
-    connection.commit()
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.protocol.spec import JobSpec, WorkloadSpec
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import fleet, jobs, records, standings, trials
+from tunefleet_db.queries import jobs, records, standings, trials, workers
 from tunefleet_db.queries.standings import Standing
 from tunefleet_db.tables import Job, JobPlugin, Link, Task
 
@@ -57,7 +57,7 @@ def await_for(database: Database, job_id: str) -> None:
             is_due = any(
                 k and (k.job.task_set != _QUESTION or not k.job.finished_at) for k in links
             )
-            if not (is_due and fleet.live_slots(session)[job.queue("measure")]):
+            if not (is_due and workers.live_slots(session)[job.queue("measure")]):
                 return
         time.sleep(_POLL_S)
 

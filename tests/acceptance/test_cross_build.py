@@ -14,7 +14,7 @@ from tunefleet.formats.shared_libraries import architecture_of
 from tunefleet.host import linkers
 from tunefleet.protocol import queues
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import fleet, trials
+from tunefleet_db.queries import fleet, trials, workers
 from tunefleet_db.tables import Trial, Worker
 
 BOARD = Hardware(
@@ -56,7 +56,7 @@ def test_a_build_worker_links_real_aarch64_libraries(site):
             device = fleet.register_device(session, "board", BOARD, "pi", "cpu:0-3", [0, 1, 2, 3])
             worker = Worker(id="pi", stage="measure", slots=1, host="pi", pid=1)
             worker.queues, worker.device_id = [queues.measure_queue("board")], device.id
-            fleet.beat(session, worker, 600)
+            workers.beat(session, worker, 600)
         cluster.submit(matmul(64, 64, 64), trials=4)
 
         def libraries():

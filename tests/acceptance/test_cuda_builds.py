@@ -11,7 +11,7 @@ from tests.support.waiting import wait_for
 from tunefleet.protocol import queues
 from tunefleet.protocol.operator_strings import read_operator
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import fleet, trials
+from tunefleet_db.queries import fleet, trials, workers
 from tunefleet_db.tables import Batch, Link, Measurement, Trial, Worker
 
 H100, A100 = gpus.H100.class_name, gpus.A100.class_name
@@ -24,7 +24,7 @@ def offer(cluster, *models):
             device = fleet.register_device(session, name, hardware, "rack", f"cuda:{name}", [])
             worker = Worker(id=name, stage="measure", slots=1, host="rack", pid=1)
             worker.queues, worker.device_id = [queues.measure_queue(name)], device.id
-            fleet.beat(session, worker, 3600)
+            workers.beat(session, worker, 3600)
 
 
 @pytest.fixture(scope="module")

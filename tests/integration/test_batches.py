@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from tests.support import rows
 from tunefleet.core.measurements import Measured
-from tunefleet_db import engine, schema
+from tunefleet_db import engine, postgresql, schema
 from tunefleet_db.queries import batches, cluster, jobs, leases, losses, results, tasks, trials
 from tunefleet_db.tables import Batch, Blob, Link, Measurement, Trial
 
@@ -93,7 +93,7 @@ def test_a_batch_that_keeps_killing_workers_is_split_and_one_trial_fails(databas
 
 
 def test_a_writer_that_freezes_loses_its_locks_and_is_told_so(postgres, monkeypatch):
-    monkeypatch.setattr(engine, "_STALL_S", 0.2)
+    monkeypatch.setattr(postgresql, "_STALL_S", 0.2)
     url = postgres.create_database("stalls")
     database, frozen = engine.Database(url, False), engine.Database(url, False, unattended=True)
     schema.migrate(database)
@@ -185,7 +185,7 @@ def test_a_worker_with_another_tvm_claims_nothing(database, link_id):
     batch_id, _ = rows.add_batch(database, link_id, [rows.trial(1)])
 
     with database.write() as session:
-        cluster.set_tvm_version(session, "2")
+        cluster.set_version(session, "2")
         leases.mark_sent(session, session.get(Batch, batch_id))
         assert leases.claim(session, "job", batch_id, "build", "worker", 60, "1") is None
         assert leases.claim(session, "job", batch_id, "build", "worker", 60, "2")

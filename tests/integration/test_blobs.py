@@ -27,7 +27,7 @@ def test_a_blob_stored_twice_comes_back_whole_and_goes_whole(database, size):
 def test_a_large_blob_from_before_parts_survives_being_stored_again(empty_database):
     schema.migrate(empty_database, "0001")
     key = hashlib.sha256(LARGE).hexdigest()
-    with empty_database.write() as session:
+    with empty_database.write(notify=False) as session:
         row = text("INSERT INTO blobs VALUES (:key, FALSE, :content, CURRENT_TIMESTAMP)")
         session.execute(row, {"key": key, "content": LARGE})
 

@@ -20,12 +20,12 @@ from tunefleet.service.children.handle import Child
 from tunefleet.service.settings import Settings
 from tunefleet_db import engine, schema
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import blobs, cluster, fleet, jobs, leases
+from tunefleet_db.queries import blobs, cluster, jobs, leases, workers
 from tunefleet_db.tables import Batch
 from tunefleet_scheduler.api.presentation import job_view
 from tunefleet_workers.doctor.cluster_checks import check_cluster
 from tunefleet_workers.doctor.host_checks import check_host
-from tunefleet_workers.lease import Leaser
+from tunefleet_workers.slot import Slot
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def fresh_probes(monkeypatch):
 
 def write(database):
     with database.write() as session:
-        cluster.set_tvm_version(session, None)
+        cluster.set_version(session, None)
 
 
 def waiting_for(database):
@@ -144,10 +144,10 @@ def test_a_step_that_fails_on_a_full_disk_is_not_blamed(database, nursery, tmp_p
         monkeypatch.setattr(
             disks, "is_full", lambda folder: folder != Path(database.url.database).parent
         )
-        standby = SimpleNamespace(every=while_standing_by)
+        standby = SimpleNamespace(every=while_standing_by, before_leaving=[])
         message = BatchMessage(batch=batch_id, kind="trials", job="job", task=1, size=1)
-        Leaser(database, "build", "build", 600, [child], standby).run(
-            message, lambda _: child.run(failing, "missing", 60)
+        Slot(database, "build", "build", 600, [child], standby).run(
+            message, lambda: lambda _: child.run(failing, "missing", 60)
         )
         with pytest.raises(Fault, match="missing"):
             child.run(failing, "missing", 60)
@@ -155,5 +155,5 @@ def test_a_step_that_fails_on_a_full_disk_is_not_blamed(database, nursery, tmp_p
     with database.read() as session:
         batch = session.get(Batch, batch_id)
         assert (batch.state, batch.losses) == ("waiting", 0)
-        assert set(fleet.live_faults(session).values()) == {None}
+        assert set(workers.live_faults(session).values()) == {None}
     assert "takes no work: the disk of the temporary folder" in seen[0]

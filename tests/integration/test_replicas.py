@@ -31,7 +31,7 @@ class Replica:
 
     def finish(self):
         self.may_finish.set()
-        wait_for(lambda: not self._scheduler._searches, "the search to end")
+        wait_for(lambda: not self._scheduler._searches.under_way(), "the search to end")
         self._scheduler._database.close()
 
     def _find(self, _database, _child, order):

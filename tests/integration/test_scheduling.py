@@ -110,9 +110,10 @@ def test_orders_keep_within_the_budget_and_favour_priority(database):
 
 
 @pytest.mark.parametrize(
-    ("devices", "budget", "count"), [(1, 1000, 16), (100, 1000, 64), (100, 100, 32), (100, 70, 6)]
+    ("devices", "budget", "count", "size"),
+    [(1, 1000, 16, 16), (100, 2000, 64, 16), (100, 1000, 64, 10), (100, 100, 32, 1), (4, 70, 6, 6)],
 )
-def test_one_search_fills_several_batches_for_idle_devices(database, devices, budget, count):
+def test_one_search_fills_several_batches_for_idle_devices(database, devices, budget, count, size):
     link_id = rows.add_job(database, trial_budget=budget)
     rows.measure(database, link_id, list(map(rows.trial, range(64))), lambda _, t: rows.timed(t, 1))
     rows.add_workers(database, devices=devices)
@@ -125,7 +126,7 @@ def test_one_search_fills_several_batches_for_idle_devices(database, devices, bu
 
     with database.read() as session:
         sizes = [batch.size for batch in batches.open_batches(session)]
-    assert (sum(sizes), max(sizes)) == (count, min(count, 16))
+    assert (sum(sizes), max(sizes)) == (count, size)
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ SELECT 2, 1, origin, trace, 'lucky', decisions, features, packed, 'ok', 0, 0, 0.
 
 def fill_first_schema(database):
     schema.migrate(database, "0001")
-    with database.write() as session:
+    with database.write(notify=False) as session:
         for statement in FIRST_SCHEMA_ROWS.split(";"):
             session.execute(text(statement.replace(":now", "'2026-01-01 00:00:00.000000'")))
 
@@ -89,7 +89,7 @@ def test_an_upgrade_mends_weak_checks_and_impossible_figures(
     signature = function.signature.model_copy(update={"flop_count": 10**12})
     fill_first_schema(empty_database)
     schema.migrate(empty_database, "0008")
-    with empty_database.write() as session:
+    with empty_database.write(notify=False) as session:
         session.execute(
             update(Workload).values(module_json=function.module_json, signature=signature)
         )
@@ -111,7 +111,7 @@ def test_an_upgrade_mends_weak_checks_and_impossible_figures(
 
 
 def test_a_newer_schema_is_left_alone(database):
-    with database.write() as session:
+    with database.write(notify=False) as session:
         session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
 
     with pytest.raises(Conflict, match="newer tunefleet"):
@@ -132,7 +132,7 @@ def test_a_newer_schema_is_left_alone(database):
 def test_the_schema_refuses_impossible_states(database, statement):
     rows.add_batch(database, rows.add_job(database, trial_budget=4), [rows.trial(1), rows.trial(2)])
 
-    with pytest.raises(IntegrityError), database.write() as session:
+    with pytest.raises(IntegrityError), database.write(notify=False) as session:
         session.execute(text(statement))
 
 

@@ -34,7 +34,7 @@ def one_pass(database, tmp_path):
     def run(find=best_unknown, since=None):
         scheduler = Scheduler(settings, "", since, find)
         scheduler.one_pass()
-        wait_for(lambda: not scheduler._searches, "the search to end")
+        wait_for(lambda: not scheduler._searches.under_way(), "the search to end")
         scheduler._database.close()
 
     return run

@@ -12,6 +12,7 @@ from tests.support import kernels, onnx_models
 from tests.support.program import Cluster, matmul, still_running
 from tests.support.waiting import wait_for
 from tunefleet.formats.stock_files import RECORDS, WORKLOADS
+from tunefleet_db import schema
 from tunefleet_db.engine import Database
 
 OPERATOR = "matmul:m=24,n=32,k=16"
@@ -103,6 +104,10 @@ def assert_migrates_whole(site, url):
     after = rows_in(url)
 
     assert {job["state"] for job in before["jobs"]} == {"succeeded", "running"}
+    # The older release's workers may write no more.
+    before["cluster"][0]["tvm_version"] += f" with schema {schema.known_revisions()[-1]}"
+    for batch in (batch for batch in before["batches"] if batch["state"] == "claimed"):
+        batch.update(state="waiting", worker_id=None, lease_expires_at=None)
     for name, rows in before.items():
         assert len(after[name]) >= len(rows), name
         assert all(any(holds(new, old) for new in after[name]) for old in rows), name

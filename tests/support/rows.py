@@ -11,7 +11,7 @@ from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Measured
 from tunefleet.protocol import queues
 from tunefleet.protocol.spec import parse_job
-from tunefleet_db.queries import batches, blobs, fleet, leases, results, tasks
+from tunefleet_db.queries import batches, blobs, fleet, leases, results, tasks, workers
 from tunefleet_db.tables import Batch, Job, Link, Worker
 
 CLASS = "cpu-test-2c"
@@ -45,7 +45,7 @@ def add_workers(database, builders=1, devices=1):
     with database.write() as session:
         for stage, (queue, slots) in queue_of.items():
             worker = Worker(id=stage, stage=stage, queues=[queue], slots=slots, host="host", pid=1)
-            fleet.beat(session, worker, 600)
+            workers.beat(session, worker, 600)
 
 
 def trial(label, **fields):

@@ -20,6 +20,7 @@ import psycopg
 import redis as redis_client
 
 from tests.support.waiting import wait_for
+from tunefleet.local import stack_secrets
 
 PASSWORD = "never-to-be-shown"
 
@@ -116,12 +117,7 @@ def postgres_programs() -> Path:
 def postgres(durable: bool = False) -> Iterator[Postgres]:
     programs = postgres_programs()
     with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
-        account: dict[str, Any] = {"cwd": folder}
-        if os.geteuid() == 0:
-            # PostgreSQL refuses to run as root.
-            nobody = pwd.getpwnam("nobody")
-            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-            account |= {"user": nobody.pw_uid, "group": nobody.pw_gid}
+        account = _account_in(folder)
         options = ["--username=tunefleet", "--auth=trust", "--no-sync", "-E", "UTF8", "--locale=C"]
         initdb = [str(programs / "initdb"), "-D", "data", *options]
         subprocess.run(initdb, check=True, capture_output=True, **account)
@@ -133,6 +129,37 @@ def postgres(durable: bool = False) -> Iterator[Postgres]:
         )
         with server:
             yield server
+
+
+@contextmanager
+def pgbouncer(behind: Postgres, server_connections: int | None = None) -> Iterator[Postgres]:
+    """In transaction mode, with the settings that the Compose stack has."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    assert program, "PgBouncer is not installed; run tests/install-services"
+    with tempfile.TemporaryDirectory(prefix="pgbouncer-") as folder:
+        port, users = free_port(), Path(folder, "users.txt")
+        users.write_text(f'"tunefleet" "{PASSWORD}"\n')
+        settings = stack_secrets.pooler_settings(f"host=127.0.0.1 port={behind.port}", users)
+        own = f"listen_addr = 127.0.0.1\nlisten_port = {port}\n"
+        own += f"default_pool_size = {server_connections}\n" if server_connections else ""
+        Path(folder, "pgbouncer.ini").write_text(f"{settings}\n{own}")
+        server: Postgres = Postgres(
+            [program, "pgbouncer.ini"],
+            lambda: psycopg.connect(server.url("postgres")).close(),
+            port,
+            **_account_in(folder),
+        )
+        with server:
+            yield server
+
+
+def _account_in(folder: str) -> dict[str, Any]:
+    """Neither PostgreSQL nor PgBouncer runs as root."""
+    if os.geteuid() != 0:
+        return {"cwd": folder}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return {"cwd": folder, "user": nobody.pw_uid, "group": nobody.pw_gid}
 
 
 def redis() -> Redis:

@@ -10,8 +10,8 @@ import tvm
 from tests.support import kernels, onnx_models
 from tests.support.onnx_models import model
 from tunefleet.search.analysis.work import work_of
-from tunefleet_runtime import Session
 from tunefleet_workers.measure.model_check.profiling import take_profile
+from tunefleet_workers.measure.model_check.venues import LocalModel
 
 BRANCHES = model(
     "(float[1,8,h,6] x, bool go) => (float[1,8,h,6] y, float[1,8,h,2] top)",
@@ -34,7 +34,7 @@ def test_the_calls_and_the_rest_add_up_to_the_run():
     folder = onnx_models.build(onnx_models.parse(BRANCHES, dims={"h": {"min": 2, "max": 50}}))
     feed = {"x": np.ones((1, 8, 40, 6), "float32"), "go": np.array(True)}
 
-    profile = take_profile(Session(folder), folder, feed, kernels.HARDWARE, budget_s=0)
+    profile = take_profile(LocalModel(folder), folder, feed, kernels.HARDWARE, budget_s=0)
 
     runs = {call.nodes: call.runs for call in profile.calls if call.nodes}
     assert runs == {("layer", "norm", "act"): 1, ("inner",): 3, ("best",): 1}

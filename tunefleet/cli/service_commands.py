@@ -6,9 +6,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
 from tunefleet.cli.options import AsJson, Server
 from tunefleet.cli.streams import say
@@ -21,7 +22,7 @@ from tunefleet.host.memory import build_child_count
 from tunefleet.local import devices as own_devices
 from tunefleet.local.cluster import LocalCluster
 from tunefleet.local.home import Home
-from tunefleet.protocol import access
+from tunefleet.protocol import access, boards
 from tunefleet.service.launch import Launch, Service
 from tunefleet.service.settings import Settings, load_settings
 
@@ -168,11 +169,18 @@ def build(
 
 @worker_commands.command()
 def measure(
-    device: Annotated[str, typer.Option(help="cpu, or a GPU: cuda:N or cuda:UUID.")] = "cpu",
+    device: Annotated[
+        str,
+        typer.Option(help="cpu, cuda:N, cuda:UUID, rpc://HOST:PORT or tracker://HOST:PORT/KEY."),
+    ] = "cpu",
     cores: Cores = None,
     device_class: Annotated[
         str | None,
         typer.Option("--class", metavar="NAME", help="Default: cpu-<model>-<N>c or cuda-<model>."),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help="A board's TVM target. Default: what a probe finds."),
     ] = None,
     database: DatabaseUrl = None,
     broker: BrokerUrl = None,
@@ -180,7 +188,13 @@ def measure(
     """Verify and time candidates on one device."""
     settings = service_settings(database, broker)
     launch = Launch(device_class=device_class and check_class_name(device_class))
-    if isinstance(owned := own_devices.only(device, cores or settings.cores), HostGpu):
+    if boards.is_an_address(device):
+        launch.board, launch.target = boards.read_address(device), _read_target(target)
+        if cores is not None:
+            raise BadInput("--cores cannot choose a board's; start its RPC server under taskset")
+    elif target is not None:
+        raise BadInput("--target is only for a board; this host's devices find their own")
+    elif isinstance(owned := own_devices.only(device, cores or settings.cores), HostGpu):
         launch.gpu, launch.cores = owned, parse_cores(cores) if cores else ()
     else:
         launch.cores = owned
@@ -205,6 +219,15 @@ def _wait_for_room(*folders: Path) -> None:
         say(f"Waiting: the disk of {folder} is full; free some space there.")
         while disks.is_full(folder):
             time.sleep(_ROOM_INTERVAL_S)
+
+
+def _read_target(text: str | None) -> dict[str, Any] | None:
+    try:
+        return None if text is None else TypeAdapter(dict[str, Any]).validate_json(text)
+    except ValidationError:
+        raise BadInput(
+            '--target must be a JSON object, such as {"mcpu": "cortex-a76", "num-cores": 4}'
+        ) from None
 
 
 def _declaration(text: str) -> tuple[str, str]:

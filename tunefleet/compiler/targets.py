@@ -5,7 +5,7 @@ import platform
 from tvm.target import Target, codegen
 
 from tunefleet.core import isas
-from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
+from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, NEON_DOT, Hardware
 from tunefleet.host import cpus
 
 # LLVM infers these from the model's name, but a hypervisor may have switched them off.
@@ -42,7 +42,7 @@ def describe_cpu(cores: tuple[int, ...]) -> Hardware:
         cores=len(cores),
         vector_bits=vector_bits,
         vector_registers=registers,
-        features=tuple(sorted(flags & {BYTE_DOT, BFLOAT16_DOT})),
+        features=tuple(sorted(flags & {BYTE_DOT, BFLOAT16_DOT, NEON_DOT})),
         isas=isas.runnable_with(architecture, flags),
         **cpus.cache_sizes(cores[0]),
     )

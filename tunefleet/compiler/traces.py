@@ -10,11 +10,11 @@ from tunefleet.compiler.patches import (
     cuda_intrinsics,
     gelu,
     intrinsics_package,
-    pair_dot,
     parallel_loops,
     prefetching,
     repeated_rows,
     trace_json,
+    word_dot,
     zero_terms,
 )
 from tunefleet.core.traces import TraceJson
@@ -35,7 +35,7 @@ def replay(module: tvm.IRModule, trace: TraceJson) -> s_tir.Schedule:
 
 def scheduled(module: tvm.IRModule, trace: TraceJson) -> tvm.IRModule:
     """What is compiled for a trace."""
-    module = byte_dot.accumulating(pair_dot.tensorize_marked(replay(module, trace).mod))
+    module = byte_dot.accumulating(word_dot.tensorize_marked(replay(module, trace).mod))
     module = zero_terms.skipping(prefetching.with_prefetches(parallel_loops.spread(module)))
     return pipelined(gelu.spelt_out(repeated_rows.without_tests(module)))
 

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from tunefleet.errors import BadInput
 
 DEVICE_KINDS = ("cpu", "cuda")
-BYTE_DOT, BFLOAT16_DOT = "avx512_vnni", "avx512_bf16"
+BYTE_DOT, BFLOAT16_DOT, NEON_DOT = "avx512_vnni", "avx512_bf16", "asimddp"
+EMULATED = "emulated"
 AMPERE = 80
 """The first compute capability with asynchronous copies, and tensor cores for bfloat16."""
 
@@ -50,6 +51,11 @@ class Hardware(BaseModel, frozen=True):
     @property
     def kind(self) -> str:
         return "cpu" if self.gpu is None else "cuda"
+
+    @property
+    def is_emulated(self) -> bool:
+        """Its kernels can be verified, but their times say nothing of any real device."""
+        return self.model.startswith(EMULATED)
 
     @property
     def multiplies_bfloat16(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from tunefleet.core.hardware import Hardware
 from tunefleet.errors import BadInput, suggest
@@ -95,10 +96,16 @@ def require_runnable(name: str, offered: str, hardware: Hardware | None) -> None
         )
 
 
+def options_for(name: str) -> dict[str, Any]:
+    """Of an LLVM target."""
+    isa = _ISAS[name]
+    return {"mcpu": isa.mcpu} | ({"mattr": list(isa.mattr)} if isa.mattr else {})
+
+
 def restrict(hardware: Hardware, name: str) -> Hardware:
     """The same cores and caches, with nothing of their own instructions or tuning."""
     isa = _ISAS[name]
     target = {key: hardware.target[key] for key in ("kind", "mtriple", "num-cores")}
-    target |= {"mcpu": isa.mcpu} | ({"mattr": list(isa.mattr)} if isa.mattr else {})
+    target |= options_for(name)
     vectors = {"vector_bits": isa.vector_bits, "vector_registers": isa.vector_registers}
     return hardware.model_copy(update={"target": target, "features": (), "isas": (), **vectors})

@@ -2,31 +2,38 @@
 
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from tunefleet.core import isas
 from tunefleet.core.hardware import Hardware
+from tunefleet.host.cgroups import read_text
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20}
+_MOST_CACHES = 4
 
 
-def flags() -> set[str]:
-    return set(_cpuinfo("(?:flags|Features)").split())
+def flags(listing: str | None = None) -> set[str]:
+    """`listing` is another host's /proc/cpuinfo."""
+    return set(_cpuinfo("(?:flags|Features)", listing).split())
 
 
-def model_name(microarchitecture: str) -> str:
+def model_name(microarchitecture: str, listing: str | None = None) -> str:
     """With the marketed name, which clouds give to several generations."""
     noise = r"\((r|tm)\)|@.*|\b(cpu|processor|\d+-core)\b"
-    marketed = re.sub(noise, " ", _cpuinfo("model name").lower())
+    marketed = re.sub(noise, " ", _cpuinfo("model name", listing).lower())
     return "-".join(re.findall(r"[a-z0-9]+", f"{marketed} {microarchitecture}"))
 
 
-def cache_sizes(core: int) -> dict[str, int]:
-    """As `Hardware` names them."""
-    return {
-        "l1_bytes": _cache_bytes(core, level=1) or 32 << 10,
-        "l2_bytes": _cache_bytes(core, level=2) or 512 << 10,
-    }
+def cache_sizes(core: int, read: Callable[[Path], str] = read_text) -> dict[str, int]:
+    """As `Hardware` names them. `read` gives nothing for a file that is missing."""
+    sizes: dict[str, int] = {}
+    for number in range(_MOST_CACHES):
+        cache = Path(f"/sys/devices/system/cpu/cpu{core}/cache/index{number}")
+        level, kind, size = (read(cache / name).strip() for name in ("level", "type", "size"))
+        if size and kind != "Instruction":
+            sizes.setdefault(level, int(size.rstrip("KM")) * _UNITS.get(size[-1], 1))
+    return {"l1_bytes": sizes.get("1") or 32 << 10, "l2_bytes": sizes.get("2") or 512 << 10}
 
 
 def is_like(hardware: Hardware, core: int) -> bool:
@@ -41,17 +48,7 @@ def is_like(hardware: Hardware, core: int) -> bool:
     )
 
 
-def _cpuinfo(field: str) -> str:
-    match = re.search(rf"^{field}\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+def _cpuinfo(field: str, listing: str | None) -> str:
+    text = Path("/proc/cpuinfo").read_text() if listing is None else listing
+    match = re.search(rf"^{field}\s*:(.*)$", text, re.MULTILINE)
     return match[1] if match else ""
-
-
-def _cache_bytes(core: int, level: int) -> int | None:
-    for cache in Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*"):
-        try:
-            found, kind, size = ((cache / n).read_text().strip() for n in ("level", "type", "size"))
-        except OSError:
-            continue
-        if int(found) == level and kind != "Instruction":
-            return int(size.rstrip("KM")) * _UNITS.get(size[-1], 1)
-    return None

@@ -7,6 +7,7 @@ from tunefleet.errors import BadInput
 from tunefleet.host import gpus
 from tunefleet.host.cores import device_cores
 from tunefleet.host.gpus import HostGpu
+from tunefleet.protocol import boards
 from tunefleet.service.settings import Settings
 
 Device = tuple[int, ...] | HostGpu
@@ -20,6 +21,8 @@ def named(text: str, cores: str | None) -> list[Device]:
         return [device_cores(cores)]
     if name.partition(":")[0] == "cuda":
         return list(gpus.select(name, gpus.find_gpus()))
+    if boards.is_an_address(name):
+        raise BadInput(f"a board has a worker of its own: tunefleet worker measure --device {text}")
     raise BadInput(f"device '{text.strip()}' cannot be read; write cpu, cuda or cuda:N")
 
 

@@ -13,6 +13,9 @@ def create(folder: Path) -> None:
         _write_once(folder / name, secrets.token_hex(24))
     _write_once(folder / "redis.conf", f"requirepass {_read(folder / 'redis_password')}")
     _write_once(folder / "tunefleet_admin_token", new_token())
+    users = folder / "pgbouncer_users.txt"
+    _write_once(users, f'"tunefleet" "{_read(folder / "postgres_password")}"')
+    _write_once(folder / "pgbouncer.ini", pooler_settings("host=postgres", users))
     for name, url in addresses(folder, "postgres", "redis").items():
         _write_once(folder / name.lower(), url)
 
@@ -24,6 +27,28 @@ def addresses(folder: Path, database_host: str, broker_host: str) -> dict[str, s
         "TUNEFLEET_DATABASE_URL": f"postgresql://tunefleet:{postgres}@{database_host}/tunefleet",
         "TUNEFLEET_BROKER_URL": f"redis://:{redis}@{broker_host}/0",
     }
+
+
+def pooler_settings(server: str, users: Path) -> str:
+    """PgBouncer's. The Helm chart has the same."""
+    return f"""[databases]
+* = {server}
+
+[pgbouncer]
+listen_addr = *
+listen_port = 5432
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = {users}
+pool_mode = transaction
+default_pool_size = 80
+max_client_conn = 10000
+server_login_retry = 1
+tcp_keepidle = 5
+tcp_keepintvl = 2
+tcp_user_timeout = 15000
+log_connections = 0
+log_disconnections = 0"""
 
 
 def _read(path: Path) -> str:

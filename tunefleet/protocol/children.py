@@ -20,6 +20,8 @@ class Step(Generic[Request, Result]):
 
     module: str
     function: str
+    takes_turn: bool = True
+    """False for one that only waits."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class ChildOptions:
     patience_s: float | None = None
     """For a short-lived child with long steps, in place of a `turn`. It is paused for each timing,
     but a user is waiting for it, so it goes on beside one that takes longer than this."""
+    one_of: int = 1
+    """So many may work at once, and share what their container allows."""
+    hard_bytes: int | None = None
+    """Where it fails to allocate. By default that is at twice `memory_bytes`."""
 
 
 class Fault(Exception):

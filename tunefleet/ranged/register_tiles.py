@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tunefleet.compiler.patches import byte_dot, pair_dot
+from tunefleet.compiler.patches import byte_dot, word_dot
 from tunefleet.core.dtypes import IN_A_WORD
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Box, Span
@@ -107,8 +107,8 @@ def _dot(
     word = reinterpreted(Value(run.spread(few.count), run.dtype, few.count), "int32", 1)
     operands = (x.spread(lanes.count) for x in (total, word, values.value(weights, point, lanes)))
     instruction = (
-        pair_dot.instruction(data.dtype, lanes.count)
-        if data.dtype in pair_dot.SUM_TYPES
+        word_dot.instruction(data.dtype, lanes.count)
+        if data.dtype in word_dot.SUM_TYPES
         else byte_dot.instruction(lanes.count)
     )
     result = code.call(instruction, vector_type(total.dtype, lanes.count), *operands)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 LARGEST_BATCH = 16
 MOST_BATCHES = 8
-"""Of one search. Reading the rows and training take as long for many batches as for one."""
+"""From one child. Reading the rows and training take as long for many batches as for one."""
 
 _FIRST_BATCH = 4
 """Small, so that the first result and the anchor come soon."""
@@ -43,7 +43,7 @@ def allot(claimants: Sequence[Claimant], remaining: int, most_batches: int) -> A
     size = min(max(_SMALLEST_LATER_BATCH, trials // 4), LARGEST_BATCH)
     # No search more than doubles a task's trials, or takes others' share of a small budget.
     affordable = min(trials, remaining // len(claimants)) // size
-    batches = max(1, min(most_batches, affordable, MOST_BATCHES))
+    batches = max(1, min(most_batches, affordable))
     return Allotment(position, min(size * batches, remaining), size)
 
 

@@ -41,6 +41,9 @@ class SearchRequest:
     """The trials of similar tasks on this device class: nearest task first, and its best first."""
     fleets_trees: bytes | None = None
     """What the device class's own trials have added to the shipped prior."""
+    part: int = 0
+    parts: int = 1
+    """Children that search one task side by side each take their own part of its candidates."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tunefleet.compiler.patches.type_checks import skip_type_checks
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.keys import content_key
 from tunefleet.search.analysis.blocks import Unrecognised
-from tunefleet.search.choices import Space, ceil_div
+from tunefleet.search.choices import Candidate, Space, ceil_div
 from tunefleet.search.cpu.outer_loops import OuterLoopSpace
 from tunefleet.search.cpu.space import DeviceSpace
 from tunefleet.search.evolution import Evolution, point_of, with_estimate
@@ -140,6 +140,8 @@ def _search(space: Space, request: SearchRequest, count: int, taken: set[str]) -
     rng = random.Random(f"{request.seed} {len(request.known_traces)}")
     strategy, module = Learner(known, rng), load_module(request.module_json)
     picks, proposals, refusal = Evolution(space, known, strategy, rng).picks(), [], None
+    if request.parts > 1:
+        picks = (pick for pick in picks if _part_of(pick[0], request.parts) == request.part)
     for candidate, score in itertools.islice(picks, count * _REFUSALS_PER_PROPOSAL):
         try:
             schedule = space.schedule(candidate)
@@ -158,6 +160,11 @@ def _search(space: Space, request: SearchRequest, count: int, taken: set[str]) -
     if refusal and is_new and not isinstance(space, StockSpace):
         raise SpaceBroken(f"TVM refused every schedule of the space {space.name}", refusal)
     return proposals
+
+
+def _part_of(candidate: Candidate, parts: int) -> int:
+    decisions = [[name, int(value)] for name, value in candidate.key]
+    return int(content_key(decisions), 16) % parts
 
 
 def _knowledge(request: SearchRequest, space: str) -> Knowledge:

@@ -1,6 +1,7 @@
 """The Celery app, on Redis or on a folder."""
 
 import re
+import socket
 import uuid
 
 from celery import Celery
@@ -45,6 +46,14 @@ def create_app(broker_url: str) -> Celery:
             # Without a timeout, publishing to a frozen Redis blocks for ever.
             "socket_timeout": _SOCKET_TIMEOUT_S,
             "socket_connect_timeout": _SOCKET_TIMEOUT_S,
+            # A worker that awaits a message sends nothing, and would never miss a vanished Redis.
+            "socket_keepalive": True,
+            "socket_keepalive_options": {
+                socket.TCP_KEEPIDLE: 5,
+                socket.TCP_KEEPINTVL: 2,
+                socket.TCP_KEEPCNT: 5,
+                socket.TCP_USER_TIMEOUT: 15_000,
+            },
         }
     else:
         raise BadInput("the broker's URL must start with redis://, rediss:// or file://")

@@ -3,10 +3,12 @@
 from datetime import datetime
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from tunefleet.host.gpus import HostGpu
+from tunefleet.protocol.boards import BoardAddress
 from tunefleet.protocol.comparisons import CompareOrder
 
 PARSING = ("tunefleet.compiler.workloads", "tunefleet.compiler.export")
@@ -52,6 +54,9 @@ class Launch(BaseModel):
     """The API then only serves a home's results, and needs no broker."""
     cores: tuple[int, ...] = ()
     gpu: HostGpu | None = None
+    board: BoardAddress | None = None
+    target: dict[str, Any] | None = None
+    """The board's, if its user gave one."""
     needs_cuda: bool = False
     """A build worker then stops if it has no CUDA compiler."""
     device_class: str | None = None

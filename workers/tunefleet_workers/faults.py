@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tunefleet.core.measurements import Outcome
 from tunefleet.errors import PluginFailed
+from tunefleet.host import memory
 from tunefleet.protocol.children import Fault
 from tunefleet.service import logs
 
@@ -44,5 +45,6 @@ def _explain(fault: Fault, activity: str, limit_s: float, prefix: str) -> str:
         )
     if fault.kind == "memory":
         setting = f"TUNEFLEET_{prefix.upper()}_MEMORY_MB"
+        setting += ", and its container's limit," * (memory.room_for_children() is not None)
         return f"{fault} while {activity}; raise the worker's {setting} to allow more"
     return f"while {activity}: {fault}"

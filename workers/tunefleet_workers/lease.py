@@ -1,31 +1,25 @@
 """A worker's hold on one batch, from the claim to the last write."""
 
-import logging
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 from sqlalchemy.orm import Session
 
-from tunefleet.host import disks
-from tunefleet.host.versions import tvm_version
-from tunefleet.protocol.queues import BatchMessage
-from tunefleet.service.children.handle import Aborted, Child, ScratchFull
-from tunefleet.service.children.serve import describe_error
+from tunefleet.service.children.handle import Child
 from tunefleet_db import outages
 from tunefleet_db.engine import Database
-from tunefleet_db.outages import DatabaseDown, StoreDown
-from tunefleet_db.queries import cluster, fleet, leases, losses
-from tunefleet_db.tables import Stage
-from tunefleet_workers.standby import Standby
+from tunefleet_db.outages import DatabaseDown
+from tunefleet_db.queries import leases
+
+Record = Callable[[Session, leases.Held], None]
 
 _RENEWAL_S = 1.0
-"""Also how soon a worker learns that its batch was cancelled."""
-_STORE_PAUSE_S = 5.0
-
-log = logging.getLogger(__name__)
+_RENEWAL_PER_AGE = 0.25
+"""A renewal also shows that the batch was cancelled, which is the less urgent the longer it is."""
+_RENEWALS_PER_LEASE = 3
 
 
 class Unfit(Exception):
@@ -33,122 +27,91 @@ class Unfit(Exception):
 
 
 class Lease:
-    def __init__(self, database: Database, claim: leases.Claim, lease_s: float) -> None:
+    def __init__(
+        self, database: Database, claim: leases.Claim, lease_s: float, overlaps: bool
+    ) -> None:
+        """If it `overlaps`, the slot works on other batches while this one is read and written."""
         self._database = database
         self._claim = claim
         self._lease_s = lease_s
         self._writing = threading.Lock()
         """A renewal would wait for a write's row lock anyway, but on a connection of its own."""
+        self._writer = ThreadPoolExecutor(1) if overlaps else None
+        self._behind: list[Future[None]] = []
+        self._guard = threading.Lock()
+        self._children: Sequence[Child] = ()
+        self._is_lost = False
+        self._began_at, self._ended_at = time.monotonic(), 0.0
+        self.began, self.ended, self.finished = (threading.Event() for _ in range(3))
+        """Its work in the slot, and then its last write."""
 
-    def write(self, record: Callable[[Session, leases.Held], None]) -> None:
+    @property
+    def worked_s(self) -> float:
+        return (self._ended_at or time.monotonic()) - self._began_at
+
+    @contextmanager
+    def using(self, children: Sequence[Child]) -> Iterator[None]:
+        """Their steps are aborted if the lease is lost."""
+        with self._guard:
+            if self._is_lost:
+                raise leases.LeaseLost
+            self._children, self._began_at = children, time.monotonic()
+        self.began.set()
+        try:
+            yield
+        finally:
+            with self._guard:
+                self._children, self._ended_at = (), time.monotonic()
+            for child in children:
+                child.resume()
+        self.ended.set()
+
+    def write(self, record: Record) -> None:
         """Raises `LeaseLost`. Results are worth waiting out a database's restart for."""
+        self.catch_up()
+        self._write(record)
 
-        def attempt() -> None:
-            with self._writing, self._database.write() as session:
-                record(session, leases.hold(session, self._claim))
+    def write_behind(self, record: Record) -> None:
+        """For a write that the work need not wait for."""
+        if self._writer is None:
+            self._write(record)
+        else:
+            self._behind.append(self._writer.submit(self._write, record))
 
-        outages.outwait(attempt)
+    def catch_up(self) -> None:
+        while self._behind:
+            self._behind.pop(0).result()
 
-    def renew_until(self, finished: threading.Event, children: Sequence[Child]) -> None:
-        while not finished.wait(min(_RENEWAL_S, self._lease_s / 3)):
+    def finish(self) -> None:
+        for event in (self.began, self.ended, self.finished):
+            event.set()
+
+    def keep_renewing(self) -> None:
+        longest_s, since = self._lease_s / _RENEWALS_PER_LEASE, time.monotonic()
+        while not self.finished.wait(
+            min(max(_RENEWAL_S, _RENEWAL_PER_AGE * (time.monotonic() - since)), longest_s)
+        ):
             try:
-                with (
-                    suppress(DatabaseDown),
-                    self._writing,
-                    self._database.write(notify=False) as session,
-                ):
+                with self._writing, self._database.stepwise() as session:
                     leases.renew(session, self._claim, self._lease_s)
+            except DatabaseDown:
+                since = time.monotonic()
             except leases.LeaseLost:
-                if not finished.wait(0.05):
-                    for child in children:
-                        child.abort()
+                if not self.finished.wait(0.05):
+                    self._abort()
                 return
 
-
-class Leaser:
-    """Claims batches for one of a worker's slots."""
-
-    def __init__(
-        self,
-        database: Database,
-        worker_id: str,
-        stage: Stage,
-        lease_s: float,
-        children: Sequence[Child],
-        standby: Standby,
-    ) -> None:
-        self._standby = standby
-        self._tvm_version = tvm_version()
-        self._database = database
-        self._worker_id = worker_id
-        self._stage: Stage = stage
-        self._lease_s = lease_s
-        self._children = children
-        self._renewer = ThreadPoolExecutor(1)
-
-    def run(self, message: BatchMessage, work: Callable[[Lease], str]) -> str:
-        if (claim := self._claim(message)) is None:
-            return "nothing to do: the message was late or a duplicate"
-        lease, finished = Lease(self._database, claim, self._lease_s), threading.Event()
-        renewals = self._renewer.submit(lease.renew_until, finished, self._children)
-        try:
-            return work(lease)
-        except (Aborted, leases.LeaseLost):
-            return "dropped: the batch was cancelled, or has passed to another worker"
-        except Exception as error:
-            cause = describe_error(error)
-            blamed = None if isinstance(error, Unfit | DatabaseDown | ScratchFull) else cause
-            log.error("giving the batch back: %s", cause)
-            with suppress(leases.LeaseLost):
-                lease.write(lambda session, batch: losses.give_back(session, batch, blamed))
-            if isinstance(error, ScratchFull):
-                finished.set()
-                self._wait_for_room(error)
-            elif isinstance(error, StoreDown):
-                finished.set()
-                self._pause_for_store(error)
-            return f"given back: {cause}"
-        finally:
-            finished.set()
-            if failure := renewals.exception():
-                log.error("the lease was not renewed: %s", describe_error(failure))
+    def _abort(self) -> None:
+        with self._guard:
+            self._is_lost = True
             for child in self._children:
-                child.resume()
+                child.abort()
 
-    def _wait_for_room(self, full: ScratchFull) -> None:
-        """Meanwhile its row says why it takes no work."""
-        for _ in self._standby.every(_RENEWAL_S):
-            fault = str(full) if disks.is_full(full.folder) else None
-            with suppress(DatabaseDown):
-                self._set_fault(fault)
-                if fault is None:
-                    return
+    def _write(self, record: Record) -> None:
+        def attempt() -> None:
+            with self._writing, self._database.write() as session:
+                batch = leases.hold(session, self._claim)
+                batch.worked_s = self.worked_s if self._writer else None
+                record(session, batch)
 
-    def _pause_for_store(self, outage: StoreDown) -> None:
-        """Not until the store is back, since other jobs' batches may not need it."""
-        faults = str(outage), None
-        for fault, _ in zip(faults, self._standby.every(_STORE_PAUSE_S), strict=False):
-            outages.outwait(partial(self._set_fault, fault))
-
-    def _set_fault(self, fault: str | None) -> None:
-        with self._database.write(notify=not fault) as session:
-            fleet.set_fault(session, self._worker_id, fault)
-
-    def _claim(self, message: BatchMessage) -> leases.Claim | None:
-        """Waits while the database is down, or the cluster has another TVM."""
-        for _ in self._standby.every(_RENEWAL_S):
-            with suppress(DatabaseDown), self._database.write(notify=False) as session:
-                claim = leases.claim(
-                    session,
-                    message.job,
-                    message.batch,
-                    self._stage,
-                    self._worker_id,
-                    self._lease_s,
-                    self._tvm_version,
-                )
-                if claim or not fleet.version_fault(
-                    self._tvm_version, cluster.tvm_version(session)
-                ):
-                    return claim
-        return None
+        outages.outwait(attempt)

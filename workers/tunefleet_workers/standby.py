@@ -6,7 +6,7 @@ message in hand again.
 
 import os
 import select
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class Standby:
@@ -14,9 +14,15 @@ class Standby:
 
     def __init__(self) -> None:
         self._stopping = os.eventfd(0)
+        self.before_leaving: list[Callable[[], None]] = []
 
     def stop(self) -> None:
         os.eventfd_write(self._stopping, 1)
+
+    def leave(self) -> None:
+        """In a pool process that is about to end."""
+        for finish in self.before_leaving:
+            finish()
 
     def every(self, interval_s: float) -> Iterator[None]:
         """Yields at once and then after each interval, until the worker is told to stop."""

@@ -1,11 +1,10 @@
 """Content-addressed bytes."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
-from typing import Any
 
-from sqlalchemy import case, delete, exists, func, insert, or_, select, text, update
+from sqlalchemy import case, delete, exists, func, insert, or_, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
@@ -38,9 +37,9 @@ _FIRST_PARTS = Prepared(select(Blob.key, Blob.content, Blob.size).where(IsAmong(
 _OWN_SIZE = case((func.length(Blob.content) == 0, 0), else_=Blob.size)
 """A joined blob has only its pieces, which `Files.sweep` frees and counts."""
 _DELETE_UNUSED = delete(Blob).where(_IS_UNUSED).returning(_OWN_SIZE)
-_RELEASE = Prepared(_DELETE_UNUSED.where(IsAmong(Blob.key, "keys"), ~Blob.uploaded))
-_BEFORE_DELETING = Prepared(text("SAVEPOINT deleting"))
-_UNDO_DELETING = Prepared(text("ROLLBACK TO SAVEPOINT deleting"))
+_MAY_GO = IsAmong(Blob.key, "keys"), ~Blob.uploaded
+_LOCK = Prepared(select(Blob.key).where(*_MAY_GO).order_by(Blob.key).with_for_update())
+_RELEASE = Prepared(_DELETE_UNUSED.where(*_MAY_GO))
 
 
 def put(session: Session, content: bytes, uploaded: bool = False) -> str:
@@ -124,7 +123,10 @@ def release(session: Session, keys: Iterable[str | None]) -> int:
     """Delete those of these blobs that nothing refers to any more. Returns their size."""
     if not (named := {key for key in keys if key}):
         return 0
-    return sum(_delete_unused(session, lambda: _RELEASE.rows(session, keys=list(named))))
+    session.flush()
+    # Two writes that let one blob go would each leave it for the other, unless they take turns.
+    _LOCK.rows(session, keys=list(named))
+    return sum(size for (size,) in _RELEASE.rows(session, keys=list(named)))
 
 
 def count_uploads(session: Session, until: datetime) -> int:
@@ -139,7 +141,12 @@ def delete_uploads(
     """The unused ones that were sent by then. Returns their number and their size."""
     old = _DELETE_UNUSED.where(Blob.uploaded, Blob.created_at <= until)
     chosen = old if among is None else old.where(Blob.key.in_(among))
-    sizes = _delete_unused(session, lambda: session.connection().execute(chosen).all())
+    try:
+        with session.begin_nested():
+            sizes = session.connection().scalars(chosen).all()
+    except IntegrityError:
+        # Another transaction has begun to use one meanwhile.
+        return 0, 0
     return len(sizes), sum(sizes)
 
 
@@ -161,15 +168,3 @@ def _deleted(key: str) -> NotFound:
 
 def _lock_if_stored(insert: bulk.Insert) -> bulk.Insert:
     return insert.on_conflict_do_update(index_elements=[Blob.key], set_={"uploaded": Blob.uploaded})
-
-
-def _delete_unused(session: Session, deleting: Callable[[], Sequence[Any]]) -> list[int]:
-    """Their sizes. Deletes none if another transaction has begun to use one meanwhile."""
-    session.flush()
-    # The commit ends the savepoint, which saves the round trip that `begin_nested` would make.
-    _BEFORE_DELETING.run(session)
-    try:
-        return [size for (size,) in deleting()]
-    except IntegrityError:
-        _UNDO_DELETING.run(session)
-        return []

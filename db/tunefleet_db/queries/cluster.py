@@ -1,4 +1,8 @@
-"""What holds for the whole cluster: its TVM version, and whether a scheduler is running."""
+"""What holds for the whole cluster: its version, and whether a scheduler is running.
+
+A version is TVM's and the schema's. Workers of every release compare the whole text with their
+own, so those that a migration has left behind stand by.
+"""
 
 from datetime import timedelta
 
@@ -10,20 +14,40 @@ from tunefleet_db.tables import Cluster
 
 _NOTED_EVERY = timedelta(seconds=5)
 _MISSED_AFTER = 3 * _NOTED_EVERY
-_TVM_VERSION = select(Cluster.tvm_version)
+_BETWEEN = " with schema "
+VERSION = select(Cluster.tvm_version)
+
+
+def version_of(tvm: str, revision: str) -> str:
+    return f"{tvm}{_BETWEEN}{revision}"
+
+
+def version(session: Session) -> str | None:
+    return session.connection().scalar(VERSION)
 
 
 def tvm_version(session: Session) -> str | None:
-    return session.connection().scalar(_TVM_VERSION)
+    return (whole := version(session)) and whole.partition(_BETWEEN)[0]
 
 
-def accepts_tvm(version: ColumnElement[str]) -> ColumnElement[bool]:
+def accepts(own: ColumnElement[str]) -> ColumnElement[bool]:
     """True as well where either version is unknown."""
-    return ~exists().where(Cluster.tvm_version != version)
+    return ~exists().where(Cluster.tvm_version != own)
 
 
-def set_tvm_version(session: Session, version: str) -> None:
-    session.execute(update(Cluster).values(tvm_version=version))
+def version_fault(own: str | None, wanted: str | None) -> str | None:
+    if own is None or wanted is None or own == wanted:
+        return None
+    own_tvm, wanted_tvm = (each.partition(_BETWEEN)[0] for each in (own, wanted))
+    if own_tvm == wanted_tvm:
+        return "it is of another release than the cluster; install the same tunefleet on both"
+    return (
+        f"it has TVM {own_tvm} and the cluster has {wanted_tvm}; install the same tunefleet on both"
+    )
+
+
+def set_version(session: Session, whole: str | None) -> None:
+    session.execute(update(Cluster).values(tvm_version=whole))
 
 
 def note_scheduler(session: Session) -> None:

@@ -1,40 +1,25 @@
-"""Device classes, devices, and the workers that are alive."""
+"""Device classes and their devices."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
 
-from sqlalchemy import bindparam, case, delete, exists, select, update
+from sqlalchemy import exists, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.core import isas
-from tunefleet.core.hardware import Hardware
+from tunefleet.core.hardware import EMULATED, Hardware
 from tunefleet.core.rooflines import Roofline
 from tunefleet.errors import BadInput
-from tunefleet_db.columns import FromNow, Now, now, upsert
-from tunefleet_db.queries import cluster
-from tunefleet_db.tables import Batch, Cluster, Device, DeviceClass, Task, Worker
-
-_BEAT_WEIGHT = 0.1
-"""Of each heartbeat, in the moving average of whether a device is busy."""
-_HEALTHY = select(
-    Worker.queues, Worker.slots, Worker.tvm_version, select(Cluster.tvm_version).scalar_subquery()
-).where(Worker.expires_at > Now(), Worker.fault.is_(None))
-_STAY_ALIVE = update(Worker).filter_by(id=bindparam("worker")).values(expires_at=FromNow("lease_s"))
-_HOLDS = exists().where(Batch.finished_at.is_(None), Batch.worker_id == bindparam("worker"))
-_NOTE_USE = (
-    update(Device)
-    .filter_by(id=bindparam("device"))
-    .values(last_seen_at=Now())
-    .values(
-        utilisation=Device.utilisation * (1 - _BEAT_WEIGHT) + case((_HOLDS, _BEAT_WEIGHT), else_=0)
-    )
-)
+from tunefleet_db.columns import upsert
+from tunefleet_db.tables import Device, DeviceClass, Task
 
 
 def register_device(
     session: Session, class_name: str, hardware: Hardware, host: str, name: str, cores: list[int]
 ) -> Device:
+    if hardware.is_emulated and EMULATED not in class_name:
+        raise BadInput(
+            f"the device is emulated, so its times are not real; put '{EMULATED}' in its --class"
+        )
     known = session.get(DeviceClass, class_name, with_for_update={"key_share": True})
     if known is None:
         session.add(DeviceClass(name=class_name, kind=hardware.kind, described=hardware))
@@ -43,6 +28,8 @@ def register_device(
         raise BadInput(f"class '{class_name}' is for {known.kind} devices; give another --class")
     elif known.described is None:
         known.described = hardware
+    elif known.hardware.is_emulated != hardware.is_emulated:
+        raise BadInput(f"class '{class_name}' cannot mix emulated devices with real ones")
     elif known.hardware.target != hardware.target:
         raise BadInput(
             f"class '{class_name}' is for {known.hardware.target}, but this device is "
@@ -114,64 +101,3 @@ def list_devices(session: Session, after: int, limit: int | None) -> Sequence[De
     return session.scalars(
         select(Device).where(Device.id > after).order_by(Device.id).limit(limit)
     ).all()
-
-
-def beat(session: Session, worker: Worker, lease_s: float) -> None:
-    """Register the worker, or show that it is still alive."""
-    connection = session.connection()
-    if not connection.execute(_STAY_ALIVE, {"worker": worker.id, "lease_s": lease_s}).rowcount:
-        worker.expires_at = now(session) + timedelta(seconds=lease_s)
-        session.merge(worker)
-    if worker.device_id is not None:
-        connection.execute(_NOTE_USE, {"worker": worker.id, "device": worker.device_id})
-
-
-def live_workers(session: Session) -> Sequence[Worker]:
-    return session.scalars(select(Worker).where(Worker.expires_at > Now())).all()
-
-
-def live_slots(session: Session) -> Counter[str]:
-    """How many batches each queue's consumers can work on at once."""
-    slots: Counter[str] = Counter()
-    for queues, count, own, wanted in session.connection().execute(_HEALTHY).all():
-        if version_fault(own, wanted) is None:
-            slots.update(dict.fromkeys(queues, count))
-    return slots
-
-
-def live_faults(session: Session) -> dict[Worker, str | None]:
-    """Each live worker, with the reason why it takes no work, if there is one."""
-    wanted = cluster.tvm_version(session)
-    return {w: w.fault or version_fault(w.tvm_version, wanted) for w in live_workers(session)}
-
-
-def version_fault(own: str | None, wanted: str | None) -> str | None:
-    if None in (own, wanted) or own == wanted:
-        return None
-    return f"it has TVM {own} and the cluster has {wanted}; install the same tunefleet on both"
-
-
-def set_fault(session: Session, worker_id: str, fault: str | None) -> None:
-    session.execute(update(Worker).filter_by(id=worker_id).values(fault=fault))
-
-
-def busy_worker_ids(session: Session) -> set[str | None]:
-    return set(session.scalars(select(Batch.worker_id).where(Batch.finished_at.is_(None))))
-
-
-def forget_ended_workers(session: Session, host: str, has_ended: Callable[[int], bool]) -> None:
-    """Only their own host can tell, from their process ids."""
-    for worker in session.scalars(select(Worker).filter_by(host=host)).all():
-        if has_ended(worker.pid):
-            forget_worker(session, worker.id)
-
-
-def forget_worker(session: Session, worker_id: str) -> None:
-    """End its leases now, so that its batches need not wait for them to expire."""
-    session.execute(delete(Worker).filter_by(id=worker_id))
-    claimed = update(Batch).where(Batch.finished_at.is_(None), Batch.worker_id == worker_id)
-    session.execute(claimed.values(lease_expires_at=Now()))
-
-
-def forget_expired_workers(session: Session) -> None:
-    session.execute(delete(Worker).where(Worker.expires_at <= Now()))

@@ -12,7 +12,7 @@ from sqlalchemy import Text, and_, bindparam, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.protocol.queues import BatchKind
-from tunefleet_db.columns import FromNow, Now, note_time, now
+from tunefleet_db.columns import FromNow, Now, Unhurried, note_time, now
 from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import blobs, cluster, tallies
 from tunefleet_db.tables import Batch, BatchState, Link, Stage, Task, Worker
@@ -34,7 +34,7 @@ _SEND = Prepared(
 _CLAIM = Prepared(
     _ONE.filter_by(stage=bindparam("in_stage"), state="sent")
     .where(Batch.link_id.in_(select(Link.id).filter_by(job_id=bindparam("of_job"))))
-    .where(cluster.accepts_tvm(bindparam("own_tvm", type_=Text)))
+    .where(cluster.accepts(bindparam("own_version", type_=Text)))
     .values(state="claimed", attempt=Batch.attempt + 1, worker_id=bindparam("worker"))
     .values(claimed_at=Now(), lease_expires_at=FromNow("lease_s"))
     .returning(Batch.attempt, Batch.claimed_at)
@@ -44,7 +44,9 @@ _IS_STILL_CLAIMED = and_(
     Batch.attempt == bindparam("held_attempt"),
     Batch.claimed_at == bindparam("held_since"),
 )
-_RENEW = Prepared(_ONE.where(_IS_STILL_CLAIMED).values(lease_expires_at=FromNow("lease_s")))
+_RENEW = Prepared(
+    _ONE.where(_IS_STILL_CLAIMED).values(lease_expires_at=FromNow("lease_s")).returning(Unhurried())
+)
 _MOVE = Prepared(
     _ONE.values({name: bindparam(f"new_{name}") for name in _CHANGING}).values(
         worker_id=None, lease_expires_at=None
@@ -96,6 +98,8 @@ class Held:
     binary_blob: str | None
     sent_at: datetime | None
     finished_at: datetime | None
+    worked_s: float | None = None
+    """If it has not had its worker's slot for all of its claim."""
 
     def link(self, session: Session) -> Link:
         return session.get_one(Link, self.link_id)
@@ -117,16 +121,16 @@ def claim(
     stage: Stage,
     worker_id: str,
     lease_s: float,
-    tvm_version: str | None = None,
+    version: str | None = None,
 ) -> Claim | None:
-    """None for a message that is late or a duplicate, and for a worker with another TVM."""
-    terms = {"worker": worker_id, "lease_s": lease_s, "own_tvm": tvm_version}
+    """None for a message that is late or a duplicate, and for a worker of another version."""
+    terms = {"worker": worker_id, "lease_s": lease_s, "own_version": version}
     claimed = _CLAIM.rows(session, batch=batch_id, of_job=job_id, in_stage=stage, **terms)
     return Claim(batch_id, *claimed[0]) if claimed else None
 
 
 def renew(session: Session, own: Claim, lease_s: float) -> None:
-    if not _RENEW.run(session, lease_s=lease_s, **_naming(own)):
+    if not _RENEW.rows(session, lease_s=lease_s, **_naming(own)):
         raise LeaseLost
 
 
@@ -151,6 +155,12 @@ def put_back(session: Session, batch: Held) -> None:
     _end_claim(session, batch)
     batch.state = "waiting"
     _write(session, batch)
+
+
+def take_all_back(session: Session) -> None:
+    """With no blame. What their workers have yet to write is refused."""
+    claimed = update(Batch).where(Batch.worker_id.is_not(None))
+    session.execute(claimed.values(state="waiting", worker_id=None, lease_expires_at=None))
 
 
 def finish(session: Session, batch: Held, state: BatchState = "done") -> None:
@@ -186,6 +196,7 @@ def _end_claim(session: Session, batch: Held) -> None:
     labels = batch.stage, batch.class_name
     waited_s = (batch.claimed_at - (batch.sent_at or batch.claimed_at)).total_seconds()
     held_s = max(0, (now(session) - batch.claimed_at).total_seconds())
+    held_s = min(held_s, batch.worked_s or held_s)
     tallies.add(session, "queue_waits", *labels)
     tallies.add(session, "queue_wait_s", *labels, amount=waited_s)
     tallies.add_stage(session, *labels, held_s)

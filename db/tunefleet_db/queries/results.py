@@ -27,10 +27,13 @@ _WITH_SPARE_BINARIES = Prepared(
         Trial.task_id == bindparam("task"), Trial.anchor_ratio.is_not(None), trials.HAS_SPARE_BINARY
     )
 )
-_DROP_BINARIES = Prepared(
-    update(Trial)
+_NOT_BEING_DROPPED = (
+    select(Trial.id)
     .where(IsAmong(Trial.id, "trials"), trials.HAS_SPARE_BINARY)
-    .values(binary_blob=None)
+    .with_for_update(key_share=True, skip_locked=True)
+)
+_DROP_BINARIES = Prepared(
+    update(Trial).where(Trial.id.in_(_NOT_BEING_DROPPED.correlate(None))).values(binary_blob=None)
 )
 
 
@@ -119,8 +122,6 @@ def record_trials(
         batches.count_outcome(session, batch, ending.outcome)
     if len(endings) == len(waiting):
         leases.finish(session, batch)
-    # Two batches with one binary would each leave it for the other, unless they take turns.
-    lock_task(session, task_id)
     if overtaken:
         _DROP_BINARIES.run(session, trials=list(overtaken))
     blobs.release(session, [*unused, *overtaken.values()])

@@ -1,15 +1,21 @@
-"""Counters that only grow, whichever service counts and whatever rows are deleted later."""
+"""Counters that only grow, whichever service counts and whatever rows are deleted later.
+
+On PostgreSQL, writers that shared a counter's row would commit one after another. So each adds a
+row to the journal, and a scheduler folds those into the counters.
+"""
 
 import json
 from collections import defaultdict
-from operator import itemgetter
+from collections.abc import Iterable
 from typing import Literal, get_args
 
-from sqlalchemy import ColumnElement, delete, select
+from sqlalchemy import ColumnElement, bindparam, delete, insert, select
 from sqlalchemy.orm import Session
 
+from tunefleet.formats import fast_json
 from tunefleet_db import bulk
-from tunefleet_db.tables import Tally
+from tunefleet_db.prepared import Prepared
+from tunefleet_db.tables import JournalEntry, Tally
 
 Name = Literal[
     "trials",
@@ -23,6 +29,14 @@ Name = Literal[
 ]
 JobStage = Literal["search", "queue", "build", "measure", "reference", "race", "export", "check"]
 Labels = tuple[str, ...]
+_Amounts = dict[tuple[str, Labels], float]
+
+_ENTER = Prepared(insert(JournalEntry).inline().values(tallies=bindparam("amounts")))
+_UNFOLDED = select(JournalEntry.tallies)
+_FREE = select(JournalEntry.id).with_for_update(skip_locked=True).correlate(None)
+_TAKE = Prepared(
+    delete(JournalEntry).where(JournalEntry.id.in_(_FREE)).returning(JournalEntry.tallies)
+)
 
 
 def add(session: Session, name: Name, *labels: str, amount: float = 1) -> None:
@@ -39,15 +53,33 @@ def add_to_job(session: Session, job_id: str, stage: JobStage, seconds: float) -
     add(session, "job_s", job_id, stage, amount=seconds)
 
 
+def totals(session: Session, name: Name) -> dict[Labels, float]:
+    return _totals(session, name, Tally.name == name)
+
+
 def of_job(session: Session, job_id: str) -> dict[str, float]:
     """Seconds, by stage."""
-    rows = session.scalars(select(Tally).where(_is_of(job_id)))
-    return {json.loads(row.labels)[1]: row.value for row in rows}
+    found = _totals(session, "job_s", _is_of(job_id))
+    return {stage: seconds for (job, stage), seconds in found.items() if job == job_id}
 
 
 def forget_job(session: Session, job_id: str) -> None:
     """These alone go with their rows, since nothing sums them."""
+    fold(session)
     session.execute(delete(Tally).where(_is_of(job_id)))
+
+
+def store(session: Session, is_news: bool) -> None:
+    """At the end of a write. Schedulers watch the journal, so news gets an entry in any case."""
+    pending: _Amounts = session.info.pop("tallies", {})
+    if session.get_bind().dialect.name == "sqlite":
+        _add_to_counters(session, pending)
+    elif pending or is_news:
+        _ENTER.run(session, amounts=fast_json.dumps([[*key, n] for key, n in pending.items()]))
+
+
+def fold(session: Session) -> None:
+    _add_to_counters(session, _summed(entry for (entry,) in _TAKE.rows(session)))
 
 
 def _is_of(job_id: str) -> ColumnElement[bool]:
@@ -55,23 +87,30 @@ def _is_of(job_id: str) -> ColumnElement[bool]:
     return (Tally.name == "job_s") & Tally.labels.in_(labels)
 
 
-def store(session: Session) -> None:
-    """Every worker writes these rows. Locked last and in order, they cannot cause a deadlock."""
-    if not (pending := session.info.pop("tallies", None)):
-        return
-    session.flush()
+def _totals(session: Session, name: Name, folded: ColumnElement[bool]) -> dict[Labels, float]:
+    amounts = _summed(session.scalars(_UNFOLDED))
+    for labels, value in session.execute(select(Tally.labels, Tally.value).where(folded)):
+        amounts[name, tuple(json.loads(labels))] += value
+    return {labels: total for (own, labels), total in sorted(amounts.items()) if own == name}
+
+
+def _summed(entries: Iterable[str]) -> _Amounts:
+    amounts: _Amounts = defaultdict(float)
+    for entry in entries:
+        for name, labels, amount in fast_json.loads(entry):
+            amounts[name, tuple(labels)] += amount
+    return amounts
+
+
+def _add_to_counters(session: Session, amounts: _Amounts) -> None:
+    """In order, so that two schedulers cannot deadlock."""
     rows = [
         {"name": name, "labels": json.dumps(labels), "value": amount}
-        for (name, labels), amount in pending.items()
+        for (name, labels), amount in sorted(amounts.items())
     ]
-    bulk.insert_rows(session, Tally, sorted(rows, key=itemgetter("name", "labels")), _add_up)
+    bulk.insert_rows(session, Tally, rows, _add_up)
 
 
 def _add_up(insert: bulk.Insert) -> bulk.Insert:
     total = {"value": Tally.value + insert.excluded.value}
     return insert.on_conflict_do_update(index_elements=[Tally.name, Tally.labels], set_=total)
-
-
-def totals(session: Session, name: Name) -> dict[Labels, float]:
-    rows = session.scalars(select(Tally).filter_by(name=name).order_by(Tally.labels))
-    return {tuple(json.loads(row.labels)): row.value for row in rows}

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from tunefleet.core.conditions import default_rtol
 from tunefleet.errors import Conflict, NotFound
 from tunefleet.protocol.views import Withdrawal
-from tunefleet_db.queries import blobs, fleet, races, trials
+from tunefleet_db.queries import blobs, races, trials, workers
 from tunefleet_db.tables import Device, Finalist, Job, Link, Task, Trial
 
 
@@ -16,7 +16,7 @@ def withdraw(session: Session, device_id: int) -> Withdrawal:
     device = session.get(Device, device_id)
     if device is None:
         raise NotFound(f"there is no device {device_id}; `tunefleet devices` lists them")
-    if any(worker.device_id == device.id for worker in fleet.live_workers(session)):
+    if any(worker.device_id == device.id for worker in workers.live(session)):
         raise Conflict(f"device {device.id} is still measuring; stop its worker first")
     measured_there = and_(Trial.device_id == device.id, ~Trial.withdrawn)
     referenced_there = session.scalars(

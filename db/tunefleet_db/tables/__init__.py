@@ -6,7 +6,7 @@ from tunefleet_db.tables.blobs import Blob, BlobPart
 from tunefleet_db.tables.fleet import Cluster, Device, DeviceClass, FleetPrior, Stage, Worker
 from tunefleet_db.tables.jobs import Job, JobPlugin, Link, LinkState, Model, ModelFile, ModelState
 from tunefleet_db.tables.pieces import BlobPiece, LooseObject, Piece, PieceHold
-from tunefleet_db.tables.service import Tally, Token
+from tunefleet_db.tables.service import JournalEntry, Tally, Token
 from tunefleet_db.tables.tasks import StoredKernel, Task, Workload
 from tunefleet_db.tables.trials import TIMEOUTS, Finalist, Measurement, Origin, RaceResult, Trial
 
@@ -24,6 +24,7 @@ __all__ = [
     "FleetPrior",
     "Job",
     "JobPlugin",
+    "JournalEntry",
     "Link",
     "LinkState",
     "LooseObject",

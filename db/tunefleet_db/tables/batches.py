@@ -32,6 +32,7 @@ class Batch(Row):
             "(state IN ('done', 'cancelled')) = (finished_at IS NOT NULL)", name="ended_has_a_time"
         ),
         partial_index("batches_open", "id", where="finished_at IS NULL"),
+        partial_index("batches_claimed", "worker_id", where="worker_id IS NOT NULL"),
     )
 
     id: Mapped[int] = mapped_column(RowId, primary_key=True)

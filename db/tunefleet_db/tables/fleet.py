@@ -81,6 +81,8 @@ class Worker(Row):
     """A build worker has one for each toolchain that it has."""
     slots: Mapped[int]
     """How many batches it works on at once."""
+    ahead: Mapped[int] = mapped_column(default=0, server_default="0")
+    """How many more it holds, to fetch and store them meanwhile, if the database is far away."""
     host: Mapped[str]
     pid: Mapped[int]
     supervisor_pid: Mapped[int | None]
@@ -97,5 +99,6 @@ class Cluster(Row):
 
     id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     tvm_version: Mapped[str | None]
-    """That of the API which started last, since it turns what users send into stored modules."""
+    """That of the API which started last, since it turns what users send into stored modules.
+    The schema's follows it."""
     scheduler_seen_at: Mapped[datetime | None]

@@ -21,6 +21,16 @@ class Tally(Row):
     value: Mapped[float]
 
 
+class JournalEntry(Row):
+    """What one write adds to the counters. It is there until a scheduler has added it to them."""
+
+    __tablename__ = "journal"
+
+    id: Mapped[int] = mapped_column(RowId, primary_key=True)
+    tallies: Mapped[str]
+    """A JSON list of names, labels and amounts."""
+
+
 class Token(Row):
     """The row stays after a revocation, so that its name never comes to mean someone else."""
 

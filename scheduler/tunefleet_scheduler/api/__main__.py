@@ -10,7 +10,6 @@ import psutil
 import uvicorn
 
 from tunefleet.errors import Unreachable
-from tunefleet.host.versions import tvm_version
 from tunefleet.local.home import Home
 from tunefleet.service.children.core_lock import CoreLock
 from tunefleet.service.launch import PARSING, Launch, Service
@@ -20,7 +19,7 @@ from tunefleet.service.settings import Settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
 from tunefleet_db.outages import StoreDown
-from tunefleet_db.queries import cluster, fleet
+from tunefleet_db.queries import cluster, workers
 from tunefleet_scheduler.api import sweeper
 from tunefleet_scheduler.api.app import create_app
 from tunefleet_scheduler.api.startup import Startup
@@ -74,12 +73,12 @@ def _prepare(database: Database, launch: Launch) -> None:
     if launch.is_alone:
         # A temporary cluster's workers are killed, and would look idle until their leases end.
         with suppress(Unreachable), database.write(notify=False) as session:
-            fleet.forget_ended_workers(
+            workers.forget_ended(
                 session, socket.gethostname(), lambda pid: not psutil.pid_exists(pid)
             )
         return
     with database.write() as session:
-        cluster.set_tvm_version(session, tvm_version())
+        cluster.set_version(session, schema.own_version())
     _await_workers(database, launch)
     sweeper.start(database)
 
@@ -88,9 +87,7 @@ def _await_workers(database: Database, launch: Launch) -> None:
     """A job sent to a cluster that is still starting would be refused for want of its device."""
     while launch.await_workers:
         with database.read() as session:
-            ours = [
-                w for w in fleet.live_workers(session) if w.supervisor_pid == launch.supervisor_pid
-            ]
+            ours = [w for w in workers.live(session) if w.supervisor_pid == launch.supervisor_pid]
         if len(ours) >= launch.await_workers:
             return
         database.require_writable()

@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 
 from tunefleet.core import isas
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK
-from tunefleet_db.queries import batches, jobs
+from tunefleet_db.queries import batch_groups, jobs
 from tunefleet_db.tables import Job
 
 
@@ -24,8 +24,7 @@ def backlogs(session: Session) -> Counter[str]:
     for job in jobs.active(session, None):
         unspent = 0 if job.stop_reason else (job.trial_budget or 0) - job.trials_reserved
         found[job.offered_class] += max(unspent, 0)
-    for batch in batches.open_batches(session):
-        found[isas.offered_class(batch.link.task.class_name)] += batch.size * (
-            batch.kind == "trials"
-        )
+    for group in batch_groups.open_groups(session):
+        if group.kind == "trials":
+            found[isas.offered_class(group.link.task.class_name)] += group.size
     return found

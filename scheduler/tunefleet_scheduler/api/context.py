@@ -17,7 +17,7 @@ from tunefleet.service.settings import Settings
 from tunefleet_db.engine import Database
 from tunefleet_db.tables import Job
 from tunefleet_scheduler.api import disk
-from tunefleet_scheduler.api.lanes import Lanes
+from tunefleet_scheduler.api.lanes import SUBMITS, Lanes
 
 _CHILD_MEMORY_BYTES = 4 << 30
 _CHILD_PATIENCE_S = 30.0
@@ -44,7 +44,10 @@ class Services:
     def child(self, plugins: PluginSet = ()) -> Iterator[Child]:
         """A fresh one for each request, so that one user's script leaves nothing for the next."""
         options = ChildOptions(
-            _CHILD_MEMORY_BYTES, self.settings.lock_dir, patience_s=_CHILD_PATIENCE_S
+            _CHILD_MEMORY_BYTES,
+            self.settings.lock_dir,
+            patience_s=_CHILD_PATIENCE_S,
+            one_of=SUBMITS,
         )
         with disk.reporting_no_room(), Child(self.nursery, options) as child:
             child.use_plugins(plugins)

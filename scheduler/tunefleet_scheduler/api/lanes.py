@@ -11,6 +11,8 @@ from typing import ParamSpec, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 
+SUBMITS = 4
+
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
@@ -36,7 +38,7 @@ class Lanes:
         self.checks = Lane(8)
         self.request_bodies = Lane(4)
         # Each thread of these three has a child, which may take gigabytes.
-        self.submits = Lane(4)
+        self.submits = Lane(SUBMITS)
         self.exports = Lane(2)
         self.kernel_listings = Lane(2)
         self.uploads = Lane(2)

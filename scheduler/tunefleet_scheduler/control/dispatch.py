@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
@@ -14,6 +14,7 @@ from tunefleet.protocol import queues
 from tunefleet.service import logs
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, jobs, leases
+from tunefleet_db.queries.batch_groups import Group, oldest
 from tunefleet_db.tables import Batch
 from tunefleet_scheduler.control.snapshot import Snapshot
 
@@ -47,50 +48,65 @@ def _send(app: Celery, batch: Batch, message: queues.BatchMessage) -> None:
 
 
 def due_batches(snapshot: Snapshot) -> Iterator[Batch]:
-    by_queue: dict[str, list[Batch]] = defaultdict(list)
-    for batch in snapshot.batches:
-        by_queue[batch.queue].append(batch)
-    for queue, queued in by_queue.items():
-        slots, states = snapshot.slots[queue], Counter(batch.state for batch in queued)
-        unclaimed = [
-            batch
-            for batch in queued
-            if batch.state == "sent"
-            and batch.sent_at
-            and batch.sent_at < snapshot.now - _RESEND_AFTER
-        ]
-        yield from unclaimed[: max(0, slots - states["claimed"])]
-
-        room = _BATCHES_PER_CONSUMER * slots - states["sent"] - states["claimed"]
-        out = [batch for batch in queued if batch.state != "waiting"]
-        waiting = [batch for batch in queued if batch.state == "waiting"]
-        while room > 0 and waiting:
-            shares = Counter(batch.link.job_id for batch in out)
-            batch = min(waiting, key=lambda b: _rank(b, shares))
-            waiting.remove(batch)
-            if _is_ready(snapshot, batch, out):
-                out.append(batch)
-                room -= 1
-                yield batch
+    by_queue: dict[str, list[Group]] = defaultdict(list)
+    for group in snapshot.groups:
+        by_queue[group.queue].append(group)
+    for queue, groups in by_queue.items():
+        slots, counts = snapshot.slots[queue], Counter[str]()
+        for group in groups:
+            counts[group.state] += group.count
+        yield from _unclaimed(snapshot, groups, slots - counts["claimed"])
+        depth = _BATCHES_PER_CONSUMER * slots + snapshot.ahead[queue]
+        yield from _next_in_turn(snapshot, groups, depth - counts["sent"] - counts["claimed"])
 
 
-def _rank(batch: Batch, shares: Counter[str]) -> tuple[float, ...]:
-    job = batch.link.job
-    return -job.priority, shares[job.id], job.turn, batch.id
+def _unclaimed(snapshot: Snapshot, groups: list[Group], idle: int) -> Iterator[Batch]:
+    before = snapshot.now - _RESEND_AFTER
+    for group in groups:
+        if idle > 0 and group.state == "sent" and (group.first_sent_at or before) < before:
+            idle -= len(found := oldest(snapshot.session, group, idle, before))
+            yield from found
 
 
-def _is_ready(snapshot: Snapshot, batch: Batch, out: list[Batch]) -> bool:
-    if batch.stage == "build":
-        return snapshot.can_run(batch.link.job)
-    task = batch.link.task
-    is_only_timed = batch.among_rivals and batch.link.kernel
-    if batch.kind in ("trials", "race") and task.reference_blob is None and not is_only_timed:
+def _next_in_turn(snapshot: Snapshot, groups: list[Group], room: int) -> Iterator[Batch]:
+    """By priority, then to the job with least in the queue, then to the one that waited longest."""
+    shares, tasks_out = Counter[str](), set[int]()
+    next_ids: dict[Group, int] = {}
+    for group in groups:
+        if group.state == "waiting":
+            next_ids[group] = group.first_id
+        else:
+            shares[group.link.job_id] += group.count
+            tasks_out.add(group.link.task_id)
+
+    def rank(group: Group) -> tuple[float, ...]:
+        job = group.link.job
+        return -job.priority, shares[job.id], job.turn, next_ids[group]
+
+    loaded: dict[Group, deque[Batch]] = {}
+    while room > 0 and next_ids:
+        if _is_ready(snapshot, group := min(next_ids, key=rank), tasks_out):
+            if group not in loaded:
+                loaded[group] = deque(oldest(snapshot.session, group, room))
+            yield loaded[group].popleft()
+            room -= 1
+            shares[group.link.job_id] += 1
+            tasks_out.add(group.link.task_id)
+            if loaded[group]:
+                next_ids[group] = loaded[group][0].id
+                continue
+        del next_ids[group]
+
+
+def _is_ready(snapshot: Snapshot, group: Group, tasks_out: set[int]) -> bool:
+    if group.stage == "build":
+        return snapshot.can_run(group.link.job)
+    task = group.link.task
+    is_only_timed = group.among_rivals and group.link.kernel
+    if group.kind in ("trials", "race") and task.reference_blob is None and not is_only_timed:
         return False
-    if batch.kind != "trials":
-        return True
     # A task's first results choose its anchor, which every later batch needs.
-    alone = not any(other.link.task_id == task.id for other in out)
-    return alone or task.id in snapshot.anchored
+    return group.kind != "trials" or task.id not in tasks_out or task.id in snapshot.anchored
 
 
 def messages_for(session: Session, seen: Sequence[Batch]) -> list[queues.BatchMessage]:

@@ -50,8 +50,8 @@ def _calls_for_a_look(before: _Seen, seen: _Seen) -> bool:
 
 def _finished_trials(snapshot: Snapshot, job: Job) -> dict[int, int]:
     pending: Counter[int] = Counter()
-    for batch in snapshot.by_job[job.id]:
-        pending[batch.link_id] += batch.size if batch.kind == "trials" else 0
+    for group in snapshot.by_job[job.id]:
+        pending[group.link.id] += group.size if group.kind == "trials" else 0
     return {
         link.id: _milestone(link, link.trials_reserved - pending[link.id]) for link in job.links
     }
@@ -66,14 +66,16 @@ def _milestone(link: Link, finished: int) -> int:
 def _phase(snapshot: Snapshot, job: Job, finished: dict[int, int]) -> object:
     """Whatever may move the job on at once, if it changes."""
     deadline, in_flight = lifecycle.deadline_of(job), snapshot.by_job[job.id]
+    awaited = [group for group in in_flight if group.kind != "trials" or job.stop_reason]
     return (
         job.stop_reason,
         job.checking,
         job.trials_reserved == job.trial_budget,
         kind_of(job).phase(),
         deadline is not None and snapshot.now >= deadline,
-        any(batch.kind == "trials" for batch in in_flight),
-        [batch.id for batch in in_flight if batch.kind != "trials" or job.stop_reason],
+        any(group.kind == "trials" for group in in_flight),
+        sum(group.count for group in awaited),
+        max((group.last_id for group in awaited), default=None),
         [(link.state, link.error, link.task.reference_blob) for link in job.links],
         [
             (min(finished[link.id], _EARLY_TRIALS), finished[link.id] == link.trial_budget)

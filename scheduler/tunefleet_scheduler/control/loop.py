@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-import uuid
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -23,18 +22,20 @@ from tunefleet_db import schema
 from tunefleet_db.changes import ChangeWatcher
 from tunefleet_db.columns import now
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import batches, cluster, fleet, jobs, losses, tasks
+from tunefleet_db.queries import batches, cluster, jobs, losses, tallies, workers
 from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler import rechecks
-from tunefleet_scheduler.control import lifecycle, proposer, shared_tasks
+from tunefleet_scheduler.control import lifecycle, proposer
 from tunefleet_scheduler.control.dispatch import dispatch
 from tunefleet_scheduler.control.job_changes import JobChanges
-from tunefleet_scheduler.control.orders import Order, next_orders
 from tunefleet_scheduler.control.retraining import Retrainer
+from tunefleet_scheduler.control.searches import Searches
 from tunefleet_scheduler.control.snapshot import Snapshot
 from tunefleet_scheduler.kinds import kind_of
 
 _PASS_AT_LEAST_EVERY_S = 1.0
+_REST_PER_OPEN_BATCH_S = 0.0003
+"""In a large fleet something is always being written, and its queues last for a while."""
 _GRACE_S = 4.0
 """After an outage, for the workers to renew their leases and store the results that they hold."""
 _CORES_PER_SEARCH_CHILD = 4
@@ -53,21 +54,18 @@ class Scheduler:
         jobs_since: datetime | None,
         find: proposer.Finder = proposer.find,
     ) -> None:
-        self._find = find
         self._settings = settings
-        self._name = uuid.uuid4().hex
         self._jobs_since = jobs_since
         self._lease = timedelta(seconds=settings.lease_s)
         self._database = Database(settings.database, unattended=True)
         self._watcher = ChangeWatcher(self._database)
         self._app = create_app(settings.broker)
-        options = ChildOptions(_SEARCH_MEMORY_BYTES, settings.lock_dir, turn="shared")
         count = min(1 + len(usable_cores()) // _CORES_PER_SEARCH_CHILD, _MAX_SEARCH_CHILDREN)
-        self._children = [Child(nursery, options) for _ in range(settings.search_children or count)]
+        count = settings.search_children or count
+        options = ChildOptions(_SEARCH_MEMORY_BYTES, settings.lock_dir, "shared", one_of=count + 1)
+        children = [Child(nursery, options) for _ in range(count)]
+        self._searches = Searches(self._database, children, find, self._watcher.wake)
         self._retrainer = Retrainer(self._database, Child(nursery, options))
-        self._searches: dict[Child, Order] = {}
-        self._held_up: set[int] = set()
-        """Links that have nothing to propose until other jobs' trials have ended."""
         self._changes = JobChanges()
         self._next_upkeep = 0.0
         self._blameless_before: datetime | None = None
@@ -77,6 +75,7 @@ class Scheduler:
     def run(self) -> None:
         schema.wait_until_current(self._database)
         log.info("the scheduler is running")
+        threading.Thread(target=self._searches.keep_leases, daemon=True).start()
         while True:
             show_alive(self._settings)
             try:
@@ -94,17 +93,19 @@ class Scheduler:
         """Returns how long the next pass can wait if nothing is written meanwhile."""
         if time.monotonic() >= self._next_upkeep:
             self._upkeep()
-        searches = self._searches.copy()
+        searches = self._searches.under_way()
         asked_for = Home(self._settings).jobs_asked_for() if self._jobs_since else []
         with self._database.read() as session:
             snapshot = Snapshot.take(session, self._jobs_since, asked_for)
             dispatch(self._database, self._app, snapshot)
             self._advance_jobs(snapshot)
             self._order_references(snapshot)
-            self._start_searches(snapshot, searches)
+            self._searches.start_due(snapshot, searches)
             self._retrainer.look_after({job.class_name for job in snapshot.jobs})
             deadlines = filter(None, map(lifecycle.deadline_of, snapshot.jobs))
             waits = [(deadline - snapshot.now).total_seconds() for deadline in deadlines]
+        open_batches = sum(group.count for group in snapshot.groups)
+        time.sleep(min(open_batches * _REST_PER_OPEN_BATCH_S, _PASS_AT_LEAST_EVERY_S))
         return max(0.01, min([_PASS_AT_LEAST_EVERY_S, *waits]))
 
     def _upkeep(self) -> None:
@@ -117,18 +118,16 @@ class Scheduler:
             if self._outage is None and time.monotonic() >= self._lenient_until:
                 self._expire(session, self._blameless_before)
             cluster.note_scheduler(session)
+            tallies.fold(session)
         if self._outage is not None:
             self._outage, self._lenient_until = None, time.monotonic() + _GRACE_S
-        if leased := [order.task_id for order in self._searches.copy().values()]:
-            with self._database.write(notify=False) as session:
-                tasks.renew_leases(session, leased, self._name)
         self._next_upkeep = time.monotonic() + _PASS_AT_LEAST_EVERY_S
 
     def _expire(self, session: Session, blameless_before: datetime) -> None:
         for batch in losses.expire_leases(session, blameless_before):
             with logs.about(job=batch.job_id, task=batch.task_id, batch=batch.id):
                 log.warning("the batch's worker stopped answering in the %s stage", batch.stage)
-        fleet.forget_expired_workers(session)
+        workers.forget_expired(session)
 
     def _advance_jobs(self, snapshot: Snapshot) -> None:
         for job_id, quiet in self._changes.due(snapshot):
@@ -150,7 +149,7 @@ class Scheduler:
                 jobs.end(session, job, "failed", JobError(code="internal", message=message))
 
     def _order_references(self, snapshot: Snapshot) -> None:
-        coming = {batch.link.task_id for batch in snapshot.batches if batch.kind == "reference"}
+        coming = {group.link.task_id for group in snapshot.groups if group.kind == "reference"}
         for job in snapshot.jobs:
             needy = {link.task_id: link.id for link in _lacking_references(job)}
             if not (link_ids := [needy[task_id] for task_id in needy if task_id not in coming]):
@@ -166,39 +165,6 @@ class Scheduler:
                 for link in _lacking_references(locked) if locked.finished_at is None else ():
                     if link.id in link_ids and link.id not in ordered:
                         batches.add_reference(session, link)
-
-    def _start_searches(self, snapshot: Snapshot, searches: dict[Child, Order]) -> None:
-        idle = [child for child in self._children if child not in searches]
-        if held_up := self._held_up.copy():
-            self._held_up -= held_up - shared_tasks.still_held_up(snapshot, held_up)
-        orders = next_orders(snapshot, searches.values(), self._held_up)
-        while idle and (order := next(orders, None)):
-            with self._database.write(notify=False) as session:
-                if not tasks.lease(session, order.task_id, self._name):
-                    continue
-            shared_tasks.take_back(self._database, snapshot, order.job_id, [order.task_id])
-            self._run_beside(idle.pop(), order)
-
-    def _search(self, child: Child, order: Order) -> None:
-        found = self._find(self._database, child, order)
-        proposer.store(self._database, self._name, order, found)
-        if found.is_held_up:
-            self._held_up.add(order.link_id)
-
-    def _run_beside(self, child: Child, order: Order) -> None:
-        self._searches[child] = order
-        threading.Thread(target=self._run, args=(child, order), daemon=True).start()
-
-    def _run(self, child: Child, order: Order) -> None:
-        with logs.about(job=order.job_id, task=order.task_id):
-            try:
-                self._search(child, order)
-            except Exception as error:
-                log.warning("no batch was made: %s", error)
-                time.sleep(_PASS_AT_LEAST_EVERY_S)
-            finally:
-                del self._searches[child]
-                self._watcher.wake()
 
 
 def _lacking_references(job: Job) -> list[Link]:

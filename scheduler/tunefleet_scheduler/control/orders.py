@@ -16,6 +16,7 @@ from tunefleet_scheduler.kinds import kind_of
 _HOPED_FOR_PACE = 1.3
 """Over the pace so far, which the start has held back."""
 _FEWEST_WORTH_A_SEARCH = 4
+_DEVICES_PER_SPARE_BATCH = 20
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,22 @@ class Order:
     def batches(self) -> int:
         return math.ceil(self.count / self.batch_size)
 
+    @property
+    def children(self) -> int:
+        """That search for it side by side."""
+        return math.ceil(self.count / (MOST_BATCHES * LARGEST_BATCH))
+
 
 def next_orders(
-    snapshot: Snapshot, searching: Collection[Order], held_up: Collection[int] = ()
+    snapshot: Snapshot,
+    searching: Collection[Order],
+    held_up: Collection[int] = (),
+    children: int = 1,
 ) -> Iterator[Order]:
-    """Orders in turn, while their class has room for another batch. `held_up` links get none."""
+    """Orders in turn, while their class has room for another batch.
+
+    `held_up` links get none, and none is too large for so many search `children`.
+    """
     orders = list(searching)
     hopeless: set[str] = set()
     while True:
@@ -46,10 +58,10 @@ def next_orders(
         for ordered in orders:
             by_job[ordered.job_id] += ordered.batches
             by_class[isas.offered_class(ordered.class_name)] += ordered.batches
-        for batch in snapshot.batches:
-            if batch.kind == "trials":
-                by_job[batch.link.job_id] += 1
-                by_class[isas.offered_class(batch.link.task.class_name)] += 1
+        for group in snapshot.groups:
+            if group.kind == "trials":
+                by_job[group.link.job_id] += group.count
+                by_class[isas.offered_class(group.link.task.class_name)] += group.count
         rooms = {
             job: _room(snapshot, job, by_class[job.offered_class])
             for job in snapshot.jobs
@@ -59,7 +71,7 @@ def next_orders(
             return
         # Within a priority: the job with least in flight, then the one that has waited longest.
         job = min(candidates, key=lambda job: (-job.priority, by_job[job.id], job.turn))
-        room = rooms[job] // len(candidates)
+        room = min(rooms[job] // len(candidates), children * MOST_BATCHES)
         if (order := _order_for(snapshot, job, orders, room, held_up)) is None:
             hopeless.add(job.id)
         else:
@@ -70,22 +82,23 @@ def next_orders(
 def _room(snapshot: Snapshot, job: Job, in_flight: int) -> int:
     """For more batches of the class. Any beyond would only be chosen on staler knowledge.
 
-    Each builder and device should have one. Many devices get a stock besides, which is refilled
-    only when it has run out, so that one search makes several batches.
+    Each builder and device should have one. Many devices get a stock besides, which lasts them
+    through a search and a build. It is refilled only when one search can make several batches.
     """
     if not snapshot.can_run(job):
         return 0
-    builders, devices = (snapshot.slots[job.queue(stage)] for stage in ("build", "measure"))
-    if in_flight >= builders + devices:
-        return 0
-    return builders + devices + min(devices - 1, MOST_BATCHES - 1) - in_flight
+    queues = job.queue("build"), job.queue("measure")
+    devices = snapshot.slots[job.queue("measure")]
+    wanted = sum(snapshot.slots[queue] + snapshot.ahead[queue] for queue in queues)
+    wanted += devices // _DEVICES_PER_SPARE_BATCH
+    return 0 if in_flight >= wanted else wanted + min(devices, MOST_BATCHES) - 1 - in_flight
 
 
 def _order_for(
     snapshot: Snapshot, job: Job, orders: list[Order], room: int, held_up: Collection[int]
 ) -> Order | None:
     """`room` is the job's share of the batches that its class lacks."""
-    remaining = LARGEST_BATCH * MOST_BATCHES * len(job.links)
+    remaining = LARGEST_BATCH * max(room, MOST_BATCHES) * len(job.links)
     if job.trial_budget is not None:
         ordered = sum(order.count for order in orders if order.job_id == job.id)
         remaining = job.trial_budget - job.trials_reserved - ordered
@@ -103,13 +116,16 @@ def _order_for(
     position, count, size = allot(_claimants(snapshot, job, links), remaining, min(room, devices))
     link = links[position]
     count, size = link.affordable(count), min(size, job.batch_size or size)
+    if job.trial_budget is not None:
+        # In larger batches, the whole budget would not reach every device.
+        size = min(size, math.ceil(job.trial_budget / devices))
     return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
 
 
 def _time_for(snapshot: Snapshot, job: Job, orders: list[Order]) -> int:
     """How many more trials its seconds may leave time for. Any beyond would be built in vain."""
     own = snapshot.by_job[job.id]
-    out = sum(batch.size for batch in own if batch.kind == "trials")
+    out = sum(group.size for group in own if group.kind == "trials")
     finished = job.trials_reserved - out
     if job.seconds is None or job.started_at is None or finished < LARGEST_BATCH:
         return sys.maxsize
@@ -125,7 +141,7 @@ def _claimants(snapshot: Snapshot, job: Job, links: list[Link]) -> list[Claimant
     has_choice = len(links) > 1 and all(link.trials_reserved for link in links)
     gains = kind_of(job).gains(trials.leaders_times(snapshot.session, job)) if has_choice else {}
     # While its first results are still out, a second batch would be chosen blind.
-    blind = {batch.link: 0.0 for batch in snapshot.by_job[job.id]}
+    blind = {group.link: 0.0 for group in snapshot.by_job[job.id]}
     return [
         Claimant(
             trials=link.trials_reserved,

@@ -1,7 +1,10 @@
-"""Fills an order: reads the task's rows, searches in a child, and stores the batches."""
+"""Fills an order: reads the task's rows, searches in children, and stores the batches."""
 
+import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -32,25 +35,31 @@ class Found:
     """There may be more to propose, if another job's unmeasured trials are dropped."""
 
 
-Finder = Callable[[Database, Child, Order], Found]
+Finder = Callable[[Database, Sequence[Child], Order], Found]
 
 
-def find(database: Database, child: Child, order: Order) -> Found:
+def find(database: Database, children: Sequence[Child], order: Order) -> Found:
     """The user's own traces while any are left, and then the search's."""
     with database.read() as session:
         link = session.get_one(Link, order.link_id)
-        child.use_plugins(job_plugins.of_job(session, link.job_id))
+        plugins = job_plugins.of_job(session, link.job_id)
         request = search_request(session, link, order.count)
         own = {content_key(trace): trace for trace in link.own_traces}
         untried = [trace for key, trace in own.items() if key not in request.known_traces]
         is_held_up = batches.others_have_trials_out(session, link)
         if not untried and not link.job.spec.search:
             return Found([], is_held_up=is_held_up)
+    for child in children:
+        child.use_plugins(plugins)
     try:
         if untried:
-            return Found(_own_proposals(child, request, untried[: order.count]))
-        proposals = _search(child, request)
-        return Found(proposals, child.last_step_s, is_held_up=is_held_up and not proposals)
+            return Found(_own_proposals(children[0], request, untried[: order.count]))
+        proposals = _search_side_by_side(children, request)
+        return Found(
+            proposals,
+            sum(child.last_step_s for child in children),
+            is_held_up=is_held_up and not proposals,
+        )
     except (Fault, PluginFailed) as fault:
         # The job's warning has all of it.
         log.warning("the search failed: %s", str(fault).partition("\n")[0])
@@ -93,6 +102,21 @@ def store(database: Database, scheduler: str, order: Order, found: Found) -> Non
             proposed = proposed[: job.trial_budget - job.trials_reserved]
         proposed = proposed[: link.affordable(len(proposed))]
         batches.add_trials(session, link, proposed, order.batch_size)
+
+
+def _search_side_by_side(children: Sequence[Child], request: SearchRequest) -> list[Proposal]:
+    if (parts := len(children)) == 1:
+        return _search(children[0], request)
+    count, seed = math.ceil(request.count / parts), request.seed
+    requests = [
+        replace(request, count=count, part=part, parts=parts, seed=seed + part * _SEARCH_ATTEMPTS)
+        for part in range(parts)
+    ]
+    with ThreadPoolExecutor(parts) as threads:
+        found = list(threads.map(_search, children, requests))
+    # Each one's best come first. Other decisions may still have led to the same trace.
+    in_turn = filter(None, itertools.chain(*itertools.zip_longest(*found)))
+    return list({each.key or content_key(each.trace): each for each in in_turn}.values())
 
 
 def _search(child: Child, request: SearchRequest) -> list[Proposal]:

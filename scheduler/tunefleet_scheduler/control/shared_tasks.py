@@ -6,7 +6,7 @@ No search proposes a trace that is already in a batch, and those are its best gu
 from collections.abc import Collection
 
 from tunefleet_db.engine import Database
-from tunefleet_db.queries import batches, jobs
+from tunefleet_db.queries import batch_groups, batches, jobs
 from tunefleet_scheduler.control.snapshot import Snapshot
 
 
@@ -19,20 +19,21 @@ def take_back(
     """
     priority = next(job.priority for job in snapshot.jobs if job.id == job_id)
     outranked = [
-        batch
-        for batch in snapshot.batches
-        if batch.state == "waiting" and batch.link.job.priority < priority
+        group
+        for group in snapshot.groups
+        if group.state == "waiting" and group.link.job.priority < priority
     ]
-    for batch in (*snapshot.left_alone, *outranked):
-        if batch.kind == "trials" and batch.link.task_id in task_ids:
+    for group in (*snapshot.left_alone, *outranked):
+        if group.kind == "trials" and group.link.task_id in task_ids:
             with database.write() as session:
-                jobs.find(session, batch.link.job_id, lock=True)
-                batches.cancel(session, batch.id)
+                jobs.find(session, group.link.job_id, lock=True)
+                for batch in batch_groups.oldest(snapshot.session, group, group.count):
+                    batches.cancel(session, batch.id)
 
 
 def still_held_up(snapshot: Snapshot, link_ids: Collection[int]) -> set[int]:
     """Those of these links whose task has another job's trials in flight."""
-    out = [batch.link for batch in snapshot.batches if batch.kind == "trials"]
+    out = [group.link for group in snapshot.groups if group.kind == "trials"]
     return {
         link.id
         for job in snapshot.jobs

@@ -9,8 +9,9 @@ from functools import cached_property
 from sqlalchemy.orm import Session
 
 from tunefleet_db.columns import now
-from tunefleet_db.queries import batches, fleet, jobs, trials
-from tunefleet_db.tables import Batch, Job
+from tunefleet_db.queries import jobs, trials, workers
+from tunefleet_db.queries.batch_groups import Group, open_groups
+from tunefleet_db.tables import Job
 
 
 @dataclass
@@ -20,10 +21,12 @@ class Snapshot:
     jobs: Sequence[Job]
     """By priority, then age."""
     slots: Counter[str]
-    batches: list[Batch]
-    left_alone: list[Batch]
+    ahead: Counter[str]
+    """By queue as well: the batches that far workers hold beside those in their slots."""
+    groups: list[Group]
+    left_alone: list[Group]
     """The open batches of the jobs that this scheduler does not run."""
-    by_job: dict[str, list[Batch]] = field(default_factory=lambda: defaultdict(list))
+    by_job: dict[str, list[Group]] = field(default_factory=lambda: defaultdict(list))
 
     @classmethod
     def take(
@@ -31,18 +34,18 @@ class Snapshot:
     ) -> "Snapshot":
         active = jobs.active(session, jobs_since, also)
         link_ids = {link.id for job in active for link in job.links}
-        found = batches.open_batches(session)
-        ours = [batch for batch in found if batch.link_id in link_ids]
-        others = [batch for batch in found if batch.link_id not in link_ids]
-        snapshot = cls(session, now(session), active, fleet.live_slots(session), ours, others)
-        for batch in ours:
-            snapshot.by_job[batch.link.job_id].append(batch)
+        found = open_groups(session)
+        ours = [group for group in found if group.link.id in link_ids]
+        others = [group for group in found if group.link.id not in link_ids]
+        snapshot = cls(session, now(session), active, *workers.capacities(session), ours, others)
+        for group in ours:
+            snapshot.by_job[group.link.job_id].append(group)
         return snapshot
 
     @cached_property
     def anchored(self) -> set[int]:
         """The tasks with a batch out that have an anchor."""
-        return trials.with_anchors(self.session, [batch.link.task_id for batch in self.batches])
+        return trials.with_anchors(self.session, [group.link.task_id for group in self.groups])
 
     def can_run(self, job: Job) -> bool:
         # In this order, as a class that has never had a device has no toolchain either.

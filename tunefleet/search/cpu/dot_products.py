@@ -1,23 +1,24 @@
 """Instructions that add several products to each of sixteen sums.
 
-VNNI takes four products of bytes, AVX512-BF16 two of bfloat16, and any x86 two of int16. AVX2
-stands in for VNNI.
+VNNI and NEON take four products of bytes, AVX512-BF16 two of bfloat16, and any x86 two of int16.
+AVX2 stands in for VNNI.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import s_tir
 from tvm.target import Target, codegen
 
 from tunefleet.compiler import traces
-from tunefleet.compiler.patches import byte_dot, llvm_imports, pair_dot
+from tunefleet.compiler.patches import byte_dot, llvm_imports, word_dot
 from tunefleet.core.dtypes import IN_A_WORD
-from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, Hardware
+from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, NEON_DOT, Hardware
 from tunefleet.search.analysis.blocks import Block
 
 DOT_LANES, BYTES_AT_ONCE = 16, IN_A_WORD["uint8"]
 _AVX2_BITS = 256
+_BYTES = {"int8", "uint8"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Dot:
     dtype: str
     vector_operand: int
     """Its position among the block's reads."""
+    kind: str | None = None
+    """As `word_dot` names it. None for the bytes of x86, which stock TVM has an intrinsic for."""
 
     @property
     def length(self) -> int:
@@ -40,24 +43,27 @@ def find_dot(block: Block, hardware: Hardware, vector_axis: int) -> Dot | None:
     types = [str(access.buffer.dtype) for access in (*block.reads, *block.writes)]
     if types == ["uint8", "int8", "int32"] and _multiplies_bytes(hardware):
         return _byte_dot(block, vector_axis)
+    if NEON_DOT in hardware.features and {*types[:2]} <= _BYTES and types[2:] == ["int32"]:
+        dot = _word_dot(block, vector_axis, types[0])
+        return dot and replace(dot, kind="_".join(types[:2][:: 1 if dot.vector_operand else -1]))
     if BFLOAT16_DOT in hardware.features and types == ["bfloat16", "bfloat16", "float32"]:
-        return _pair_dot(block, vector_axis, "bfloat16")
+        return _word_dot(block, vector_axis, "bfloat16")
     if types == ["int16", "int16", "int32"] and hardware.architecture == "x86_64":
-        return _pair_dot(block, vector_axis, "int16")
+        return _word_dot(block, vector_axis, "int16")
     return None
 
 
 def tensorize(
     schedule: s_tir.Schedule, block: Any, lanes: Any, dot: Dot, vector_lanes: int
 ) -> None:
-    if dot.length == BYTES_AT_ONCE:
+    if dot.kind is None:
         traces.load_intrinsic(byte_dot.STOCK_INTRINSIC)
         schedule.tensorize(lanes, byte_dot.STOCK_INTRINSIC)
         llvm_imports.carry(schedule, byte_dot.swaps(vector_lanes))
     else:
-        pair_dot.mark(schedule, block, dot.dtype, dot.vector_operand)
+        word_dot.mark(schedule, block, dot.kind, dot.vector_operand)
         # If TVM refuses, it should do so now, and not in a trial's build.
-        pair_dot.tensorize_marked(schedule.mod)
+        word_dot.tensorize_marked(schedule.mod)
 
 
 def _multiplies_bytes(hardware: Hardware) -> bool:
@@ -83,7 +89,7 @@ def _byte_dot(block: Block, vector_axis: int) -> Dot | None:
     return Dot(last, "uint8", 1) if fits else None
 
 
-def _pair_dot(block: Block, vector_axis: int, dtype: str) -> Dot | None:
+def _word_dot(block: Block, vector_axis: int, dtype: str) -> Dot | None:
     along_lanes = [n for n, read in enumerate(block.reads) if vector_axis in read.axes]
     paired = [
         axis
@@ -93,4 +99,4 @@ def _pair_dot(block: Block, vector_axis: int, dtype: str) -> Dot | None:
     ]
     if len(along_lanes) != 1 or not paired:
         return None
-    return Dot(paired[-1], dtype, along_lanes[0])
+    return Dot(paired[-1], dtype, along_lanes[0], dtype)

@@ -7,7 +7,7 @@ import math
 
 from tunefleet.search.analysis.blocks import Access
 from tunefleet.search.choices import ceil_div, imbalance
-from tunefleet.search.cpu.dot_products import BYTES_AT_ONCE, DOT_LANES
+from tunefleet.search.cpu.dot_products import DOT_LANES
 from tunefleet.search.cpu.tile_features import demands_of
 from tunefleet.search.cpu.tiles import Contraction, Placement, Tiling, reads_whole_strips
 from tunefleet.search.loops import LAUNCH_CYCLES
@@ -85,7 +85,7 @@ def describe_tiling(work: Contraction, tiling: Tiling) -> tuple[float, dict[str,
     # A short sum's wait for its own results overlaps with the next tile's work.
     latency = min(_MULTIPLY_LATENCY, work.reduction / 8)
     step = max(accumulators / _MULTIPLIES_PER_CYCLE, loads / _LOADS_PER_CYCLE, latency)
-    if at_once == BYTES_AT_ONCE and work.lanes < DOT_LANES:
+    if tiling.dot and tiling.dot.kind is None and work.lanes < DOT_LANES:
         step = _step_in_avx2(rows, vectors, work.hardware.vector_registers)
     step += 0.1 * loads + 0.25 / tiling.unroll
     if tiling.unroll * accumulators > _MULTIPLIES_IN_DECODED_CACHE:

@@ -14,8 +14,8 @@ from typing import Any, Self, cast
 
 import psutil
 
-from tunefleet.errors import PluginFailed, TunefleetError, Unreachable
-from tunefleet.host import disks
+from tunefleet.errors import BoardAway, PluginFailed, TunefleetError, Unreachable
+from tunefleet.host import disks, memory
 from tunefleet.protocol import steps
 from tunefleet.protocol.children import ChildOptions, Fault, Request, Result, Step
 from tunefleet.protocol.plugin_files import PluginSet
@@ -25,6 +25,7 @@ _KILL_GRACE_S = 5.0
 _FORK_TIMEOUT_S = 120.0
 _ALLOWED_GROWTH_BYTES = 400 << 20
 _PLUGINS_LIMIT_S = 120.0
+_WATCHED_SHARE = 0.9
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,12 @@ class ScratchFull(Unreachable):
         self.folder = folder
 
 
+def describe_ending(status: int) -> str:
+    if status < 0:
+        return f"crashed with {signal.Signals(-status).name} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
 class Child:
     """Runs steps in a process that is started on demand, and replaced after any fault."""
 
@@ -58,7 +65,9 @@ class Child:
         self._process: _Process | None = None
         self._setup: tuple[Step[Any, Any], object, float] | None = None
         self._is_set_up = False
+        self._first: tuple[Step[Any, Any], object, float] | None = None
         self._aborted = False
+        self._room = memory.room_for_children()
         self.extra_memory_bytes = 0
         """Added to the memory limit. Only new processes get all of it."""
         self.last_step_s = 0.0
@@ -87,6 +96,10 @@ class Child:
         if plugins != self._plugins:
             self.close()
             self._plugins = plugins
+
+    def begin_with(self, step: Step[Request, None], request: Request, limit_s: float) -> None:
+        """Run this step before all others in every process. It reaches the child's device."""
+        self._first = step, request, limit_s
 
     def set_up_with(self, step: Step[Request, None], request: Request, limit_s: float) -> None:
         """Run this step before the next one, and first in every process from now on."""
@@ -129,18 +142,32 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _within_the_container(self) -> ChildOptions:
+        wanted = self._options.memory_bytes + self.extra_memory_bytes
+        if self._room is not None:
+            # A large step comes when its fellows have nothing to do.
+            share = self._room // (1 if self.extra_memory_bytes else self._options.one_of)
+            if share < 2 * wanted:
+                watched = min(wanted, int(share * _WATCHED_SHARE))
+                return replace(self._options, memory_bytes=watched, hard_bytes=share)
+        return replace(self._options, memory_bytes=wanted)
+
     def _ready(self) -> "_Process":
         if self._process and self._process.has_ended():
             self.close()
         self._is_set_up &= self._process is not None
-        memory_bytes = self._options.memory_bytes + self.extra_memory_bytes
-        options = replace(self._options, memory_bytes=memory_bytes)
+        options = self._within_the_container()
         is_new = self._process is None
         nursery = self._plugins_nursery if self._plugins else self._nursery
         process = self._process = self._process or _Process(nursery, options)
         if self._aborted:
             raise Aborted
-        process.memory_bytes = memory_bytes
+        process.options = options
+        if is_new and self._first:
+            try:
+                process.call(*self._first)
+            except Fault as fault:
+                raise BoardAway(f"the device could not be reached: {fault}") from fault
         if is_new and self._plugins:
             try:
                 process.call(steps.INSTALL_PLUGINS, self._plugins, _PLUGINS_LIMIT_S)
@@ -160,7 +187,7 @@ class Child:
 
 class _Process:
     def __init__(self, nursery: str, options: ChildOptions) -> None:
-        self.memory_bytes = options.memory_bytes
+        self.options = options
         self._is_pausable = options.patience_s is not None
         self._settled_size: int | None = None
         self._control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -250,8 +277,8 @@ class _Process:
             before, looked = looked, time.monotonic()
             if self._is_paused():
                 deadline += looked - before
-            if self._size() - self._initial_size > self.memory_bytes:
-                raise Fault("memory", f"used more than its {self.memory_bytes >> 20} MiB of memory")
+            if self._size() - self._initial_size > (limit := self.options.memory_bytes):
+                raise Fault("memory", f"used more than its {limit >> 20} MiB of memory")
             if looked > deadline:
                 raise Fault("timeout", "timed out")
 
@@ -280,8 +307,5 @@ class _Process:
         status, output = json.loads(report)
         if status == -signal.SIGALRM:
             return Fault("timeout", "timed out")
-        if status < 0:
-            cause = f"crashed with {signal.Signals(-status).name} ({signal.strsignal(-status)})"
-        else:
-            cause = f"exited with status {status}"
+        cause = describe_ending(status)
         return Fault("crash", f"{cause}: {output}" if output else cause)

@@ -6,7 +6,7 @@ import pickle
 import resource
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -24,6 +24,8 @@ _LONGEST_TURN_S = 2.0
 _THREAD_STACK_BYTES = 16 << 20
 _MAX_ERROR_CHARACTERS = 4000
 _FITS_IN_A_PIPE_BYTES = 64 << 10
+
+_wrapper: Callable[[Any, Any], Any] | None = None
 
 
 @contextmanager
@@ -44,13 +46,14 @@ def serve(connection: Connection) -> None:
         wardens_lock = CoreLock(options.lock_dir)
         submit_to_warden(wardens_lock, _move_off_devices(wardens_lock, cores), options.patience_s)
     if not options.maps_devices:
-        _limit_data(options.memory_bytes + len(cores) * _THREAD_STACK_BYTES)
+        stacks = 2 * len(cores) * _THREAD_STACK_BYTES
+        _limit_data((options.hard_bytes or 2 * options.memory_bytes) + stacks)
     _die_quietly_and_first()
     lock = CoreLock(options.lock_dir) if options.turn else None
     turn_began = 0.0
     while True:
         step, request, limit_s = connection.recv()
-        if lock and options.turn and not lock.held:
+        if lock and options.turn and step.takes_turn and not lock.held:
             if options.turn == "shared":
                 lock.acquire(_move_off_devices(lock, cores), "shared")
             else:
@@ -67,6 +70,12 @@ def serve(connection: Connection) -> None:
         connection.send_bytes(message)
         if lock and lock.held:
             _end_turn_unless_more_follows(lock, connection, turn_began)
+
+
+def wrap_steps(wrapper: Callable[[Any, Any], Any]) -> None:
+    """From now on, it is given each step's function and request, and calls the one on the other."""
+    global _wrapper
+    _wrapper = wrapper
 
 
 def describe_error(error: BaseException) -> str:
@@ -96,8 +105,9 @@ def _end_turn_unless_more_follows(lock: CoreLock, connection: Connection, began:
 
 def _run(step: Step[Any, Any], request: object) -> object:
     try:
-        return getattr(importlib.import_module(step.module), step.function)(request)
-    except TunefleetError as error:
+        function = getattr(importlib.import_module(step.module), step.function)
+        return _wrapper(function, request) if _wrapper else function(request)
+    except (TunefleetError, Fault) as error:
         return error
     except MemoryError as error:
         return Fault("memory", f"ran out of memory ({describe_error(error)})")
@@ -107,7 +117,7 @@ def _run(step: Step[Any, Any], request: object) -> object:
 
 def _limit_data(memory_bytes: int) -> None:
     """The service watches the resident size; this stops what grows faster than it looks."""
-    ceiling = psutil.Process().memory_info().data + 2 * memory_bytes
+    ceiling = psutil.Process().memory_info().data + memory_bytes
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
 

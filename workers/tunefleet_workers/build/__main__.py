@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from functools import partial
 
 from tunefleet.host import linkers
@@ -34,7 +35,11 @@ def main(settings: Settings, launch: Launch) -> None:
     children = settings.build_children or build_child_count()
     slots = math.ceil(children / _CHILDREN_PER_SLOT)
     worker = consumer.new_worker(launch, "build", list(map(queues.build_queue, tools.names)), slots)
-    builder = partial(Builder, settings, new_child, worker.id, children // slots, tools)
+
+    def one_of_many(options: ChildOptions) -> Child:
+        return new_child(replace(options, one_of=children))
+
+    builder = partial(Builder, settings, one_of_many, worker.id, children // slots, tools)
     consumer.consume(settings, launch, worker, f"build.{'-'.join(tools.names)}", builder)
 
 

@@ -20,8 +20,9 @@ from tunefleet_db.tables import Task, Workload
 from tunefleet_workers import faults
 from tunefleet_workers.build.models import ModelBuilder
 from tunefleet_workers.build.toolchains import Toolchains
-from tunefleet_workers.lease import Lease, Leaser
+from tunefleet_workers.lease import Lease
 from tunefleet_workers.plugins import plugin_reader
+from tunefleet_workers.slot import Slot, Work
 from tunefleet_workers.standby import Standby
 
 _REMEMBERED_TASKS = 64
@@ -50,15 +51,19 @@ class Builder:
         self._terms = lru_cache(_REMEMBERED_TASKS)(self._read_terms)
         self._database = Database(settings.database, unattended=True)
         self._plugins = plugin_reader(self._database)
-        self._leaser = Leaser(
-            self._database, worker_id, "build", settings.lease_s, children, standby
-        )
+        self._slot = Slot(self._database, worker_id, "build", settings.lease_s, children, standby)
 
     def __call__(self, payload: dict[str, Any]) -> str:
         message = BuildMessage.model_validate(payload)
+        return self._slot.run(message, partial(self._work_for, message))
+
+    def _work_for(self, message: BuildMessage) -> Work:
+        # Both are remembered.
+        self._plugins(message.job)
+        self._terms(message.job, message.task)
         special = {"export": self._build_model, "check": self._check}
         build = special.get(message.kind, self._build_batch)
-        return self._leaser.run(message, lambda lease: build(lease, message))
+        return lambda lease: build(lease, message)
 
     def _check(self, lease: Lease, message: BuildMessage) -> str:
         request, limit_s = self._prepare(message)
@@ -94,7 +99,7 @@ class Builder:
             wait(pending)
         builds = [future.result() for future in pending]
         record = partial(results.record_builds, builds=builds, reference=reference)
-        lease.write(partial(record, integer_bits=integer_bits, work=work))
+        lease.write_behind(partial(record, integer_bits=integer_bits, work=work))
         for built in builds:
             if built.outcome is not None:
                 faults.log_outcome(built.trial_id, built.outcome, built.error)

@@ -14,7 +14,7 @@ from tunefleet.service.settings import Settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
 from tunefleet_db.object_stores import ObjectStores
-from tunefleet_db.queries import fleet, pieces
+from tunefleet_db.queries import fleet, pieces, workers
 from tunefleet_db.tables import DeviceClass
 from tunefleet_db.urls import parse_url
 from tunefleet_workers.doctor.finding import Finding, failed, ok, warning
@@ -108,11 +108,11 @@ def _broker_in_use(settings: Settings, url: str) -> Iterator[Finding]:
 
 def _devices(database: Database, is_embedded: bool) -> Iterator[Finding]:
     with database.read() as session:
-        slots, classes = fleet.live_slots(session), fleet.offered_classes(session)
+        slots, classes = workers.live_slots(session), fleet.offered_classes(session)
         findings = [_device_class(known, slots) for known in classes]
         findings += [
             failed("workers", f"the {worker.stage} worker on {worker.host} takes no work: {fault}")
-            for worker, fault in fleet.live_faults(session).items()
+            for worker, fault in workers.live_faults(session).items()
             if fault
         ]
     if is_embedded and not slots:

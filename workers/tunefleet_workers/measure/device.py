@@ -23,8 +23,8 @@ _SCRATCH_ALLOCATOR = "__TVMBackendAllocWorkspace"
 
 
 class Device:
-    def __init__(self, child: Child, is_gpu: bool = False) -> None:
-        self.is_gpu = is_gpu
+    def __init__(self, child: Child, is_gpu: bool = False, is_board: bool = False) -> None:
+        self.is_gpu, self.is_board = is_gpu, is_board
         self._child = child
         self._loaded: object = None
 

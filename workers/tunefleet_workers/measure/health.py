@@ -7,10 +7,10 @@ from tunefleet.protocol.children import Fault
 from tunefleet.service.children.handle import Child
 from tunefleet_db.engine import Database
 from tunefleet_db.outages import DatabaseDown
-from tunefleet_db.queries import fleet
+from tunefleet_db.queries import workers
 from tunefleet_workers.lease import Unfit
 from tunefleet_workers.measure.device import Device
-from tunefleet_workers.measure.messages import CHECK_GPU_HEALTH, CHECK_HEALTH
+from tunefleet_workers.measure.messages import CHECK_BOARD_HEALTH, CHECK_GPU_HEALTH, CHECK_HEALTH
 from tunefleet_workers.standby import Standby
 
 _CHECK_LIMIT_S = 60
@@ -31,14 +31,21 @@ class Health:
         self._standby = standby
         self._failures = 0
 
+    @property
+    def is_failing(self) -> bool:
+        return self._failures > 0
+
+    def note_failure(self) -> None:
+        self._failures += 1
+
     def require(self) -> None:
         """Call it before blaming a trial or a batch."""
         if fault := self._check():
             raise Unfit(fault)
 
     def recover(self) -> None:
-        """If the last check failed, wait until one passes and the worker's row says so."""
-        for _ in self._standby.every(_RECHECK_S) if self._failures else ():
+        """Wait until a check passes, and the worker's row says so."""
+        for _ in self._standby.every(_RECHECK_S):
             fault = self._check()
             if self._failures == _FAILURES_TO_TAKE_OUT:
                 log.error("the device is taken out: %s", fault)
@@ -51,18 +58,19 @@ class Health:
     def _show(self, fault: str | None) -> bool:
         try:
             with self._database.write() as session:
-                fleet.set_fault(session, self._worker_id, fault)
+                workers.set_fault(session, self._worker_id, fault)
         except DatabaseDown:
             return False
         return True
 
     def _check(self) -> str | None:
-        if self._device.is_gpu:
-            # In exclusive mode, a GPU admits one process.
+        step = CHECK_HEALTH
+        if self._device.is_gpu or self._device.is_board:
+            # A board serves one session, and a GPU in exclusive mode admits one process.
             self._device.restart()
+            step = CHECK_GPU_HEALTH if self._device.is_gpu else CHECK_BOARD_HEALTH
         try:
             with self._child:
-                step = CHECK_GPU_HEALTH if self._device.is_gpu else CHECK_HEALTH
                 self._child.run(step, None, _CHECK_LIMIT_S)
         except (Fault, TunefleetError) as error:
             self._failures += 1

@@ -1,19 +1,23 @@
 """What a measure worker asks of its runner, the child that touches kernels."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from tunefleet.core.conditions import Conditions, Tolerance
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.libraries import Library
 from tunefleet.core.model_plan import ErrorLimit, Rounded
+from tunefleet.core.processors import Processor
 from tunefleet.core.profiles import Profile
 from tunefleet.core.ranged_functions import Probe
 from tunefleet.core.rooflines import Roofline
 from tunefleet.core.signatures import Argument, Signature
+from tunefleet.protocol.boards import BoardAddress
 from tunefleet.protocol.children import Step
 from tunefleet.protocol.steps import OnnxFiles
 
 _RUNNER = "tunefleet_workers.measure.runner.kernel_steps"
+_BOARD = "tunefleet_workers.measure.runner.board.probe"
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,7 @@ class ModelReply:
     relative_error: float = 0.0
     latency_s: float = 0.0
     onnxruntime_latency_s: float | None = None
-    """None on a GPU, where a time from the CPU would be no comparison."""
+    """None on a GPU or a board, where a time from this CPU would be no comparison."""
     is_disturbed: bool = False
     notes: tuple[str, ...] = ()
     suspects: tuple[str, ...] = ()
@@ -143,6 +147,30 @@ class ModelReply:
     """As a draft's."""
 
 
+@dataclass(frozen=True)
+class BoardQuestion:
+    address: BoardAddress
+    linkers: dict[str, str]
+    """By architecture."""
+    target: dict[str, Any] | None
+    patience_s: float
+
+
+@dataclass(frozen=True)
+class Board:
+    address: BoardAddress
+    agent: bytes
+    linker: str
+    processor: Processor
+    hardware: Hardware
+    servers: int
+    patience_s: float
+    """How long a runner waits for one of them."""
+
+
+DESCRIBE_BOARD = Step[BoardQuestion, Board](_BOARD, "describe", takes_turn=False)
+CONNECT = Step[Board, None](_BOARD, "connect", takes_turn=False)
+CHECK_BOARD_HEALTH = Step[None, None](_BOARD, "check_health")
 SET_UP = Step[Setup, None](_RUNNER, "set_up")
 RUN_TRIAL = Step[TrialRequest, TrialReply](_RUNNER, "run_trial")
 COMPUTE_REFERENCE = Step[ReferenceRequest, bytes](_RUNNER, "compute_reference")

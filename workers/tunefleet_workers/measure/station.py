@@ -19,13 +19,13 @@ _REMEMBERED_TASKS = 64
 
 
 @dataclass
-class Work:
+class Assignment:
     requests: dict[int, TrialRequest]
     """By trial."""
     widened: bytes | None
-    setup: Setup | None
-    """Only for a reference batch. For the others, the device has been loaded."""
-    has_anchor: bool
+    setup: Setup
+    key: object
+    """Equal for equal setups. A reference batch has none, and loads the device itself."""
 
 
 class Station:
@@ -33,12 +33,18 @@ class Station:
         self.device, self.device_id = device, device_id
         self.database, self.health = database, health
         self._bare_setup = lru_cache(_REMEMBERED_TASKS)(self._read_bare_setup)
+        self._latest: tuple[object, Setup] | None = None
 
     def before_storing(self, measured: Iterable[Measured]) -> None:
         if any(result.outcome != "ok" for result in measured):
             self.health.require()
 
-    def fetch(self, message: BatchMessage) -> Work:
+    def fetch(self, message: BatchMessage) -> Assignment:
+        self.load(assignment := self.read(message))
+        return assignment
+
+    def read(self, message: BatchMessage) -> Assignment:
+        """It leaves the device alone, which may be at work on another batch."""
         bare = self._bare_setup(message.job, message.task)
         with self.database.read() as session:
             terms = assignments.terms_of(session, message.batch)
@@ -49,11 +55,15 @@ class Station:
             }
             if message.kind == "reference":
                 widened = _blob(session, terms.widened_blob)
-                return Work(requests, widened, _with_blobs(session, bare, terms, False), False)
-            key = message.task, terms.reference_blob, terms.anchor_blob
-            if not self.device.has_loaded(key):
-                self.device.load(_with_blobs(session, bare, terms, True), key)
-            return Work(requests, None, None, terms.anchor_blob is not None)
+                return Assignment(requests, widened, _with_blobs(session, bare, terms, False), None)
+            key, latest = (message.task, terms.reference_blob, terms.anchor_blob), self._latest
+            if latest is None or latest[0] != key:
+                latest = self._latest = key, _with_blobs(session, bare, terms, True)
+            return Assignment(requests, None, latest[1], key)
+
+    def load(self, assignment: Assignment) -> None:
+        if assignment.key is not None and not self.device.has_loaded(assignment.key):
+            self.device.load(assignment.setup, assignment.key)
 
     def _read_bare_setup(self, _job_id: str, task_id: int) -> Setup:
         """Remembered by job as well, since SQLite gives a deleted task's id to the next one."""

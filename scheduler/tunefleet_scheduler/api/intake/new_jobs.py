@@ -9,7 +9,7 @@ from tunefleet.protocol.plugin_files import PluginSet, key_of
 from tunefleet.protocol.spec import DEFAULT_TRIALS_PER_TASK, ToleranceSpec
 from tunefleet.protocol.views import JobError
 from tunefleet_db.queries import dumps, fleet, job_plugins, jobs, trials
-from tunefleet_db.tables import Job
+from tunefleet_db.tables import DeviceClass, Job
 from tunefleet_scheduler.api.intake import reuse
 from tunefleet_scheduler.api.intake.contents import Contents
 from tunefleet_scheduler.api.intake.links import links_for
@@ -66,6 +66,8 @@ def insert_job(
     name = job_name(spec, [link.name for link in links], contents.entries[0].function.signature)
     job = new_job(request, contents.plugins, name)
     job.warnings = list(contents.warnings)
+    if (hardware := session.get_one(DeviceClass, class_name).described) and hardware.is_emulated:
+        job.warnings.append("its device is emulated, so its times say nothing of a real one")
     if spec.trials is None and spec.seconds is None and spec.search:
         wanted = sum(link.trial_budget or DEFAULT_TRIALS_PER_TASK for link in links)
         job.trial_budget = min(wanted, MAX_JOB_TRIALS)

@@ -1,5 +1,7 @@
 """Routes for everything but jobs: health, devices and operators."""
 
+from collections import defaultdict
+
 from fastapi import APIRouter
 
 import tunefleet
@@ -9,7 +11,7 @@ from tunefleet.errors import Unreachable
 from tunefleet.protocol.views import ClusterView, DeviceView, Page, PriorView
 from tunefleet.service.settings import FLOWER_PORT
 from tunefleet_db import schema
-from tunefleet_db.queries import cluster, fleet, priors
+from tunefleet_db.queries import cluster, fleet, priors, workers
 from tunefleet_db.tables import Device, FleetPrior
 from tunefleet_scheduler.api import backlog
 from tunefleet_scheduler.api.context import Context, Paged
@@ -56,11 +58,16 @@ def describe_cluster(context: Context) -> ClusterView:
 @router.get("/devices")
 def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
     with context.database.read() as session:
-        live, busy = fleet.live_faults(session), fleet.busy_worker_ids(session)
+        devices = fleet.list_devices(session, paging.cursor or 0, paging.limit + 1)
+        live = workers.live_faults(session, [device.id for device in devices])
+        busy = workers.busy_among(session, [worker.id for worker in live])
+        by_device: dict[int | None, dict[str, str | None]] = defaultdict(dict)
+        for worker, fault in live.items():
+            by_device[worker.device_id][worker.id] = fault
         backlogs, trained = backlog.backlogs(session), priors.current(session)
 
         def view(device: Device) -> DeviceView:
-            faults = {w.id: fault for w, fault in live.items() if w.device_id == device.id}
+            faults = by_device[device.id]
             fit = {worker_id for worker_id, fault in faults.items() if fault is None}
             hardware, roofline = device.device_class.hardware, device.device_class.roofline
             return DeviceView(
@@ -89,7 +96,6 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
                 last_seen_at=device.last_seen_at,
             )
 
-        devices = fleet.list_devices(session, paging.cursor or 0, paging.limit + 1)
         return paging.page(devices, lambda device: device.id, view)
 
 

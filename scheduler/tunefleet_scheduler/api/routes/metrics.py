@@ -19,7 +19,7 @@ from sqlalchemy.orm import Session
 from tunefleet.core import isas
 from tunefleet.core.measurements import Outcome
 from tunefleet.protocol.views import ACTIVE_STATES
-from tunefleet_db.queries import batches, fleet, jobs, tallies
+from tunefleet_db.queries import batch_groups, fleet, jobs, tallies, workers
 from tunefleet_db.queries.tallies import Labels
 from tunefleet_db.tables import Stage
 from tunefleet_scheduler.api import backlog
@@ -76,14 +76,11 @@ class _Cluster(Collector):
             wanted[job.offered_class,] += backlog.trials_wanted(job)
         yield _gauge("jobs", "Jobs that have not ended.", ("state",), states)
         yield _gauge("backlog_trials", "Trials that jobs still want.", ("device_class",), wanted)
-        opened = batches.open_batches(self._session)
-        yield _gauge(
-            "batches",
-            "Batches that have not ended.",
-            ("queue", "state"),
-            Counter((batch.queue, batch.state) for batch in opened),
-        )
-        slots = fleet.live_slots(self._session)
+        opened = Counter[Labels]()
+        for group in batch_groups.open_groups(self._session):
+            opened[group.queue, group.state] += group.count
+        yield _gauge("batches", "Batches that have not ended.", ("queue", "state"), opened)
+        slots = workers.live_slots(self._session)
         yield _gauge(
             "worker_slots",
             "Batches that live workers can take at once.",
@@ -97,7 +94,7 @@ class _Cluster(Collector):
             (str(device.id), device.host, device.name, device.class_name): device.id
             for device in fleet.list_devices(self._session, 0, None)
         }
-        live = {w.device_id for w, fault in fleet.live_faults(self._session).items() if not fault}
+        live = {w.device_id for w, fault in workers.live_faults(self._session).items() if not fault}
         busy_s = tallies.totals(self._session, "device_s")
         yield _gauge(
             "device_up",

@@ -7,31 +7,35 @@ from dataclasses import replace
 from functools import partial
 
 from tunefleet.core.measurements import Measured
+from tunefleet.errors import BoardLost
 from tunefleet.protocol.queues import BatchMessage
 from tunefleet.service import logs
 from tunefleet_db.queries import results
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure.messages import TrialRequest
-from tunefleet_workers.measure.station import Station
+from tunefleet_workers.measure.station import Assignment, Station
 
 _WRITE_INTERVAL_S = 1.0
 """The most measuring that a crash can cost."""
 
 
-def measure_trials(station: Station, lease: Lease, message: BatchMessage) -> str:
+def measure_trials(work: Assignment, station: Station, lease: Lease, message: BatchMessage) -> str:
     finished: list[Measured] = []
-    work = station.fetch(message)
+    station.load(work)
     while work.requests:
         measured = _measure_for_a_while(station, work.requests, finished)
         station.before_storing(measured)
-        lease.write(partial(results.record_trials, device_id=station.device_id, results=measured))
+        lease.write_behind(
+            partial(results.record_trials, device_id=station.device_id, results=measured)
+        )
         for result in measured:
             faults.log_outcome(result.trial_id, result.outcome, result.error)
             del work.requests[result.trial_id]
         finished += measured
-        if work.requests and not work.has_anchor:
-            # That write may have chosen one.
+        if work.requests and work.setup.anchor is None:
+            # That write may choose one.
+            lease.catch_up()
             work = station.fetch(message)
     logs.add(trials=[result.trial_id for result in finished])
     return _summarise(finished)
@@ -40,11 +44,15 @@ def measure_trials(station: Station, lease: Lease, message: BatchMessage) -> str
 def _measure_for_a_while(
     station: Station, requests: dict[int, TrialRequest], earlier: list[Measured]
 ) -> list[Measured]:
-    measured, deadline = [], time.monotonic() + _WRITE_INTERVAL_S
+    measured, deadline = list[Measured](), time.monotonic() + _WRITE_INTERVAL_S
     best_ratio = min(map(_ratio_if_right, earlier), default=math.inf)
     for trial_id, request in requests.items():
         best_ratio = min(best_ratio, request.best_ratio)
-        result = station.device.measure(trial_id, replace(request, best_ratio=best_ratio))
+        try:
+            result = station.device.measure(trial_id, replace(request, best_ratio=best_ratio))
+        except BoardLost as lost:
+            # If it were tried again, a kernel that takes its board down would do so for ever.
+            return [*measured, Measured(trial_id, "run_error", f"while running: {lost}")]
         best_ratio = min(best_ratio, _ratio_if_right(result))
         measured.append(result)
         if time.monotonic() > deadline:

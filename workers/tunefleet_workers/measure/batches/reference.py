@@ -22,14 +22,14 @@ _DEFAULTS_SHARE, _DEFAULTS_LEAST_S = 0.1, 1.0
 
 def compute_reference(station: Station, lease: Lease, message: BatchMessage) -> str:
     work = station.fetch(message)
-    if work.setup is None or not work.requests:
+    if not work.requests:
         raise leases.LeaseLost
     ((trial_id, request),) = work.requests.items()
     with station.database.read() as session:
         seconds = jobs.find(session, message.job).seconds
         device_class = session.get_one(Task, message.task).device_class
         class_name, hardware = device_class.name, device_class.hardware
-        lacks_roofline = device_class.roofline is None and hardware.gpu is None
+        lacks_roofline = not (device_class.roofline or hardware.gpu or hardware.is_emulated)
     if lacks_roofline:
         # A task does well enough without, and the next one tries again.
         with suppress(Fault):

@@ -18,10 +18,9 @@ from tunefleet.formats import mapped_files
 from tunefleet.formats.onnx_files import describe
 from tunefleet.models.reference import Reference
 from tunefleet.models.single_nodes import CannotStep, Values
-from tunefleet_runtime import Session
-from tunefleet_runtime.observing import run_observed
 from tunefleet_workers.measure.model_check.differences import unexplained
 from tunefleet_workers.measure.model_check.rounding import Rounding
+from tunefleet_workers.measure.model_check.venues import OpenModel
 
 _DRAWS = (0, 2, 4, 6, 1, 3, 5, 7, *range(8, 24))
 """Unrelated ones come first, since opposites tell nothing new of smooth functions."""
@@ -49,12 +48,12 @@ class KernelCheck:
         """The random values of the last run."""
         self.mismatches: list[Mismatch] = []
 
-    def run(self, session: Session, feed: dict[str, Array]) -> list[Any]:
+    def run(self, session: OpenModel, feed: dict[str, Array]) -> list[Any]:
         """Returns the reference's outputs. Raises `CannotStep`."""
         self._reference.start_sample()
         self._known, self._unchecked, self.draws = dict(feed), [], {}
         self._plan_forgetting(feed)
-        results = run_observed(session, feed, self._at_landmark)
+        results = session.run_observed(feed, self._at_landmark)
         expected = self._reference.evaluate(self._reference.outputs, self._known)
         for name, ours, exact in zip(self._reference.outputs, results, expected, strict=True):
             if isinstance(exact, np.ndarray):

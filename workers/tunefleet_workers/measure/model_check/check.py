@@ -1,6 +1,5 @@
 """The check of a built model: kernel by kernel, as a whole, and then against the clock."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,9 +10,7 @@ from typing import Any
 import onnx
 import tvm
 from pydantic import TypeAdapter
-from tvm.runtime.vm import VirtualMachine
 
-from tunefleet.compiler.patches.thread_pool import start_thread_pool
 from tunefleet.core import model_files, tensors
 from tunefleet.core.model_plan import Landmark
 from tunefleet.core.profiles import Profile
@@ -24,17 +21,24 @@ from tunefleet.models.reference import Reference
 from tunefleet.models.rounded_products import with_rounded_operands
 from tunefleet.models.single_nodes import CannotStep
 from tunefleet.service.children.serve import time_limit
-from tunefleet_runtime import Session
 from tunefleet_workers.measure.messages import ModelCheck, ModelReply
 from tunefleet_workers.measure.model_check import timing
 from tunefleet_workers.measure.model_check.by_kernel import KernelCheck
 from tunefleet_workers.measure.model_check.loss import Loss
 from tunefleet_workers.measure.model_check.peer import Peer, in_onnxruntime
 from tunefleet_workers.measure.model_check.profiling import take_profile
+from tunefleet_workers.measure.model_check.venues import (
+    Feed,
+    LocalModel,
+    OpenModel,
+    stock_runner,
+    stock_runner_on,
+)
 from tunefleet_workers.measure.model_check.whole import WholeCheck
+from tunefleet_workers.measure.runner import places
+from tunefleet_workers.measure.runner.board import link
+from tunefleet_workers.measure.runner.board.sessions import BoardModel
 from tunefleet_workers.measure.runner.gpu.cuda_runtime import runtime
-
-_Feed = dict[str, Array]
 
 _TIMINGS_TO_A_PROFILE = 3
 _WHOLLY_WRONG = 1e6
@@ -57,7 +61,7 @@ def check_model(request: ModelCheck) -> ModelReply:
             return wrong.reply
 
 
-def samples_of(inputs: bytes, names: list[str]) -> list[_Feed]:
+def samples_of(inputs: bytes, names: list[str]) -> list[Feed]:
     arrays = list(tensors.read_samples(inputs, "inputs").values())
     starts = range(0, len(arrays), len(names)) if names else [0]
     return [dict(zip(names, arrays[start:], strict=False)) for start in starts]
@@ -70,7 +74,7 @@ def _common_shape(arrays: list[Array]) -> list[int | None]:
 
 class _Check:
     def __init__(
-        self, request: ModelCheck, model: onnx.ModelProto, samples: list[_Feed], peer: Peer
+        self, request: ModelCheck, model: onnx.ModelProto, samples: list[Feed], peer: Peer
     ) -> None:
         self._request, self._samples, self._peer = request, samples, peer
         self._folder = folder = request.files.model.parent
@@ -81,23 +85,26 @@ class _Check:
         self._whole = WholeCheck(self._reference, request.rtol, request.atol)
         self._optimised = cache(peer.outputs)
         self._expected: dict[int, Any] = {}
-        self._draws: dict[int, _Feed] = {}
+        self._draws: dict[int, Feed] = {}
         self._notes: list[str] = []
 
     def run(self) -> ModelReply:
-        session, stock = None, self._folder / model_files.STOCK_LIBRARY
+        session, stock, board = None, self._folder / model_files.STOCK_LIBRARY, link.current
         device = runtime().device if self._request.on_gpu else tvm.cpu()
         # Loading copies every weight, on a core that the session's check mostly leaves idle.
         with ThreadPoolExecutor(1) as beside:
-            loading = beside.submit(tvm.runtime.load_module, str(stock)) if stock.exists() else None
+            is_local = stock.exists() and board is None
+            loading = beside.submit(tvm.runtime.load_module, str(stock)) if is_local else None
             if (self._folder / model_files.SESSION_LIBRARY).exists():
                 session = self._checked_session()
         held_out_error = self._error_within_the_limit()
-        timings = self._race(partial(session.run, None, self._samples[0])) if session else None
-        start_thread_pool()
+        timings = self._time(session) if session else None
+        places.start_threads()
         profile = self._profile(session)
         if loading is not None:
-            timings = self._check_stock_library(loading.result(), device, timings)
+            timings = self._check_stock_library(stock_runner(loading.result(), device), timings)
+        elif board is not None and stock.exists():
+            timings = self._check_stock_library(stock_runner_on(board, stock), timings)
         assert timings is not None
         error, notes = self._whole.relative_error, [*self._notes, *(self._whole.note or ())[1:]]
         if loss := self._loss:
@@ -120,16 +127,22 @@ class _Check:
             )
         return max(norms[number][0] for number in limit.held_out)
 
-    def _profile(self, session: Session | None) -> Profile | None:
+    def _profile(self, session: OpenModel | None) -> Profile | None:
         """A library that an older worker built has no listing."""
         hardware, budget_s = self._request.hardware, self._request.timing_s / _TIMINGS_TO_A_PROFILE
         if not (session and hardware and (self._folder / model_files.LISTING).exists()):
             return None
+        if hardware.is_emulated:
+            return None
         return take_profile(session, self._folder, self._samples[0], hardware, budget_s)
 
-    def _checked_session(self) -> Session:
-        open_session = partial(Session, self._folder, threads=len(os.sched_getaffinity(0)))
-        session, is_random = open_session(), bool(self._reference.drawn)
+    def _checked_session(self) -> OpenModel:
+        hardware, is_random = self._request.hardware, bool(self._reference.drawn)
+        session = (
+            BoardModel(link.current, self._folder, hardware.cores if hardware else 0)
+            if link.current
+            else LocalModel(self._folder)
+        )
         try:
             self._check_kernels(session)
         except CannotStep as error:
@@ -139,12 +152,13 @@ class _Check:
             if self._loss:
                 raise _Wrong(f"it cannot be checked in {self._loss.cause}, since {cause}") from None
             self._notes.append(f"the model was checked only as a whole, since {cause}")
-        # A new session draws the same numbers for the same runs.
-        session = open_session() if is_random else session
-        self._check_whole(partial(session.run, None), len(self._samples) if is_random else None)
+        if is_random:
+            # A new session draws the same numbers for the same runs.
+            session.reopen()
+        self._check_whole(session.run, len(self._samples) if is_random else None)
         return session
 
-    def _check_kernels(self, session: Session) -> None:
+    def _check_kernels(self, session: OpenModel) -> None:
         listed = (self._folder / model_files.LANDMARKS).read_bytes()
         landmarks = TypeAdapter(list[Landmark]).validate_json(listed)
         check = KernelCheck(self._reference, landmarks, self._request.rtol, self._request.atol)
@@ -155,7 +169,7 @@ class _Check:
                 kernels = (kernel for mismatch in wrong for kernel in mismatch.kernels)
                 raise _Wrong(wrong[0].message, tuple(dict.fromkeys(kernels)))
 
-    def _check_whole(self, run: Callable[[_Feed], Any], count: int | None = None) -> None:
+    def _check_whole(self, run: Callable[[Feed], Any], count: int | None = None) -> None:
         """A later run finds an earlier one's values in whatever a kernel forgot to write."""
         for turn in range(count or max(2, len(self._samples))):
             number = turn % len(self._samples)
@@ -179,15 +193,11 @@ class _Check:
         return self._expected.get(number) or self._optimised(number)
 
     def _check_stock_library(
-        self, library: Any, device: Any, timings: timing.Timings | None
+        self, bound: Callable[[Feed], Callable[[], Any]], timings: timing.Timings | None
     ) -> timing.Timings:
         """Where there is a session, this has the same kernels and weights, so one run will do."""
-        main = VirtualMachine(library, device)["main"]
 
-        def bound(feed: _Feed) -> Callable[[], Any]:
-            return partial(main, *(tvm.runtime.tensor(array, device) for array in feed.values()))
-
-        def outputs(feed: _Feed) -> list[Any]:
+        def outputs(feed: Feed) -> list[Any]:
             found = bound(feed)()
             return [found] if len(self._reference.outputs) == 1 else [*found]
 
@@ -196,6 +206,12 @@ class _Check:
             run = partial(runtime().time, bound(self._samples[0]))
             return timing.time_alone(run, self._request.timing_s)
         return timings or self._race(bound(self._samples[0]))
+
+    def _time(self, session: OpenModel) -> timing.Timings:
+        if not isinstance(session, BoardModel):
+            return self._race(partial(session.run, self._samples[0]))
+        with session.timer(self._samples[0]) as run:
+            return timing.time_alone(run, self._request.timing_s)
 
     def _race(self, run: Callable[[], object]) -> timing.Timings:
         self._optimised(0)

@@ -1,7 +1,6 @@
 """Times each call inside whole runs of a model, and sets it against the device's limits."""
 
 import time
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -14,24 +13,22 @@ from tunefleet.core.hardware import Hardware
 from tunefleet.core.model_program import Function
 from tunefleet.core.profiles import Listing, Profile, Spent
 from tunefleet.core.rooflines import Limit, Work
-from tunefleet.core.tensors import Array
 from tunefleet.search.analysis.work import work_of
-from tunefleet_runtime import Session
-from tunefleet_runtime.observing import run_timed
+from tunefleet_workers.measure.model_check.venues import Feed, OpenModel
 from tunefleet_workers.measure.runner.roofline import measure_roofline
 
 _MOST_RUNS = 101
 
 
 def take_profile(
-    session: Session, folder: Path, feed: Mapping[str, Array], hardware: Hardware, budget_s: float
+    session: OpenModel, folder: Path, feed: Feed, hardware: Hardware, budget_s: float
 ) -> Profile:
     """The mean of the faster half of the runs, so that the parts add up to the whole."""
     listing = Listing.model_validate_json((folder / model_files.LISTING).read_bytes())
     steps, deadline = [call.step for call in listing.calls], time.monotonic() + budget_s
-    runs = [run_timed(session, feed, steps)]
+    runs = [session.run_timed(feed, steps)]
     while len(runs) < _MOST_RUNS and time.monotonic() < deadline:
-        runs.append(run_timed(session, feed, steps))
+        runs.append(session.run_timed(feed, steps))
     runs = sorted(runs, key=lambda run: run.seconds)[: (len(runs) + 1) // 2]
     total_s = float(np.mean([run.seconds for run in runs]))
     times_s = np.mean([run.step_seconds for run in runs], 0)

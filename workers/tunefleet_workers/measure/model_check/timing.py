@@ -35,7 +35,7 @@ def time_both(ours: Turn, theirs: Turn, budget_s: float) -> Timings:
 
 
 def time_alone(run: Turn, budget_s: float) -> Timings:
-    """On a GPU, where a time from the CPU would be no comparison."""
+    """On a GPU or a board, where a time from this CPU would be no comparison."""
     times: list[float] = []
     while len(times) < (_GPU_RUNS if sum(times) < budget_s else _FEWEST_ROUNDS):
         times.append(run())

@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tunefleet.compiler.patches.thread_pool import start_thread_pool
 from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import paired_ratio
 from tunefleet.service.children.serve import time_limit
@@ -21,9 +20,15 @@ from tunefleet_workers.measure.messages import (
     Verdict,
     WideRequest,
 )
-from tunefleet_workers.measure.runner import accuracy, contention, pairing, references, timing
+from tunefleet_workers.measure.runner import (
+    accuracy,
+    contention,
+    pairing,
+    places,
+    references,
+    timing,
+)
 from tunefleet_workers.measure.runner.buffers import Buffers, Recipe, Reference
-from tunefleet_workers.measure.runner.gpu.kernels import GpuBuffers, GpuKernel
 
 _COLD_START_S = 0.015
 """A first run may lose this much to page faults, waking threads and other processes."""
@@ -48,8 +53,7 @@ class _Bench:
     def load(
         self, binary: Library, buffers: Buffers | None = None, entry: str = "main"
     ) -> timing.Kernel:
-        kind = GpuKernel if self.setup.on_gpu else timing.Kernel
-        return kind(binary, buffers or self.buffers, entry)
+        return places.load(binary, buffers or self.buffers, entry)
 
 
 _setup: Setup
@@ -63,7 +67,7 @@ def set_up(setup: Setup) -> None:
     with suppress(NameError):
         del _bench
     if not setup.on_gpu:
-        start_thread_pool()
+        places.start_threads()
     if setup.reference is not None:
         reference = Reference.from_bytes(setup.reference)
         wide = _new_buffers(reference.wide.recipe) if reference.wide else None
@@ -75,18 +79,18 @@ def set_up(setup: Setup) -> None:
 
 
 def _new_buffers(recipe: Recipe) -> Buffers:
-    return (GpuBuffers if _setup.on_gpu else Buffers)(_setup, recipe)
+    return places.new_buffers(_setup, recipe, _setup.on_gpu)
 
 
 def compute_reference(request: ReferenceRequest) -> bytes:
     if _setup.on_gpu:
-        start_thread_pool()
+        places.start_threads()
     return references.compute(_setup, request).to_bytes()
 
 
 def add_wide_integers(request: WideRequest) -> bytes | None:
     if _setup.on_gpu:
-        start_thread_pool()
+        places.start_threads()
     extended = references.with_wide_integers(_setup, _bench.reference, request)
     return extended.to_bytes() if extended else None
 
@@ -152,16 +156,18 @@ def race(request: RaceRequest) -> RaceReply:
                 samples[lane].append(kernels[lane].sample(_RACE_SAMPLE_S))
         if _has_raced(len(samples[0]), started, request.duration_s, 1):
             break
-    is_busy = not setup.on_gpu and others.share() > contention.BUSY_ABOVE
+    is_busy = places.uses_own_cores(setup.on_gpu) and others.share() > contention.BUSY_ABOVE
     return RaceReply(samples[: len(request.binaries)], samples[-1] if setup.anchor else [], is_busy)
 
 
 def race_rivals(rivals: list[tuple[Setup, Library]]) -> list[float]:
     """The times of verified kernels that take different tensors, in shuffled rounds."""
     if not (on_gpu := rivals[0][0].on_gpu):
-        start_thread_pool()
-    load, buffers = (GpuKernel, GpuBuffers) if on_gpu else (timing.Kernel, Buffers)
-    kernels = [load(library, buffers(setup, Recipe())) for setup, library in rivals]
+        places.start_threads()
+    kernels = [
+        places.load(library, places.new_buffers(setup, Recipe(), on_gpu))
+        for setup, library in rivals
+    ]
     samples: list[list[float]] = [[] for _ in kernels]
     for kernel in kernels:
         kernel.run()

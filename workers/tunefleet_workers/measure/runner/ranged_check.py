@@ -1,6 +1,5 @@
 """Checks a library that serves ranges of sizes against its function, at a few of those sizes."""
 
-from tunefleet.compiler.patches.thread_pool import start_thread_pool
 from tunefleet.core.conditions import Tolerance, default_rtol
 from tunefleet.core.libraries import SUBMITTED_ENTRY, WIDENED_ENTRY, Library
 from tunefleet.core.ranged_functions import Probe
@@ -13,13 +12,11 @@ from tunefleet_workers.measure.messages import (
     Setup,
     Verdict,
 )
-from tunefleet_workers.measure.runner import references, timing
-from tunefleet_workers.measure.runner.buffers import Buffers
-from tunefleet_workers.measure.runner.gpu.kernels import GpuBuffers, GpuKernel
+from tunefleet_workers.measure.runner import places, references
 
 
 def check_ranged(request: RangedCheck) -> ModelReply:
-    start_thread_pool()
+    places.start_threads()
     errors, times = [], []
     for probe, reference in zip(request.probes, request.references, strict=True):
         rtol = default_rtol(probe.signature) if request.rtol is None else request.rtol
@@ -45,8 +42,7 @@ def _compared(
     setup = Setup(probe.signature, probe.conditions, None, None)
     source = ReferenceRequest(reference, entry == WIDENED_ENTRY, request.limit_s, entry)
     expected = references.compute(setup, source)
-    new_buffers, load = (GpuBuffers, GpuKernel) if request.on_gpu else (Buffers, timing.Kernel)
-    buffers = new_buffers(setup, expected.recipe)
+    buffers = places.new_buffers(setup, expected.recipe, request.on_gpu)
     with time_limit(request.limit_s):
-        (kernel := load(Library(request.library), buffers)).run()
+        (kernel := places.load(Library(request.library), buffers)).run()
     return buffers.check(expected), kernel.latest_s

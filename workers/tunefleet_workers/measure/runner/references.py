@@ -6,8 +6,8 @@ import numpy as np
 
 from tunefleet.service.children.serve import time_limit
 from tunefleet_workers.measure.messages import ReferenceRequest, Setup, WideRequest
-from tunefleet_workers.measure.runner import accuracy, supplied_values, timing
-from tunefleet_workers.measure.runner.buffers import Buffers, Recipe, Reference
+from tunefleet_workers.measure.runner import accuracy, places, supplied_values
+from tunefleet_workers.measure.runner.buffers import Recipe, Reference
 
 _RECIPES = (Recipe(), Recipe(positive=True), Recipe(fill_outputs=True), Recipe(True, True))
 _MOST_BITS = (64, 24, 16, 10)
@@ -57,10 +57,10 @@ def _rounds_well(
 
 
 def _run(setup: Setup, request: ReferenceRequest, recipe: Recipe) -> Reference:
-    buffers = Buffers(setup, recipe, request.widened)
+    buffers = places.new_buffers(setup, recipe, False, request.widened)
     with time_limit(request.limit_s):
         if request.binary is None:
             buffers.take(supplied_values.compute_reference(setup, buffers.inputs()))
         else:
-            timing.Kernel(request.binary, buffers, request.entry).run()
+            places.load(request.binary, buffers, request.entry).run()
     return Reference(recipe, buffers.outputs())

@@ -1,18 +1,23 @@
 """Measures the most arithmetic and the most reading that a CPU's cores do in a second."""
 
+import math
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import s_tir, te, tirx
 
+from tunefleet.compiler import libraries
 from tunefleet.compiler.host_tensors import as_array, as_tensor
-from tunefleet.compiler.patches.thread_pool import start_thread_pool
 from tunefleet.core.hardware import Hardware
 from tunefleet.core.rooflines import LARGEST_READ, Roofline
+from tunefleet.core.tensors import Array
+from tunefleet_workers.measure.runner import places
+from tunefleet_workers.measure.runner.board import link
+from tunefleet_workers.measure.runner.board.kernels import mean_time
 
 _SUMS = 12
 """Enough to fill two multiply-add units, in sixteen registers."""
@@ -25,34 +30,74 @@ _FEWEST_TIMINGS, _TIME_FOR_EACH_S = 2, 0.004
 
 def measure_roofline(hardware: Hardware) -> Roofline:
     """Each figure is from the best of a few timings."""
-    start_thread_pool()
-    return Roofline(peak_flops=_peak_flops(hardware), read_rates=_read_rates(hardware))
+    places.start_threads()
+    place = _OnBoard(link.current) if link.current else _Here()
+    return Roofline(
+        peak_flops=_peak_flops(place, hardware), read_rates=_read_rates(place, hardware)
+    )
 
 
-def _peak_flops(hardware: Hardware) -> float:
+class _Here:
+    device = tvm.cpu()
+
+    def timer(self, built: Any) -> Callable[..., float]:
+        main = built["main"]
+
+        def run(*arguments: object) -> float:
+            started = time.perf_counter()
+            main(*arguments)
+            return time.perf_counter() - started
+
+        return run
+
+    def filled(self, shape: tuple[int, ...]) -> tvm.runtime.Tensor:
+        return as_tensor(self._memory[: math.prod(shape)].reshape(shape))
+
+    @cached_property
+    def _memory(self) -> Array:
+        memory = as_array(tvm.runtime.empty((LARGEST_READ // 4,), "int32"))
+        memory[:] = 1
+        return memory
+
+
+class _OnBoard:
+    def __init__(self, board: link.Link) -> None:
+        self._board, self.device = board, board.device
+
+    def timer(self, built: Any) -> Callable[..., float]:
+        library = libraries.link(built, self._board.linker, hooked=False)
+        return partial(mean_time, self._board.load(library), "main", 1)
+
+    def filled(self, shape: tuple[int, ...]) -> tvm.runtime.Tensor:
+        tensor = tvm.runtime.empty(shape, "int32", self.device)
+        self._board.call("fill", tensor, 4 * math.prod(shape))
+        return tensor
+
+
+def _peak_flops(place: _Here | _OnBoard, hardware: Hardware) -> float:
     shape = hardware.cores, _SUMS * hardware.vector_bits // 32
     x, step = te.placeholder((2,), "float32"), te.reduce_axis((0, _STEPS))
     # Each step needs the last one's result, so the compiler can fold none away.
     steps = te.comm_reducer(lambda total, _: total * x[0] + x[1], lambda _: x[0])
     kernel = _summing([x, te.compute(shape, lambda *_: steps(x[1], step), "sums")], hardware)
-    run = partial(kernel, tvm.runtime.tensor(np.full(2, 0.5, "float32")), tvm.runtime.empty(shape))
+    halves = tvm.runtime.tensor(np.full(2, 0.5, "float32"), place.device)
+    run = partial(place.timer(kernel), halves, tvm.runtime.empty(shape, "float32", place.device))
     return 2 * shape[0] * shape[1] * _STEPS / _shortest_s(run, 10 * _TIME_FOR_EACH_S)
 
 
-def _read_rates(hardware: Hardware) -> dict[int, float]:
+def _read_rates(place: _Here | _OnBoard, hardware: Hardware) -> dict[int, float]:
     cores, width = shape = hardware.cores, _STREAMS * hardware.vector_bits // 32
     length, passes = tirx.Var("length", "int32"), tirx.Var("passes", "int32")
     axes = [te.reduce_axis((0, passes)), te.reduce_axis((0, length))]
     x = te.placeholder((cores, length, width), "int32")
     sums = te.compute(shape, lambda n, lane: te.sum(x[n, axes[1], lane], axes), "sums")
-    kernel, out = _summing([x, sums, passes], hardware), tvm.runtime.empty(shape, "int32")
-    memory = as_array(whole := tvm.runtime.empty((LARGEST_READ // 4,), "int32"))
-    memory[:], rates, size = 1, {}, max(_FEWEST_BYTES, 4 * cores * width)
-    while size <= 4 * whole.shape[0]:
-        part = memory[: size // 4 - size // 4 % (cores * width)].reshape(cores, -1, width)
-        count = max(1, _BYTES_A_TIMING // size)
-        run = partial(kernel, as_tensor(part), out, count)
-        rates[size], size = count * part.nbytes / _shortest_s(run, _TIME_FOR_EACH_S), 2 * size
+    timer = place.timer(_summing([x, sums, passes], hardware))
+    out = tvm.runtime.empty(shape, "int32", place.device)
+    rates, size = {}, max(_FEWEST_BYTES, 4 * cores * width)
+    while size <= LARGEST_READ:
+        read, count = (cores, size // (4 * cores * width), width), max(1, _BYTES_A_TIMING // size)
+        seconds = _shortest_s(partial(timer, place.filled(read), out, count), _TIME_FOR_EACH_S)
+        rates[size], size = count * 4 * math.prod(read) / seconds, 2 * size
     return rates
 
 
@@ -69,13 +114,11 @@ def _summing(parameters: list[Any], hardware: Hardware) -> Any:
     schedule.unroll(vectors)
     schedule.vectorize(lanes)
     schedule.decompose_reduction(block, steps[0])
-    return tvm.tirx.build(schedule.mod, target=hardware.target)["main"]
+    return tvm.tirx.build(schedule.mod, target=hardware.target)
 
 
-def _shortest_s(run: Callable[[], object], at_least_s: float) -> float:
+def _shortest_s(run: Callable[[], float], at_least_s: float) -> float:
     times: list[float] = []
     while len(times) < _FEWEST_TIMINGS or sum(times) < at_least_s:
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
+        times.append(run())
     return min(times)

@@ -10,6 +10,8 @@ import tvm
 from tunefleet.core.libraries import PACK_ENTRY, PACKED_ENTRY, Library
 from tunefleet_workers.measure.runner.buffers import Buffers
 
+FLUSH = "cache_flush_cpu_non_first_arg"
+
 _LONG_RUN_S = 0.01
 """Past this, a run warms the caches itself, and a run before it would double the cost."""
 _ATTEMPTS = 4
@@ -33,7 +35,7 @@ class Kernel:
     """If the library packs constants, that is done once, here, and `main_packed` is timed."""
 
     def __init__(self, binary: Library, buffers: Buffers, entry: str = "main") -> None:
-        self._module = load_library(binary.content)
+        self._module = self._load(binary.content)
         packed = [tvm.runtime.empty(x.shape, x.dtype, buffers.device) for x in binary.packed]
         if packed:
             self._module[PACK_ENTRY](*buffers.constants, *packed)
@@ -52,7 +54,7 @@ class Kernel:
         tensors = self._tensors
         if self._cold:
             # TVM's flush leaves out its first argument.
-            tvm.get_global_func("cache_flush_cpu_non_first_arg")(tensors[0], *self._cold)
+            tvm.get_global_func(FLUSH)(tensors[0], *self._cold)
         started = time.perf_counter()
         self._function(*tensors)
         self.latest_s = time.perf_counter() - started
@@ -75,6 +77,9 @@ class Kernel:
                 break
         self.latest_s = fastest_s
         return fastest_s
+
+    def _load(self, content: bytes) -> tvm.runtime.Module:
+        return load_library(content)
 
     def _mean_time(self, at_least_s: float) -> float:
         self._buffers.reset("inout")

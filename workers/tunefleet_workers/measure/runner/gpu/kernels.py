@@ -5,52 +5,22 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
-import tvm
-
 from tunefleet.core.tensors import Array
 from tunefleet_workers.measure.messages import Setup, Verdict
 from tunefleet_workers.measure.runner import accuracy, timing
-from tunefleet_workers.measure.runner.buffers import Buffers, Recipe, Reference
+from tunefleet_workers.measure.runner.buffers import Recipe, Reference
 from tunefleet_workers.measure.runner.gpu.cuda_runtime import Graph, runtime
+from tunefleet_workers.measure.runner.mirrors import MirroredBuffers
 
 _MOST_THREADS = 8
 _MOST_IN_A_GRAPH = 32
 
 
-class GpuBuffers(Buffers):
-    """Each tensor has a twin on the host, where it is filled and checked as a CPU's would be."""
-
+class GpuBuffers(MirroredBuffers):
     def __init__(self, setup: Setup, recipe: Recipe) -> None:
-        self._twins: list[tuple[str, tvm.runtime.Tensor, tvm.runtime.Tensor]] = []
-        super().__init__(setup, recipe, memory=runtime().pinned_memory, each=_threads().map)
-        self.device = runtime().device
-        for position, (argument, on_host) in enumerate(
-            zip(self._arguments, self.tensors, strict=True)
-        ):
-            self.tensors[position] = on_host.copyto(self.device)
-            self._twins.append((argument.role, on_host, self.tensors[position]))
-        self.constants = [self.tensors[position] for position in setup.conditions.constants]
+        cuda = runtime()
+        super().__init__(setup, recipe, cuda.device, False, cuda.pinned_memory, _threads().map)
         self._judged: tuple[list[Array], Verdict] | None = None
-
-    def reset(self, *roles: str) -> None:
-        super().reset(*roles)
-        for role, on_host, on_device in self._twins:
-            if role in roles:
-                on_host.copyto(on_device)
-        self.device.sync()
-
-    def outputs(self) -> dict[int, Array]:
-        self._fetch()
-        return super().outputs()
-
-    def check(self, reference: Reference) -> Verdict:
-        self._fetch()
-        return super().check(reference)
-
-    def _fetch(self) -> None:
-        for _, on_host, on_device in self._twins:
-            on_device.copyto(on_host)
-        self.device.sync()
 
     def _check_outputs(self, reference: Reference) -> Verdict:
         """Comparing takes far longer than a GPU's kernel, and most schedules give equal bits."""

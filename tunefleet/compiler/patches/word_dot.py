@@ -1,4 +1,5 @@
-"""Tensor intrinsics that add two products to each of sixteen sums: `vdpbf16ps` and `vpmaddwd`.
+"""Tensor intrinsics that add a word's products to each of sixteen sums: `vdpbf16ps`, `vpmaddwd`
+and Arm's `sdot` and `udot`.
 
 Upstream, there are none, and a trace that names an unknown one does not replay. So a trace only
 marks its block, and `tensorize_marked` follows the replay. Stock TVM ignores the mark, and compiles
@@ -12,25 +13,28 @@ import tvm
 from tvm import s_tir
 
 from tunefleet.compiler.ir import find_all
-from tunefleet.compiler.patches import llvm_imports
+from tunefleet.compiler.patches import llvm_imports, neon_dot
 from tunefleet.compiler.patches.masked_vectors import Definition
+from tunefleet.core.dtypes import IN_A_WORD
 
 SUM_TYPES = {"bfloat16": "float32", "int16": "int32"}
 """By the operands' type."""
+_OF_BYTES = tuple(f"{a}_{b}" for a in ("int8", "uint8") for b in ("int8", "uint8"))
+"""On Arm, a kind has the type of the broadcast operand and that of the vector."""
 
 _LANES = 16
 _START = """
 @T.prim_func(s_tir=True)
 def dot(
-    A: T.Buffer((2,), "{dtype}", offset_factor=1),
-    B: T.Buffer((16, 2), "{dtype}", offset_factor=1),
+    A: T.Buffer(({n},), "{a}", offset_factor=1),
+    B: T.Buffer((16, {n}), "{b}", offset_factor=1),
     C: T.Buffer((16,), "{sums}", offset_factor=1),
 ):
     with T.sblock("root"):
         T.reads(C[0:16], {0}, {1})
         T.writes(C[0:16])"""
 _DESCRIPTION = """
-        for lane, step in T.grid(16, 2):
+        for lane, step in T.grid(16, {n}):
             with T.sblock("update"):
                 i, k = T.axis.remap("SR", [lane, step])
                 C[i] = C[i] + T.Cast("{sums}", {2}) * T.Cast("{sums}", {3})
@@ -43,18 +47,21 @@ _IMPLEMENTATION = """
             "{sums}x16",
             "{name}",
             C.vload([0], "{sums}x16"),
-            T.reinterpret("int32x16", B.vload([0, 0], "{dtype}x32")),
-            T.broadcast(T.reinterpret("int32", A.vload([0], "{dtype}x2")), 16),
+            T.reinterpret("int32x16", B.vload([0, 0], "{b}x{all}")),
+            T.broadcast(T.reinterpret("int32", A.vload([0], "{a}x{n}")), 16),
         )
 """
 
 
-def instruction(dtype: str, lanes: int = _LANES) -> Definition:
-    """It takes the sums, and two vectors of pairs as words."""
-    name, words = _mark_for(dtype) + f"_{lanes}" * (lanes != _LANES), f"<{lanes} x i32>"
-    sums, body = (
-        (f"<{lanes} x float>", _in_bfloat16()) if dtype == "bfloat16" else (words, _in_int16(lanes))
-    )
+def instruction(kind: str, lanes: int = _LANES) -> Definition:
+    """It takes the sums, and two vectors of words."""
+    name, words = _mark_for(kind) + f"_{lanes}" * (lanes != _LANES), f"<{lanes} x i32>"
+    if kind in _OF_BYTES:
+        sums, body = words, neon_dot.body(*kind.split("_")[::-1])
+    elif kind == "bfloat16":
+        sums, body = f"<{lanes} x float>", _in_bfloat16()
+    else:
+        sums, body = words, _in_int16(lanes)
     parameters = {"sums": sums, "vector": words, "broadcast": words}
     return name, llvm_imports.function(name, sums, parameters, f"{body} ret {sums} %new")
 
@@ -86,40 +93,42 @@ def _in_int16(lanes: int) -> str:
     return " ".join(steps)
 
 
-def mark(schedule: s_tir.Schedule, block: Any, dtype: str, vector_operand: int) -> None:
-    """The block's last two loops are the lanes and the pair. The operand is 0 or 1."""
-    schedule.annotate(block, _mark_for(dtype), vector_operand)
+def mark(schedule: s_tir.Schedule, block: Any, kind: str, vector_operand: int) -> None:
+    """The block's last two loops are the lanes and the word. The operand is 0 or 1."""
+    schedule.annotate(block, _mark_for(kind), vector_operand)
 
 
 def tensorize_marked(module: tvm.IRModule) -> tvm.IRModule:
     marked = [
-        (str(block.name_hint), dtype, int(block.annotations[_mark_for(dtype)]))
+        (str(block.name_hint), kind, int(block.annotations[_mark_for(kind)]))
         for block in find_all(module["main"].body, s_tir.SBlock)
-        for dtype in SUM_TYPES
-        if _mark_for(dtype) in block.annotations
+        for kind in (*SUM_TYPES, *_OF_BYTES)
+        if _mark_for(kind) in block.annotations
     ]
     if not marked:
         return module
     schedule = s_tir.Schedule(module, seed=1, error_render_level="fast")
-    for name, dtype, vector_operand in marked:
+    for name, kind, vector_operand in marked:
         block = schedule.get_sblock(name)
-        schedule.unannotate(block, _mark_for(dtype))
-        schedule.tensorize(schedule.get_loops(block)[-2], _register(dtype, vector_operand))
-    llvm_imports.carry(schedule, [instruction(dtype)[1] for _, dtype, _ in marked])
+        schedule.unannotate(block, _mark_for(kind))
+        schedule.tensorize(schedule.get_loops(block)[-2], _register(kind, vector_operand))
+    llvm_imports.carry(schedule, [instruction(kind)[1] for _, kind, _ in marked])
     return schedule.mod
 
 
-def _mark_for(dtype: str) -> str:
-    return f"tunefleet_{dtype}_dot"
+def _mark_for(kind: str) -> str:
+    return f"tunefleet_{kind}_dot"
 
 
 @cache
-def _register(dtype: str, vector_operand: int) -> str:
+def _register(kind: str, vector_operand: int) -> str:
     """TVM matches the operands only in the order that they are written."""
-    order, name = 1 if vector_operand else -1, _mark_for(dtype)
-    parts = *["A[0:2]", "B[0:16, 0:2]"][::order], *["A[k]", "B[i, k]"][::order]
+    order, name = 1 if vector_operand else -1, _mark_for(kind)
+    a, b = kind.split("_") if kind in _OF_BYTES else (kind, kind)
+    n, sums = IN_A_WORD[a], SUM_TYPES.get(kind, "int32")
+    parts = *[f"A[0:{n}]", f"B[0:16, 0:{n}]"][::order], *["A[k]", "B[i, k]"][::order]
     sources = (
-        (_START + body).format(*parts, dtype=dtype, sums=SUM_TYPES[dtype], name=name)
+        (_START + body).format(*parts, a=a, b=b, n=n, all=_LANES * n, sums=sums, name=name)
         for body in (_DESCRIPTION, _IMPLEMENTATION)
     )
     own_name = f"{name}{vector_operand}"

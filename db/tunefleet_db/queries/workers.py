@@ -1,0 +1,129 @@
+"""The workers that are alive, and what they can take."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from sqlalchemy import Text, bindparam, case, cast, delete, exists, func, select, update
+from sqlalchemy.orm import Session
+
+from tunefleet_db.columns import FromNow, Now, Unhurried, now
+from tunefleet_db.prepared import Prepared
+from tunefleet_db.queries import cluster
+from tunefleet_db.tables import Batch, Device, Worker
+
+_BEAT_WEIGHT = 0.1
+"""Of each heartbeat, in the moving average of whether a device is busy."""
+_IS_LIVE = Worker.expires_at > Now()
+_ALIKE = cast(Worker.queues, Text), Worker.fault, Worker.tvm_version
+_CREWS = (
+    select(*_ALIKE, cluster.VERSION.scalar_subquery(), func.min(Worker.host))
+    .add_columns(func.sum(Worker.slots), func.sum(Worker.ahead))
+    .where(_IS_LIVE)
+    .group_by(*_ALIKE)
+)
+_STAY_ALIVE = Prepared(
+    update(Worker)
+    .filter_by(id=bindparam("worker"))
+    .values(expires_at=FromNow("lease_s"))
+    .returning(cluster.VERSION.scalar_subquery(), Unhurried())
+)
+_HOLDS = exists().where(Batch.worker_id == bindparam("worker"))
+_NOTE_USE = Prepared(
+    update(Device)
+    .filter_by(id=bindparam("device"))
+    .values(last_seen_at=Now())
+    .values(
+        utilisation=Device.utilisation * (1 - _BEAT_WEIGHT) + case((_HOLDS, _BEAT_WEIGHT), else_=0)
+    )
+    .returning(Unhurried())
+)
+
+
+class Crew(NamedTuple):
+    """Live workers that take from the same queues, or have the same reason not to."""
+
+    queues: list[str]
+    fault: str | None
+    host: str
+    """One of theirs."""
+    slots: int
+    ahead: int
+
+
+def beat(session: Session, worker: Worker, lease_s: float) -> str | None:
+    """Register the worker, or show that it is still alive. Returns the cluster's version."""
+    if not (found := _STAY_ALIVE.rows(session, worker=worker.id, lease_s=lease_s)):
+        worker.expires_at = now(session) + timedelta(seconds=lease_s)
+        session.merge(worker)
+    if worker.device_id is not None:
+        _NOTE_USE.rows(session, worker=worker.id, device=worker.device_id)
+    return found[0][0] if found else cluster.version(session)
+
+
+def live(session: Session, of_devices: Collection[int] | None = None) -> Sequence[Worker]:
+    query = select(Worker).where(_IS_LIVE)
+    if of_devices is not None:
+        query = query.where(Worker.device_id.in_(of_devices))
+    return session.scalars(query).all()
+
+
+def crews(session: Session) -> list[Crew]:
+    return [
+        Crew(json.loads(queues), fault or cluster.version_fault(own, wanted), *rest)
+        for queues, fault, own, wanted, *rest in session.connection().execute(_CREWS).all()
+    ]
+
+
+def capacities(session: Session) -> tuple[Counter[str], Counter[str]]:
+    """How many batches each queue's consumers work on at once, and how many they take ahead."""
+    slots, ahead = Counter[str](), Counter[str]()
+    for crew in crews(session):
+        if crew.fault is None:
+            slots.update(dict.fromkeys(crew.queues, crew.slots))
+            ahead.update(dict.fromkeys(crew.queues, crew.ahead))
+    return slots, ahead
+
+
+def live_slots(session: Session) -> Counter[str]:
+    return capacities(session)[0]
+
+
+def live_faults(
+    session: Session, of_devices: Collection[int] | None = None
+) -> dict[Worker, str | None]:
+    """Each live worker, with the reason why it takes no work, if there is one."""
+    wanted = cluster.version(session)
+    found = live(session, of_devices)
+    return {w: w.fault or cluster.version_fault(w.tvm_version, wanted) for w in found}
+
+
+def set_fault(session: Session, worker_id: str, fault: str | None) -> None:
+    session.execute(update(Worker).filter_by(id=worker_id).values(fault=fault))
+
+
+def set_ahead(session: Session, worker_id: str, per_slot: int) -> None:
+    session.execute(update(Worker).filter_by(id=worker_id).values(ahead=Worker.slots * per_slot))
+
+
+def busy_among(session: Session, worker_ids: Collection[str]) -> set[str | None]:
+    return set(session.scalars(select(Batch.worker_id).where(Batch.worker_id.in_(worker_ids))))
+
+
+def forget_ended(session: Session, host: str, has_ended: Callable[[int], bool]) -> None:
+    """Only their own host can tell, from their process ids."""
+    for worker in session.scalars(select(Worker).filter_by(host=host)).all():
+        if has_ended(worker.pid):
+            forget(session, worker.id)
+
+
+def forget(session: Session, worker_id: str) -> None:
+    """End its leases now, so that its batches need not wait for them to expire."""
+    session.execute(delete(Worker).filter_by(id=worker_id))
+    session.execute(update(Batch).filter_by(worker_id=worker_id).values(lease_expires_at=Now()))
+
+
+def forget_expired(session: Session) -> None:
+    session.execute(delete(Worker).where(~_IS_LIVE))

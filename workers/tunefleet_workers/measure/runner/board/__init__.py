@@ -1,0 +1,1 @@
+"""A board that runs only a stock RPC server of TVM's."""
