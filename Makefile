@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO_SECONDS ?= 20
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: setup demo check test test-releases test-api test-nodes test-compose test-kubernetes test-pytorch chaos fuzz lint bench bench-search bench-gpu bench-models bench-scale
+.PHONY: setup demo check test test-releases test-api test-nodes test-compose test-kubernetes test-pytorch test-fleet test-aarch64 chaos fuzz lint bench bench-search bench-gpu bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -47,6 +47,16 @@ test-kubernetes: setup
 
 test-pytorch: setup .venv-torch/.installed
 	$(BIN)/pytest tests/acceptance/check_pytorch.py
+
+# It needs root, to make network namespaces.
+test-fleet: setup
+	tests/install-services
+	$(BIN)/pytest --capture=no tests/fleet/check_fleet.py $(PYTEST_ARGS)
+
+test-aarch64: setup
+	tests/install-services
+	tests/install-aarch64
+	$(BIN)/pytest tests/acceptance/check_aarch64.py $(PYTEST_ARGS)
 
 chaos: setup
 	tests/install-services

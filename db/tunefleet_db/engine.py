@@ -39,6 +39,7 @@ class Database:
                 Path(self.url.database or "").parent.mkdir(0o700, parents=True, exist_ok=True)
             options["connect_args"] = {"timeout": _BUSY_TIMEOUT_S, "isolation_level": None}
         else:
+            options["use_native_hstore"] = False
             options["pool_pre_ping"] = pooled and not unattended
         self.engine = create_engine(
             self.url,

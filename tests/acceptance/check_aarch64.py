@@ -83,19 +83,27 @@ def test_every_trial_of_an_operator_is_right(emulated, name, dtype):
     assert trials and [trial["error"] for trial in trials] == [None] * len(trials)
     assert any("emulated" in warning for warning in job["warnings"])
     if name in DOTTED and "int8" in dtype:
-        assert any(f"{dtype}_{dtype}_dot" in str(trial["trace"]) for trial in trials)
+        assert any("int8_dot" in str(trial["trace"]) for trial in trials)
 
 
 @pytest.mark.parametrize("precision", ["model", "int8"])
-def test_a_model_passes_its_check_against_onnxruntime(emulated, precision):
-    folder, rng = emulated.site.folder / precision, np.random.default_rng(0)
-    folder.mkdir()
-    source = onnx_models.two_convolutions()
+@pytest.mark.parametrize("rows", ["12", "3..40"])
+def test_a_model_passes_its_check_against_onnxruntime(emulated, tmp_path, precision, rows):
+    folder, rng = tmp_path, np.random.default_rng(0)
+    source = onnx_models.model(
+        "(float[1,32,rows,12] x) => (float[1,64,rows,12] y)",
+        "a = Conv <pads = [1,1,1,1]> (x, w0, b0) r = Relu (a) y = Conv (r, w1)",
+        w0=(48, 32, 3, 3),
+        b0=(48,),
+        w1=(64, 48, 1, 1),
+    )
     (folder / "model.onnx").write_bytes(source.SerializeToString())
-    np.savez(folder / "inputs.npz", x=rng.random((1, 16, 12, 12), "f"))
+    np.savez(folder / "inputs.npz", x=rng.random((1, 32, 12, 12), "f"))
     options = "--inputs", folder / "inputs.npz", "--precision", precision, "--out", folder / "out"
 
-    job = emulated.site.json("tune", folder / "model.onnx", "--trials", 24, *options)
+    job = emulated.site.json(
+        "tune", folder / "model.onnx", "--dim", f"rows={rows}", "--trials", 16, *options
+    )
 
     assert job["state"] == "succeeded"
     assert {n for task in job["tasks"] for n, count in task["outcomes"].items() if count} == {"ok"}

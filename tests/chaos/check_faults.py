@@ -1,12 +1,12 @@
 """`make chaos`, the long form. CHAOS_SEED chooses the faults, though not their timing."""
 
+import math
 import os
 import time
 
-import pytest
-
 from tests.chaos import faults
 from tests.chaos.faults import FAULTS, strike
+from tests.chaos.glitches import GLITCHES
 from tests.chaos.rig import running
 from tests.support import kernels
 from tests.support.program import matmul
@@ -16,6 +16,8 @@ from tunefleet.service.settings import Settings
 from tunefleet_db.queries.losses import LOSSES_TO_SPLIT, MAX_LOSSES
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
+COUNT = int(os.environ.get("CHAOS_FAULTS", "1000"))
+GLITCHES_PER_ROUND = 9
 
 KILLING_LINKER = """#!/bin/sh
 for file; do
@@ -25,16 +27,16 @@ exec g++ "$@"
 """
 
 
-def test_each_fault_alone(tmp_path):
+def test_many_faults_at_random(tmp_path):
+    """Each round is one fault, and glitches that strike while the cluster recovers from it."""
     with running(tmp_path, SEED) as rig:
-        for name in FAULTS:
-            strike(rig, [name])
-
-
-@pytest.mark.parametrize("seed", [SEED, SEED + 1])
-def test_faults_at_random(tmp_path, seed):
-    with running(tmp_path, seed) as rig:
-        strike(rig, rig.rng.choices(list(FAULTS), k=15))
+        rounds, kinds = math.ceil(COUNT / (1 + GLITCHES_PER_ROUND)), list(FAULTS)
+        slow = rig.rng.sample(kinds * math.ceil(rounds / len(kinds)), rounds)
+        plan = [[name, *rig.rng.choices(list(GLITCHES), k=GLITCHES_PER_ROUND)] for name in slow]
+        counts = strike(rig, plan)
+    for name, count in counts.most_common():
+        print(f"{count:4} {name.replace('_', ' ')}")
+    print(f"{counts.total()} faults in {len(rig.jobs)} jobs, and nothing lost or doubled.")
 
 
 def test_a_frozen_workers_batch_is_done_by_another_with_the_default_lease(tmp_path):

@@ -1,18 +1,15 @@
-"""The faults. Each strikes a running job, and returns once its cause is gone."""
+"""The faults that take seconds to mend. Each strikes a running job, and returns once its cause is gone."""
 
-from contextlib import closing, contextmanager, suppress
+from collections import Counter
+from contextlib import contextmanager
 
 import psutil
-from sqlalchemy import select
 
+from tests.chaos.glitches import GLITCHES
+from tests.support.freezing import frozen
 from tests.support.program import still_running
 from tests.support.waiting import wait_for
-from tunefleet.protocol import queues
-from tunefleet.service.broker import create_app
 from tunefleet.service.launch import Service
-from tunefleet_db.engine import Database
-from tunefleet_db.tables import Batch
-from tunefleet_scheduler.control.dispatch import messages_for
 
 FAULTS = {}
 
@@ -20,22 +17,6 @@ FAULTS = {}
 def fault(function):
     FAULTS[function.__name__] = function
     return function
-
-
-def signal_all(processes, how):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            how(process)
-
-
-@contextmanager
-def frozen(process):
-    processes = [process, *process.children()]
-    signal_all(processes, psutil.Process.suspend)
-    try:
-        yield
-    finally:
-        signal_all(processes, psutil.Process.resume)
 
 
 @contextmanager
@@ -127,35 +108,20 @@ def restart_postgres(rig):
 
 
 @fault
-def deliver_messages_twice_and_late(rig):
-    """The latest batches, to both stages, whatever its state."""
-    with (
-        closing(Database(rig.database_url)) as database,
-        database.read() as session,
-        create_app(rig.redis.url) as app,
-    ):
-        found = session.scalars(select(Batch).order_by(Batch.id.desc()).limit(12)).all()
-        for batch in rig.rng.sample(2 * found, 2 * len(found)):
-            for batch.stage, task in (
-                ("build", queues.BUILD_TASK),
-                ("measure", queues.MEASURE_TASK),
-            ):
-                message = messages_for(session, [batch])[0].model_dump(mode="json")
-                app.send_task(task, [message], queue=batch.queue)
-
-
-@fault
 def kill_the_whole_cluster(rig):
     kill(psutil.Process(rig.cluster.process.pid))
     rig.start_cluster()
 
 
-def strike(rig, names):
+def strike(rig, rounds):
+    """The faults of a round follow each other at once. Returns how many of each kind there were."""
     rig.wait_for_new_results()
-    for name in names:
-        print(name)
-        rig.keep_busy()
+    for names in rounds:
+        print(*names, flush=True)
         rig.check_nothing_is_lost()
-        FAULTS[name](rig)
+        for name in names:
+            rig.keep_busy()
+            (FAULTS | GLITCHES)[name](rig)
         rig.wait_for_new_results()
     rig.check_all_jobs_end_well()
+    return Counter(name for names in rounds for name in names)

@@ -1,9 +1,10 @@
 """The short form: every fault once, in a seeded order."""
 
 from tests.chaos.faults import FAULTS, strike
+from tests.chaos.glitches import GLITCHES
 from tests.chaos.rig import running
 
 
 def test_jobs_end_with_their_exact_budgets_whatever_dies(tmp_path):
     with running(tmp_path, seed=0) as rig:
-        strike(rig, rig.rng.sample(list(FAULTS), len(FAULTS)))
+        strike(rig, [[*GLITCHES], *([n] for n in rig.rng.sample(list(FAULTS), len(FAULTS)))])

@@ -117,7 +117,7 @@ def postgres_programs() -> Path:
 def postgres(durable: bool = False) -> Iterator[Postgres]:
     programs = postgres_programs()
     with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
-        account = _account_in(folder)
+        account = account_in(folder)
         options = ["--username=tunefleet", "--auth=trust", "--no-sync", "-E", "UTF8", "--locale=C"]
         initdb = [str(programs / "initdb"), "-D", "data", *options]
         subprocess.run(initdb, check=True, capture_output=True, **account)
@@ -147,13 +147,13 @@ def pgbouncer(behind: Postgres, server_connections: int | None = None) -> Iterat
             [program, "pgbouncer.ini"],
             lambda: psycopg.connect(server.url("postgres")).close(),
             port,
-            **_account_in(folder),
+            **account_in(folder),
         )
         with server:
             yield server
 
 
-def _account_in(folder: str) -> dict[str, Any]:
+def account_in(folder: str) -> dict[str, Any]:
     """Neither PostgreSQL nor PgBouncer runs as root."""
     if os.geteuid() != 0:
         return {"cwd": folder}

@@ -10,7 +10,7 @@ import onnx
 
 from tunefleet.compiler.workloads import parse_function
 from tunefleet.core import tensors
-from tunefleet.core.hardware import BYTE_DOT
+from tunefleet.core.hardware import BYTE_DOT, NEON_DOT
 from tunefleet.core.model_plan import ErrorLimit
 from tunefleet.core.model_program import Cache, Port, Program
 from tunefleet.core.tensors import Array
@@ -65,7 +65,7 @@ def parse_model(request: ModelRequest) -> Parsed:
     warnings += evidence.warnings_for(samples, label)
     lengths = {graph.parameters[cache.input].shape[cache.axis] for cache in caches}
     limit = _offer_fewer_bits(model, imported, samples, request)
-    multiplies_bytes = BYTE_DOT in request.features or not request.for_cpu
+    multiplies_bytes = bool({BYTE_DOT, NEON_DOT} & {*request.features}) or not request.for_cpu
     device = variants.Device(
         request.for_cpu, multiplies_bytes, request.has_only_avx2, limit is not None
     )

@@ -212,7 +212,7 @@ class Planner:
             prefetch=None if tiling.prefetched is None else "next strip",
         )
         stage = replace(stage, packs=tuple(self._packs(stage, packs)))
-        return _with_dot(stage, ours[tiling.dot.axis]) if tiling.dot else stage
+        return _with_dot(stage, ours[tiling.dot.axis], tiling.dot.kind) if tiling.dot else stage
 
     def _fit_tile(self, block: Block, tile: list[int], axis: int, lanes: int) -> int | None:
         """Leaves whole vectors, and one other axis that the tile may not divide, which it gives."""
@@ -250,7 +250,7 @@ def block_names(plan: Plan) -> list[str]:
     return [b.name for b in (*plan.work.producers, plan.work.block, plan.work.epilogue) if b]
 
 
-def _with_dot(stage: Tiles, axis: int) -> Tiles:
+def _with_dot(stage: Tiles, axis: int, kind: str | None) -> Tiles:
     """One instruction for a word of products, if the block has its types and a packed operand."""
     block, term = stage.block, stage.block.value
     factors = [factor.operands[0].kind for factor in term.operands if factor.kind == "Cast"]
@@ -274,4 +274,4 @@ def _with_dot(stage: Tiles, axis: int) -> Tiles:
         return stage
     in_words = replace(pack, strips=replace(pack.strips, word_dimension=along[0]))
     packs = tuple(in_words if each is pack else each for each in stage.packs)
-    return replace(stage, dot_axis=axis, packs=packs)
+    return replace(stage, dot_axis=axis, dot_kind=kind, packs=packs)

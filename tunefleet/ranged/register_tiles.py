@@ -107,8 +107,8 @@ def _dot(
     word = reinterpreted(Value(run.spread(few.count), run.dtype, few.count), "int32", 1)
     operands = (x.spread(lanes.count) for x in (total, word, values.value(weights, point, lanes)))
     instruction = (
-        word_dot.instruction(data.dtype, lanes.count)
-        if data.dtype in word_dot.SUM_TYPES
+        word_dot.instruction(stage.dot_kind or data.dtype, lanes.count)
+        if stage.dot_kind or data.dtype in word_dot.SUM_TYPES
         else byte_dot.instruction(lanes.count)
     )
     result = code.call(instruction, vector_type(total.dtype, lanes.count), *operands)

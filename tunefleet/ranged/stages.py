@@ -64,6 +64,8 @@ class Tiles:
     producers: tuple[tuple[Block, Placement], ...]
     prefetch: Literal["next strip", "rest of the strip"] | None = None
     """What it fetches of its packed constant while it makes its passes over one part of it."""
+    dot_kind: str | None = None
+    """As `word_dot` names it, if its operands' type does not say enough."""
 
     @property
     def factors(self) -> list[Term]:

@@ -14,7 +14,7 @@ from tunefleet_db.engine import Database
 from tunefleet_db.queries import cluster, workers
 from tunefleet_db.tables import Worker
 
-_BEATS_PER_LEASE = 5
+_BEATS_PER_LEASE = 3
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ Record = Callable[[Session, leases.Held], None]
 _RENEWAL_S = 1.0
 _RENEWAL_PER_AGE = 0.25
 """A renewal also shows that the batch was cancelled, which is the less urgent the longer it is."""
-_RENEWALS_PER_LEASE = 3
+_RENEWALS_PER_LEASE = 2
 
 
 class Unfit(Exception):
@@ -41,6 +41,8 @@ class Lease:
         self._guard = threading.Lock()
         self._children: Sequence[Child] = ()
         self._is_lost = False
+        self._held: leases.Held | None = None
+        self._renewed_at = time.monotonic()
         self._began_at, self._ended_at = time.monotonic(), 0.0
         self.began, self.ended, self.finished = (threading.Event() for _ in range(3))
         """Its work in the slot, and then its last write."""
@@ -88,12 +90,17 @@ class Lease:
 
     def keep_renewing(self) -> None:
         longest_s, since = self._lease_s / _RENEWALS_PER_LEASE, time.monotonic()
-        while not self.finished.wait(
-            min(max(_RENEWAL_S, _RENEWAL_PER_AGE * (time.monotonic() - since)), longest_s)
-        ):
+        while True:
+            renewed_at = self._renewed_at
+            pause_s = min(max(_RENEWAL_S, _RENEWAL_PER_AGE * (renewed_at - since)), longest_s)
+            if self.finished.wait(renewed_at + pause_s - time.monotonic()):
+                return
             try:
-                with self._writing, self._database.stepwise() as session:
-                    leases.renew(session, self._claim, self._lease_s)
+                with self._writing:
+                    if self._renewed_at == renewed_at:
+                        self._renewed_at = time.monotonic()
+                        with self._database.stepwise() as session:
+                            leases.renew(session, self._claim, self._lease_s)
             except DatabaseDown:
                 since = time.monotonic()
             except leases.LeaseLost:
@@ -109,9 +116,16 @@ class Lease:
 
     def _write(self, record: Record) -> None:
         def attempt() -> None:
-            with self._writing, self._database.write() as session:
-                batch = leases.hold(session, self._claim)
-                batch.worked_s = self.worked_s if self._writer else None
-                record(session, batch)
+            with self._writing:
+                started, earlier = time.monotonic(), self._held
+                with self._database.write() as session:
+                    batch = (
+                        leases.hold_again(session, self._claim, earlier, self._lease_s)
+                        if earlier
+                        else leases.hold(session, self._claim)
+                    )
+                    batch.worked_s = self.worked_s if self._writer else None
+                    record(session, batch)
+                self._held, self._renewed_at = batch, started if earlier else self._renewed_at
 
         outages.outwait(attempt)

@@ -69,7 +69,7 @@ class Slot:
         """`prepare` reads what the work needs, and must leave the children alone."""
         if (claim := self._claim(message)) is None:
             return "nothing to do: the message was late or a duplicate"
-        overlaps = message.kind == "trials" and self._round_trip_s >= _FAR_S
+        overlaps = message.kind == "trials" and self._ahead > 0
         lease = Lease(self._database, claim, self._lease_s, overlaps)
         renewals = self._renewers.submit(lease.keep_renewing)
         work = partial(self._work_on, message, lease, prepare)
@@ -136,7 +136,7 @@ class Slot:
         terms = self._worker_id, self._lease_s, version
         for _ in self._standby.every(_RETRY_S):
             with suppress(DatabaseDown):
-                if time.monotonic() >= self._next_ping:
+                if self._batch_s and time.monotonic() >= self._next_ping:
                     self._find_the_distance()
                 with self._database.stepwise() as session:
                     claim = leases.claim(session, message.job, message.batch, self._stage, *terms)
@@ -149,10 +149,10 @@ class Slot:
         self._round_trip_s, ahead = math.inf, 0
         for _ in range(_PINGS):
             self._round_trip_s = min(self._round_trip_s, self._database.round_trip_s())
-            if self._round_trip_s < _FAR_S:
+            share = _TRIPS_PER_BATCH * self._round_trip_s / self._batch_s
+            if self._round_trip_s < _FAR_S or share <= _NEGLIGIBLE_SHARE:
                 break
         else:
-            share = _TRIPS_PER_BATCH * self._round_trip_s / self._batch_s if self._batch_s else 1
             ahead = min(math.ceil(share - _NEGLIGIBLE_SHARE), _MOST_AHEAD)
         if ahead or self._ahead:
             with self._database.stepwise() as session:

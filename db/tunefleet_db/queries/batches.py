@@ -1,5 +1,6 @@
 """Making and cancelling batches, and the trials in them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -31,6 +32,11 @@ _UNBUILT_IN_BATCHES = Prepared(
     _UNBUILT.where(IsAmong(Trial.batch_id, "batches"), Trial.finished_at.is_(None))
 )
 _UNBUILT_FINALISTS = _UNBUILT.join(Finalist).where(Finalist.link_id == bindparam("link"))
+_DROP_UNFINISHED = (
+    delete(Trial)
+    .where(IsAmong(Trial.batch_id, "batches"), Trial.finished_at.is_(None))
+    .returning(Trial.batch_id, Trial.binary_blob)
+)
 _OPEN = select(Batch).where(Batch.finished_at.is_(None)).order_by(Batch.id)
 _OPEN_OF_JOB = _OPEN.join(Link).where(Link.job_id == bindparam("job"))
 
@@ -138,17 +144,16 @@ def count_outcome(session: Session, batch: Held, outcome: Outcome) -> None:
     tallies.add(session, "trials", outcome, batch.class_name)
 
 
-def cancel(session: Session, batch_id: int) -> None:
-    """Drop its unfinished trials and give their budget back. The job's row must be locked."""
-    batch = leases.lock(session, batch_id)
-    if batch.finished_at is not None:
+def cancel(session: Session, *batch_ids: int) -> None:
+    """Drop their unfinished trials and give the budget back. The job's row must be locked."""
+    if not (cancelled := batch_ids and {b.id: b for b in leases.cancel_open(session, batch_ids)}):
         return
-    unfinished = delete(Trial).filter_by(batch_id=batch.id, finished_at=None)
-    binaries = session.scalars(unfinished.returning(Trial.binary_blob)).all()
-    if batch.kind == "trials":
-        _reserve(batch.link(session), -len(binaries))
-    leases.finish(session, batch, "cancelled")
-    blobs.release(session, binaries)
+    dropped: Sequence[Any] = session.execute(_DROP_UNFINISHED, {"batches": list(cancelled)}).all()
+    for batch_id, count in Counter(batch_id for batch_id, _ in dropped).items():
+        if cancelled[batch_id].kind == "trials":
+            _reserve(cancelled[batch_id].link(session), -count)
+    own = (batch.binary_blob for batch in cancelled.values())
+    blobs.release(session, [*own, *(binary for _, binary in dropped)])
 
 
 def _reserve(link: Link, count: int) -> None:

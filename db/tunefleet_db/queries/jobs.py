@@ -140,8 +140,7 @@ def ahead_of(session: Session, job: Job) -> str | None:
 def end(session: Session, job: Job, state: JobState, error: JobError | None = None) -> None:
     # Again, since a batch may have been split meanwhile.
     while unwanted := batches.open_batches(session, job.id):
-        for batch in unwanted:
-            batches.cancel(session, batch.id)
+        batches.cancel(session, *(batch.id for batch in unwanted))
     if job.model is not None:
         job_models.drop_draft(session, job.model)
     job.finished_at, job.state = now(session), state

@@ -4,7 +4,7 @@ Rows are locked in the order job, batch, link or task, trial.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +12,7 @@ from sqlalchemy import Text, and_, bindparam, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet.protocol.queues import BatchKind
-from tunefleet_db.columns import FromNow, Now, Unhurried, note_time, now
+from tunefleet_db.columns import FromNow, IsAmong, Now, Unhurried, note_time, now
 from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import blobs, cluster, tallies
 from tunefleet_db.tables import Batch, BatchState, Link, Stage, Task, Worker
@@ -60,10 +60,21 @@ _LOCKED = (
     .select_from(Batch)
     .join(Link)
     .join(Task)
-    .where(Batch.id == bindparam("batch"))
     .with_for_update(key_share=True, of=Batch)
 )
-_LOCK, _HOLD = Prepared(_LOCKED), Prepared(_LOCKED.where(_IS_STILL_CLAIMED))
+_HOLD_AGAIN = Prepared(
+    _ONE.where(_IS_STILL_CLAIMED)
+    .values(lease_expires_at=FromNow("lease_s"))
+    .returning(Now(), *(getattr(Batch, name) for name in _CHANGING))
+)
+_LOCK = Prepared(_LOCKED.where(IsAmong(Batch.id, "batches")).order_by(Batch.id))
+_HOLD = Prepared(_LOCKED.where(Batch.id == bindparam("batch"), _IS_STILL_CLAIMED))
+_CANCEL = (
+    update(Batch)
+    .where(IsAmong(Batch.id, "batches"))
+    .values(state="cancelled", finished_at=Now(), binary_blob=None)
+    .values(worker_id=None, lease_expires_at=None)
+)
 
 
 class LeaseLost(Exception):
@@ -139,10 +150,31 @@ def hold(session: Session, own: Claim) -> Held:
     return _held(session, _HOLD.rows(session, **_naming(own)))
 
 
+def hold_again(session: Session, own: Claim, earlier: Held, lease_s: float) -> Held:
+    """It reads only what may have changed, and renews the lease."""
+    if not (rows := _HOLD_AGAIN.rows(session, lease_s=lease_s, **_naming(own))):
+        raise LeaseLost
+    moment, *fields = rows[0]
+    note_time(session, moment)
+    return replace(earlier, **dict(zip(_CHANGING, fields, strict=True)))
+
+
 def lock(session: Session, batch_id: int) -> Held:
     """Whoever has claimed it. Raises `LeaseLost` if it has been deleted."""
     session.flush()
-    return _held(session, _LOCK.rows(session, batch=batch_id))
+    return _held(session, _LOCK.rows(session, batches=[batch_id]))
+
+
+def cancel_open(session: Session, batch_ids: Sequence[int]) -> list[Held]:
+    """Returns those that were still open, as they were. Their blobs are the caller's to release."""
+    session.flush()
+    locked = [_held(session, [row]) for row in _LOCK.rows(session, batches=list(batch_ids))]
+    cancelled = [batch for batch in locked if batch.finished_at is None]
+    session.connection().execute(_CANCEL, {"batches": [batch.id for batch in cancelled]})
+    for batch in cancelled:
+        _end_claim(session, batch)
+        _expire(session, batch)
+    return cancelled
 
 
 def pass_to_measure(session: Session, batch: Held) -> None:
@@ -163,10 +195,10 @@ def take_all_back(session: Session) -> None:
     session.execute(claimed.values(state="waiting", worker_id=None, lease_expires_at=None))
 
 
-def finish(session: Session, batch: Held, state: BatchState = "done") -> None:
+def finish(session: Session, batch: Held) -> None:
     _end_claim(session, batch)
     binary, batch.binary_blob = batch.binary_blob, None
-    batch.state, batch.finished_at = state, now(session)
+    batch.state, batch.finished_at = "done", now(session)
     _write(session, batch)
     blobs.release(session, [binary])
 
@@ -185,6 +217,10 @@ def _held(session: Session, rows: Sequence[Any]) -> Held:
 
 def _write(session: Session, batch: Held) -> None:
     _MOVE.run(session, batch=batch.id, **{f"new_{n}": getattr(batch, n) for n in _CHANGING})
+    _expire(session, batch)
+
+
+def _expire(session: Session, batch: Held) -> None:
     if loaded := session.identity_map.get(session.identity_key(Batch, batch.id)):
         session.expire(loaded)
 

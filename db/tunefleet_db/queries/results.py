@@ -33,7 +33,10 @@ _NOT_BEING_DROPPED = (
     .with_for_update(key_share=True, skip_locked=True)
 )
 _DROP_BINARIES = Prepared(
-    update(Trial).where(Trial.id.in_(_NOT_BEING_DROPPED.correlate(None))).values(binary_blob=None)
+    update(Trial)
+    .where(Trial.id.in_(_NOT_BEING_DROPPED.correlate(None)))
+    .values(binary_blob=None)
+    .returning(Trial.id)
 )
 
 
@@ -116,15 +119,16 @@ def record_trials(
     task_id = batch.task_id
     endings, waiting = _endings(session, batch, device_id, results)
     _relate_to_anchor(session, task_id, endings)
-    overtaken = _keep_leaders_binaries(session, task_id, endings)
+    is_last = len(endings) == len(waiting)
+    overtaken = _keep_leaders_binaries(session, task_id, endings) if is_last else {}
     unused = _store(session, endings, waiting)
     for ending in endings:
         batches.count_outcome(session, batch, ending.outcome)
-    if len(endings) == len(waiting):
+    if is_last:
         leases.finish(session, batch)
     if overtaken:
-        _DROP_BINARIES.run(session, trials=list(overtaken))
-    blobs.release(session, [*unused, *overtaken.values()])
+        unused += [overtaken[n] for (n,) in _DROP_BINARIES.rows(session, trials=list(overtaken))]
+    blobs.release(session, unused)
 
 
 def record_reference(

@@ -14,7 +14,7 @@ from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import cluster
 from tunefleet_db.tables import Batch, Device, Worker
 
-_BEAT_WEIGHT = 0.1
+_BEAT_WEIGHT = 0.15
 """Of each heartbeat, in the moving average of whether a device is busy."""
 _IS_LIVE = Worker.expires_at > Now()
 _ALIKE = cast(Worker.queues, Text), Worker.fault, Worker.tvm_version
@@ -24,22 +24,25 @@ _CREWS = (
     .where(_IS_LIVE)
     .group_by(*_ALIKE)
 )
-_STAY_ALIVE = Prepared(
-    update(Worker)
-    .filter_by(id=bindparam("worker"))
-    .values(expires_at=FromNow("lease_s"))
-    .returning(cluster.VERSION.scalar_subquery(), Unhurried())
-)
 _HOLDS = exists().where(Batch.worker_id == bindparam("worker"))
-_NOTE_USE = Prepared(
+_NOTE_USE = (
     update(Device)
     .filter_by(id=bindparam("device"))
     .values(last_seen_at=Now())
     .values(
         utilisation=Device.utilisation * (1 - _BEAT_WEIGHT) + case((_HOLDS, _BEAT_WEIGHT), else_=0)
     )
-    .returning(Unhurried())
 )
+_STAY_ALIVE = (
+    update(Worker)
+    .filter_by(id=bindparam("worker"))
+    .values(expires_at=FromNow("lease_s"))
+    .returning(cluster.VERSION.scalar_subquery(), Unhurried())
+)
+_BEAT = {
+    "sqlite": [Prepared(_NOTE_USE.returning(Device.id)), Prepared(_STAY_ALIVE)],
+    "postgresql": [Prepared(_STAY_ALIVE.add_cte(_NOTE_USE.cte()))],
+}
 
 
 class Crew(NamedTuple):
@@ -55,12 +58,13 @@ class Crew(NamedTuple):
 
 def beat(session: Session, worker: Worker, lease_s: float) -> str | None:
     """Register the worker, or show that it is still alive. Returns the cluster's version."""
-    if not (found := _STAY_ALIVE.rows(session, worker=worker.id, lease_s=lease_s)):
-        worker.expires_at = now(session) + timedelta(seconds=lease_s)
-        session.merge(worker)
-    if worker.device_id is not None:
-        _NOTE_USE.rows(session, worker=worker.id, device=worker.device_id)
-    return found[0][0] if found else cluster.version(session)
+    for statement in _BEAT[session.get_bind().dialect.name]:
+        found = statement.rows(session, worker=worker.id, device=worker.device_id, lease_s=lease_s)
+    for version, _ in found:
+        return str(version) if version else None
+    worker.expires_at = now(session) + timedelta(seconds=lease_s)
+    session.merge(worker)
+    return cluster.version(session)
 
 
 def live(session: Session, of_devices: Collection[int] | None = None) -> Sequence[Worker]:

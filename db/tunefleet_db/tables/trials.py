@@ -44,6 +44,11 @@ class Trial(Row):
         partial_index("trials_one_anchor", "task_id", where="is_anchor", unique=True),
         partial_index("trials_defaults", "task_id", where="origin = 'default'"),
         partial_index("trials_with_binaries", "task_id", where="binary_blob IS NOT NULL"),
+        partial_index(
+            "trials_ranked_with_binaries",
+            "task_id",
+            where="binary_blob IS NOT NULL AND anchor_ratio IS NOT NULL",
+        ),
         partial_index("trials_weakly_verified", "task_id", where="weakly_verified"),
         Index("trials_by_speed", "task_id", "anchor_ratio"),
         Index("trials_by_link", "link_id", "outcome"),

@@ -19,6 +19,8 @@ from tunefleet_db.tables import Batch
 from tunefleet_scheduler.control.snapshot import Snapshot
 
 _BATCHES_PER_CONSUMER = 2
+_OPEN_PER_EXTRA_BATCH = 16
+"""The more there are, the longer a queue must last until the next pass."""
 _RESEND_AFTER = timedelta(seconds=3)
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ def due_batches(snapshot: Snapshot) -> Iterator[Batch]:
             counts[group.state] += group.count
         yield from _unclaimed(snapshot, groups, slots - counts["claimed"])
         depth = _BATCHES_PER_CONSUMER * slots + snapshot.ahead[queue]
+        depth += snapshot.open_batches // _OPEN_PER_EXTRA_BATCH if slots else 0
         yield from _next_in_turn(snapshot, groups, depth - counts["sent"] - counts["claimed"])
 
 

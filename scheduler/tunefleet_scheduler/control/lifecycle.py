@@ -154,8 +154,7 @@ def _stop_reason(session: Session, job: Job, in_flight: Sequence[Batch]) -> Stop
 
 
 def _cancel(session: Session, unwanted: Sequence[Batch]) -> None:
-    for batch in unwanted:
-        batches.cancel(session, batch.id)
+    batches.cancel(session, *(batch.id for batch in unwanted))
 
 
 def _start_race(session: Session, link: Link, divisor: int) -> None:

@@ -104,8 +104,7 @@ class Scheduler:
             self._retrainer.look_after({job.class_name for job in snapshot.jobs})
             deadlines = filter(None, map(lifecycle.deadline_of, snapshot.jobs))
             waits = [(deadline - snapshot.now).total_seconds() for deadline in deadlines]
-        open_batches = sum(group.count for group in snapshot.groups)
-        time.sleep(min(open_batches * _REST_PER_OPEN_BATCH_S, _PASS_AT_LEAST_EVERY_S))
+        time.sleep(min(snapshot.open_batches * _REST_PER_OPEN_BATCH_S, _PASS_AT_LEAST_EVERY_S))
         return max(0.01, min([_PASS_AT_LEAST_EVERY_S, *waits]))
 
     def _upkeep(self) -> None:

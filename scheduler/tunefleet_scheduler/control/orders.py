@@ -7,7 +7,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tunefleet.core import isas
-from tunefleet.search.allocation import LARGEST_BATCH, MOST_BATCHES, Claimant, allot
+from tunefleet.search.allocation import (
+    LARGEST_BATCH,
+    MOST_BATCHES,
+    TRIALS_PER_CHILD,
+    Claimant,
+    allot,
+    largest_batch,
+)
 from tunefleet_db.queries import trials
 from tunefleet_db.tables import Job, Link
 from tunefleet_scheduler.control.snapshot import Snapshot
@@ -37,7 +44,7 @@ class Order:
     @property
     def children(self) -> int:
         """That search for it side by side."""
-        return math.ceil(self.count / (MOST_BATCHES * LARGEST_BATCH))
+        return math.ceil(self.count / TRIALS_PER_CHILD)
 
 
 def next_orders(
@@ -71,8 +78,8 @@ def next_orders(
             return
         # Within a priority: the job with least in flight, then the one that has waited longest.
         job = min(candidates, key=lambda job: (-job.priority, by_job[job.id], job.turn))
-        room = min(rooms[job] // len(candidates), children * MOST_BATCHES)
-        if (order := _order_for(snapshot, job, orders, room, held_up)) is None:
+        room = rooms[job] // len(candidates)
+        if (order := _order_for(snapshot, job, orders, room, held_up, children)) is None:
             hopeless.add(job.id)
         else:
             orders.append(order)
@@ -95,7 +102,12 @@ def _room(snapshot: Snapshot, job: Job, in_flight: int) -> int:
 
 
 def _order_for(
-    snapshot: Snapshot, job: Job, orders: list[Order], room: int, held_up: Collection[int]
+    snapshot: Snapshot,
+    job: Job,
+    orders: list[Order],
+    room: int,
+    held_up: Collection[int],
+    children: int,
 ) -> Order | None:
     """`room` is the job's share of the batches that its class lacks."""
     remaining = LARGEST_BATCH * max(room, MOST_BATCHES) * len(job.links)
@@ -113,12 +125,11 @@ def _order_for(
     if remaining <= 0 or not links:
         return None
     devices = snapshot.slots[job.queue("measure")]
-    position, count, size = allot(_claimants(snapshot, job, links), remaining, min(room, devices))
+    largest = largest_batch(job.trials_reserved, job.trial_budget, devices)
+    claimants = _claimants(snapshot, job, links)
+    position, count, size = allot(claimants, remaining, min(room, devices), largest, children)
     link = links[position]
     count, size = link.affordable(count), min(size, job.batch_size or size)
-    if job.trial_budget is not None:
-        # In larger batches, the whole budget would not reach every device.
-        size = min(size, math.ceil(job.trial_budget / devices))
     return Order(job.id, link.id, link.task_id, link.task.class_name, count, size)
 
 

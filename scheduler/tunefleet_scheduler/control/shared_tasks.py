@@ -27,8 +27,8 @@ def take_back(
         if group.kind == "trials" and group.link.task_id in task_ids:
             with database.write() as session:
                 jobs.find(session, group.link.job_id, lock=True)
-                for batch in batch_groups.oldest(snapshot.session, group, group.count):
-                    batches.cancel(session, batch.id)
+                members = batch_groups.oldest(snapshot.session, group, group.count)
+                batches.cancel(session, *(batch.id for batch in members))
 
 
 def still_held_up(snapshot: Snapshot, link_ids: Collection[int]) -> set[int]:

@@ -42,6 +42,10 @@ class Snapshot:
             snapshot.by_job[group.link.job_id].append(group)
         return snapshot
 
+    @property
+    def open_batches(self) -> int:
+        return sum(group.count for group in self.groups)
+
     @cached_property
     def anchored(self) -> set[int]:
         """The tasks with a batch out that have an anchor."""

@@ -1,22 +1,24 @@
-"""Sums of four products of bytes with Arm's `sdot` and `udot`, sixteen sums at a time.
+"""Sums of four products of bytes with Arm's `sdot` and `udot`.
 
 Upstream's intrinsics take four sums, and no operands of which only one is signed.
 """
 
-_WORDS, _PART, _BYTES = "<16 x i32>", "<4 x i32>", "<16 x i8>"
+_PART, _BYTES = "<4 x i32>", "<16 x i8>"
 _OPERANDS = ("sums", "vector", "broadcast")
 
 
-def body(vector_type: str, broadcast_type: str) -> str:
-    """From `%sums`, `%vector` and `%broadcast`, all as words, it makes `%new`."""
-    steps = []
-    for n in range(4):
+def body(vector_type: str, broadcast_type: str, lanes: int) -> str:
+    """From `%sums`, `%vector` and `%broadcast`, as 4 or 16 words each, it makes `%new`."""
+    steps, words = [], f"<{lanes} x i32>"
+    for n in range(lanes // 4):
         picked = _lanes(range(4 * n, 4 * n + 4))
         steps += [
-            f"%{x}{n} = shufflevector {_WORDS} %{x}, {_WORDS} poison, {picked}" for x in _OPERANDS
+            f"%{x}{n} = shufflevector {words} %{x}, {words} poison, {picked}" for x in _OPERANDS
         ]
         steps += [f"%{x}.b{n} = bitcast {_PART} %{x}{n} to {_BYTES}" for x in _OPERANDS[1:]]
         steps += _four_sums(n, vector_type, broadcast_type)
+    if lanes == 4:
+        return " ".join([*steps, f"%new = freeze {_PART} %new0"])
     for name, (low, high) in {"low": (0, 1), "high": (2, 3)}.items():
         steps.append(
             f"%{name} = shufflevector {_PART} %new{low}, {_PART} %new{high}, {_lanes(range(8))}"

@@ -57,7 +57,8 @@ def instruction(kind: str, lanes: int = _LANES) -> Definition:
     """It takes the sums, and two vectors of words."""
     name, words = _mark_for(kind) + f"_{lanes}" * (lanes != _LANES), f"<{lanes} x i32>"
     if kind in _OF_BYTES:
-        sums, body = words, neon_dot.body(*kind.split("_")[::-1])
+        broadcast, vector = kind.split("_")
+        sums, body = words, neon_dot.body(vector, broadcast, lanes)
     elif kind == "bfloat16":
         sums, body = f"<{lanes} x float>", _in_bfloat16()
     else:
