@@ -4,6 +4,7 @@ A pooler such as PgBouncer gives each transaction another server connection. So 
 made anew with the `BEGIN`, which the driver is not left to send.
 """
 
+import itertools
 import time
 from collections.abc import Generator
 from typing import Any
@@ -29,6 +30,8 @@ _ABOUT_THE_SERVER = """
 SELECT pg_backend_pid(), EXISTS (
     SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)
 )"""
+
+_latest_primary: list[str] = []
 
 
 class _Impatient(psycopg.Connection[Any]):
@@ -84,11 +87,21 @@ def _connect(kind: type[psycopg.Connection[Any]], options: dict[str, Any]) -> An
     """To the primary of several hosts. While there is none, a standby serves the reads."""
     if "," in str(options.get("host", "")) and "target_session_attrs" not in options:
         try:
-            return kind.connect(**options, target_session_attrs="read-write")
+            found = kind.connect(**_latest_first(options), target_session_attrs="read-write")
+            _latest_primary[:] = found.info.host, str(found.info.port)
+            return found
         except psycopg.Error as error:
             if outages.refusal_in(error) is None:
                 raise
     return kind.connect(**options)
+
+
+def _latest_first(options: dict[str, Any]) -> dict[str, Any]:
+    """After a failover, each connection would otherwise wait for the host that has vanished."""
+    hosts, ports = (str(options.get(name, 5432)).split(",") for name in ("host", "port"))
+    places = sorted(zip(hosts, itertools.cycle(ports)), key=lambda at: [*at] != _latest_primary)
+    hosts_in_order, ports_in_order = zip(*places, strict=True)
+    return options | {"host": ",".join(hosts_in_order), "port": ",".join(ports_in_order)}
 
 
 def _begin(connection: Connection) -> None:

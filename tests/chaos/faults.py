@@ -1,4 +1,4 @@
-"""The faults that take seconds to mend. Each strikes a running job, and returns once its cause is gone."""
+"""The faults that take seconds to mend. Each returns once its cause is gone."""
 
 from collections import Counter
 from contextlib import contextmanager

@@ -1,6 +1,7 @@
 """The fleet's PostgreSQL and Redis, on their usual ports and with the stack's passwords."""
 
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ def postgres(host, password, certificate=None, standby_of=None):
     programs = servers.postgres_programs()
     with tempfile.TemporaryDirectory(prefix="postgres-") as name:
         folder, account = Path(name), servers.account_in(name)
-        data = folder / "data"
+        data, account["env"] = folder / "data", {"HOME": name}
 
         def run(program, *arguments):
             with host.entered():
@@ -72,7 +73,8 @@ def postgres(host, password, certificate=None, standby_of=None):
                 execute(server, "CREATE DATABASE tunefleet")
             yield server
         finally:
-            server.__exit__()
+            # A primary that has lost its standby would wait for it.
+            server.stop(signal.SIGQUIT)
 
 
 def execute(server, statement):

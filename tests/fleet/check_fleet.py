@@ -77,9 +77,11 @@ def test_work_goes_on_around_a_lost_link_and_through_it_once_it_heals(tmp_path):
         fleet.wait_for_work_on(*DEVICES, event="its packets came through again")
 
         # It then waits for answers on connections that no server remembers.
-        with lost_in_a_batch(fleet, processes["builder"], fleet.hosts["builder"].silenced):
-            with fleet.redis.crashed():
-                pass
+        with (
+            lost_in_a_batch(fleet, processes["builder"], fleet.hosts["builder"].silenced),
+            fleet.redis.crashed(),
+        ):
+            pass
         fleet.wait_for_work_on(*DEVICES, event="the only builder was silent through a restart")
 
         check_the_model()

@@ -107,10 +107,12 @@ class Fleet(Audit):
         return self.joining(here)
 
     def stop(self, *names):
-        for name in names:
-            self._running[name][1].terminate()
-        for name in names:
-            self._running.pop(name)[0].close()
+        """The workers finish their batches, for which they need what was started before them."""
+        for name in reversed(names):
+            held, process = self._running.pop(name)
+            with held:
+                process.terminate()
+                process.wait(90)
 
     def latest_measurement(self):
         return self.query("SELECT coalesce(max(id), 0) FROM measurements")[0][0]
@@ -121,7 +123,7 @@ class Fleet(Audit):
             time.monotonic(),
             self.query("SELECT coalesce(max(id), 0) FROM trials"),
         )
-        measuring = "SELECT DISTINCT host FROM trials JOIN devices d ON d.id = device_id WHERE trials.id > %s"
+        measuring = "SELECT host FROM trials t JOIN devices d ON d.id = device_id WHERE t.id > %s"
 
         def have_worked():
             return self.keep_busy() and {h for (h,) in self.query(measuring, latest)} >= {*hosts}
@@ -152,10 +154,11 @@ class Fleet(Audit):
         states = "SELECT sync_state FROM pg_stat_replication"
         wait_for(lambda: backends.execute(self.primary, states) == [("sync",)], "the standby")
         database, broker = (self.settings[f"TUNEFLEET_{n}_URL"] for n in ("DATABASE", "BROKER"))
+        broker = broker.replace("redis://", "rediss://")
         database = database.replace(head.address, ",".join(addresses[1:]))
         self.settings = {
             "TUNEFLEET_DATABASE_URL": f"{database}?sslmode=verify-full&sslrootcert={certificate}",
-            "TUNEFLEET_BROKER_URL": f"rediss{broker.removeprefix('redis')}?ssl_ca_certs={certificate}",
+            "TUNEFLEET_BROKER_URL": f"{broker}?ssl_ca_certs={certificate}",
         }
         return certificate
 

@@ -69,7 +69,8 @@ class Audit:
         orphans = (
             "SELECT key FROM blobs EXCEPT SELECT binary_blob FROM trials"
             " EXCEPT SELECT reference_blob FROM tasks EXCEPT SELECT blob FROM model_files"
-            " EXCEPT SELECT unnest(ARRAY[onnx_blob, inputs_blob, module_blob, library_blob]) FROM models"
+            " EXCEPT SELECT unnest(ARRAY[onnx_blob, inputs_blob, module_blob, library_blob])"
+            " FROM models"
         )
         left_open = "SELECT id FROM batches WHERE finished_at IS NULL"
         assert [self.query(q) for q in (untrained_again, orphans, left_open)] == [[], [], []]

@@ -51,7 +51,7 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop(signal.SIGINT)
+        self.stop(signal.SIGINT)
 
     @property
     def pid(self) -> int:
@@ -60,13 +60,13 @@ class Server:
     @contextmanager
     def crashed(self) -> Iterator[None]:
         """SIGQUIT is PostgreSQL's way to crash, and takes its other processes along."""
-        self._stop(signal.SIGQUIT if isinstance(self, Postgres) else signal.SIGKILL)
+        self.stop(signal.SIGQUIT if isinstance(self, Postgres) else signal.SIGKILL)
         try:
             yield
         finally:
             self.__enter__()
 
-    def _stop(self, number: int) -> None:
+    def stop(self, number: int) -> None:
         self._process.send_signal(number)
         self._process.wait()
 

@@ -3,6 +3,7 @@
 import re
 import socket
 import uuid
+from contextlib import suppress
 
 from celery import Celery
 from kombu import serialization
@@ -63,6 +64,15 @@ def create_app(broker_url: str) -> Celery:
 def address_of(app: Celery) -> str:
     """The broker's URL without its password."""
     return re.sub(r"//.*@", "//", str(app.conf.broker_url)).partition("?")[0]
+
+
+def has_messages(app: Celery, queue: str) -> bool:
+    """False as well if the broker does not say."""
+    with suppress(Exception), app.pool.acquire(block=True) as connection:
+        connection.ensure_connection(max_retries=0)
+        # Both transports are Kombu's virtual ones, where this is the only way that writes nothing.
+        return bool(connection.default_channel._size(queue))
+    return False
 
 
 def check_broker(app: Celery, takes_messages: bool = False) -> None:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from celery import signals
-from celery.exceptions import SecurityWarning
+from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 
 from tunefleet.protocol import queues
 from tunefleet.service import logs
@@ -65,6 +65,8 @@ def consume(
     app.task(name=queues.BUILD_TASK if worker.stage == "build" else queues.MEASURE_TASK)(work)
     # Celery's warning about root advises a flag that this program does not have.
     warnings.filterwarnings("ignore", category=SecurityWarning)
+    # So does the one about a lost broker. A batch goes on without it.
+    warnings.filterwarnings("ignore", category=CPendingDeprecationWarning)
     heartbeat = Heartbeat(settings, worker)
     signals.worker_ready.connect(lambda **_: heartbeat.start(), weak=False)
     signals.worker_shutting_down.connect(lambda **_: heartbeat.stopping.set(), weak=False)

@@ -3,8 +3,9 @@
 import itertools
 import logging
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 
 from celery import Celery
 from sqlalchemy.orm import Session
@@ -12,6 +13,7 @@ from sqlalchemy.orm import Session
 from tunefleet.core.traces import TraceJson
 from tunefleet.protocol import queues
 from tunefleet.service import logs
+from tunefleet.service.broker import has_messages
 from tunefleet_db.engine import Database
 from tunefleet_db.queries import batches, jobs, leases
 from tunefleet_db.queries.batch_groups import Group, oldest
@@ -27,7 +29,8 @@ log = logging.getLogger(__name__)
 
 
 def dispatch(database: Database, app: Celery, snapshot: Snapshot) -> None:
-    for job_id, due in itertools.groupby(list(due_batches(snapshot)), lambda b: b.link.job_id):
+    found = list(due_batches(snapshot, partial(has_messages, app)))
+    for job_id, due in itertools.groupby(found, lambda batch: batch.link.job_id):
         with database.write(notify=False) as session:
             jobs.mark_served(session, job_id)
             marked = [batch for batch in due if leases.mark_sent(session, batch)]
@@ -49,7 +52,9 @@ def _send(app: Celery, batch: Batch, message: queues.BatchMessage) -> None:
     )
 
 
-def due_batches(snapshot: Snapshot) -> Iterator[Batch]:
+def due_batches(
+    snapshot: Snapshot, is_backed_up: Callable[[str], bool] = lambda _: False
+) -> Iterator[Batch]:
     by_queue: dict[str, list[Group]] = defaultdict(list)
     for group in snapshot.groups:
         by_queue[group.queue].append(group)
@@ -57,16 +62,24 @@ def due_batches(snapshot: Snapshot) -> Iterator[Batch]:
         slots, counts = snapshot.slots[queue], Counter[str]()
         for group in groups:
             counts[group.state] += group.count
-        yield from _unclaimed(snapshot, groups, slots - counts["claimed"])
+        overdue = [group for group in groups if _is_overdue(snapshot, group)]
+        # While a queue has messages, an idle consumer is only slow to take them.
+        if overdue and (idle := slots - counts["claimed"]) > 0 and not is_backed_up(queue):
+            yield from _unclaimed(snapshot, overdue, idle)
         depth = _BATCHES_PER_CONSUMER * slots + snapshot.ahead[queue]
         depth += snapshot.open_batches // _OPEN_PER_EXTRA_BATCH if slots else 0
         yield from _next_in_turn(snapshot, groups, depth - counts["sent"] - counts["claimed"])
 
 
+def _is_overdue(snapshot: Snapshot, group: Group) -> bool:
+    sent_at = group.first_sent_at or snapshot.now
+    return group.state == "sent" and sent_at < snapshot.now - _RESEND_AFTER
+
+
 def _unclaimed(snapshot: Snapshot, groups: list[Group], idle: int) -> Iterator[Batch]:
     before = snapshot.now - _RESEND_AFTER
     for group in groups:
-        if idle > 0 and group.state == "sent" and (group.first_sent_at or before) < before:
+        if idle > 0:
             idle -= len(found := oldest(snapshot.session, group, idle, before))
             yield from found
 
