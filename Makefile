@@ -34,7 +34,7 @@ test-api: setup
 
 # Needs only Docker, curl and Python.
 test-compose:
-	$(PYTHON) -m tests.deployment.check_compose
+	$(PYTHON) -m tests.deployment.check_compose $(COMPOSE_ARGS)
 
 test-kubernetes: setup
 	tests/install-services kubernetes

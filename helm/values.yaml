@@ -23,6 +23,13 @@ postgres:
   resources:
     requests: {cpu: 250m, memory: 512Mi}
 
+# A pooler in front of the built-in PostgreSQL, for more than about 80 workers.
+# Build the image with PACKAGES=pgbouncer for it.
+pgbouncer:
+  enabled: false
+  resources:
+    requests: {cpu: 250m, memory: 64Mi}
+
 redis:
   # A Secret whose key broker-url is redis://:PASSWORD@HOST:6379/0.
   existingSecret: ""
@@ -51,7 +58,8 @@ build:
   replicas: 2
   # With KEDA, workers scale between replicas and maxReplicas.
   maxReplicas: 8
-  # A worker runs one build for each core of its limit, given 1 GiB for each.
+  # A worker runs one build for each core of its limit, given 1 GiB for each. Its builds share
+  # what is left of its memory limit after 512 MiB.
   resources:
     requests: {cpu: 2, memory: 3Gi}
     limits: {cpu: 2, memory: 6Gi}

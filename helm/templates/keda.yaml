@@ -7,7 +7,8 @@ metadata:
 spec:
   secretTargetRef:
     - parameter: connection
-      {{- include "tunefleet.secretRef" (list . "database-url") | nindent 6 }}
+      {{- /* KEDA prepares its statement, which the pooler cannot carry. */}}
+      {{- include "tunefleet.secretRef" (list . (ternary "direct-database-url" "database-url" .Values.pgbouncer.enabled)) | nindent 6 }}
 {{- $scaled := dict "build" .Values.build }}
 {{- range .Values.measurePools }}{{ $_ := set $scaled (printf "measure-%s" .name) . }}{{ end }}
 {{- range $component, $values := $scaled }}

@@ -12,6 +12,7 @@ spec:
 {{- $ports := dict "api" 8000 }}
 {{- if .Values.flower.enabled }}{{ $_ := set $ports "flower" 5555 }}{{ end }}
 {{- if not .Values.postgres.existingSecret }}{{ $_ := set $ports "postgres" 5432 }}{{ end }}
+{{- if .Values.pgbouncer.enabled }}{{ $_ := set $ports "pgbouncer" 5432 }}{{ end }}
 {{- if not .Values.redis.existingSecret }}{{ $_ := set $ports "redis" 6379 }}{{ end }}
 {{- range $component, $port := $ports }}
 ---
@@ -27,7 +28,7 @@ spec:
   ingress:
     - ports:
         - port: {{ $port }}
-      {{- if has $component (list "postgres" "redis") }}
+      {{- if has $component (list "postgres" "pgbouncer" "redis") }}
       from:
         - podSelector:
             matchLabels:

@@ -7,6 +7,11 @@
 {{- /* With the namespace, since KEDA connects from its own. */}}
 {{- $domain := printf "%s.svc" .Release.Namespace }}
 {{- $_ := set $secrets "database-url" (printf "postgresql://tunefleet:%s@%s-postgres.%s/tunefleet" (get $secrets "postgres-password") $name $domain) }}
+{{- if .Values.pgbouncer.enabled }}
+{{- $_ := set $secrets "direct-database-url" (get $secrets "database-url") }}
+{{- $_ := set $secrets "database-url" (printf "postgresql://tunefleet:%s@%s-pgbouncer.%s/tunefleet" (get $secrets "postgres-password") $name $domain) }}
+{{- $_ := set $secrets "pgbouncer-users" (printf "%q %q\n" "tunefleet" (get $secrets "postgres-password")) }}
+{{- end }}
 {{- $_ := set $secrets "broker-url" (printf "redis://:%s@%s-redis.%s/0" (get $secrets "redis-password") $name $domain) }}
 {{- if not (and .Values.adminToken.existingSecret .Values.postgres.existingSecret .Values.redis.existingSecret) }}
 apiVersion: v1

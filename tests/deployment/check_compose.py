@@ -1,6 +1,7 @@
 """`make test-compose`: the stack on a real Docker engine, as a user would run it.
 
-It uses only the standard library, so that it runs in a fresh clone.
+It uses only the standard library, so that it runs in a fresh clone. With `--pooler` it also runs
+the stack behind PgBouncer, which the image must then be able to install.
 """
 
 import io
@@ -8,6 +9,7 @@ import json
 import os
 import secrets
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -159,10 +161,11 @@ def is_restored_from_a_backup(stack):
     assert stack.api(f"/v1/jobs/{stack.job['id']}/export").startswith(b"PK")
 
 
-def takes_a_given_token_and_a_worker_from_outside(stack):
+def takes_a_given_token_and_a_worker_from_outside(stack, through="remote"):
+    stack.run("docker", "rm", "--force", f"{stack.project}-outside", check=False)
     stack.compose("down")
     stack.environment |= {
-        "COMPOSE_FILE": "docker-compose.yml:docker-compose.remote.yml",
+        "COMPOSE_FILE": f"docker-compose.yml:docker-compose.{through}.yml",
         # Not 127.0.0.1, where a server of this host's own may have these ports.
         "SHARE_ADDRESS": "127.0.0.86",
         "TUNEFLEET_ADMIN_TOKEN": "a given, odd: token",
@@ -172,11 +175,19 @@ def takes_a_given_token_and_a_worker_from_outside(stack):
     settings = stack.compose("exec", "-T", "api", "tunefleet", "secrets", "show", "127.0.0.86")
     options = [f"--env={line}" for line in settings.splitlines()]
     options += ["--detach", "--init", "--network=host", f"--name={stack.project}-outside"]
-    worker = ("tunefleet", "worker", "measure", "--class", "outside")
+    worker = ("tunefleet", "worker", "measure", "--class", through)
     stack.run("docker", "run", *options, f"{stack.project}:local", *worker)
-    wait_for(lambda: stack.workers("measure.outside."), "the worker from outside")
-    job = stack.wait(stack.submit(64, 4, device="outside"))
+    wait_for(lambda: stack.workers(f"measure.{through}."), "the worker from outside")
+    job = stack.wait(stack.submit(64, 4, device=through))
     assert job["state"] == "succeeded", job
+
+
+def takes_them_all_through_its_pooler(stack):
+    takes_a_given_token_and_a_worker_from_outside(stack, "pooler")
+    clients = "SELECT count(DISTINCT client_addr) FROM pg_stat_activity"
+    assert (
+        stack.compose("exec", "-T", "postgres", "psql", "-U", "tunefleet", "-Atc", clients) == "1"
+    )
 
 
 def main():
@@ -190,6 +201,7 @@ def main():
             shares_the_core_lock_between_containers,
             is_restored_from_a_backup,
             takes_a_given_token_and_a_worker_from_outside,
+            *[takes_them_all_through_its_pooler] * ("--pooler" in sys.argv),
         ):
             print(f"The stack {check.__name__.replace('_', ' ')}...", end=" ", flush=True)
             check(stack)

@@ -18,6 +18,7 @@ from tests.support.deployment import (
     pod_templates,
     render,
 )
+from tunefleet.local import stack_secrets
 from tunefleet.service.settings import load_settings
 from tunefleet_db import schema
 from tunefleet_db.engine import Database
@@ -129,6 +130,19 @@ def test_secrets_are_random_and_only_ever_referred_to(chart):
     assert not set(generated.values()) & set(render()["Secret", "secrets"]["data"].values())
     assert not any(b64decode(value).decode() in others for value in generated.values())
     assert b64decode(generated["postgres-password"]) in b64decode(generated["database-url"])
+
+
+def test_with_the_pooler_the_services_go_through_it_and_keda_does_not():
+    objects = render(EVERYTHING | {"pgbouncer": {"enabled": True}})
+
+    secrets = {k: b64decode(v).decode() for k, v in objects["Secret", "secrets"]["data"].items()}
+    (for_keda,) = objects["TriggerAuthentication", "database"]["spec"]["secretTargetRef"]
+    assert "@tunefleet-pgbouncer." in secrets["database-url"]
+    assert "@tunefleet-postgres." in secrets[for_keda["key"]]
+    assert secrets["pgbouncer-users"] == f'"tunefleet" "{secrets["postgres-password"]}"\n'
+    tested = stack_secrets.pooler_settings("host=tunefleet-postgres", "/etc/pooler/users.txt")
+    assert objects["ConfigMap", "pgbouncer"]["data"]["pgbouncer.ini"].strip() == tested
+    assert objects["NetworkPolicy", "pgbouncer"]["spec"]["ingress"][0]["from"]
 
 
 def test_existing_secrets_replace_the_built_in_servers():

@@ -12,6 +12,7 @@ import pytest
 from tests.support.program import still_running
 from tests.support.waiting import wait_for
 from tunefleet.errors import BadInput
+from tunefleet.host import memory
 from tunefleet.protocol.children import ChildOptions, Fault, Step
 from tunefleet.service.children.core_lock import CoreLock
 from tunefleet.service.children.handle import Aborted, Child
@@ -231,3 +232,15 @@ def test_a_nursery_starts_without_importing_pytorch(tmp_path):
         Child(nursery.address, ChildOptions(1000 << 20, tmp_path)) as child,
     ):
         assert child.run(Step("curious", "found"), None, 30) == (False, "torch")
+
+
+def test_in_a_container_each_child_keeps_to_its_share(new_child, monkeypatch):
+    monkeypatch.setattr(memory, "room_for_children", lambda: 1200 << 20)
+    one_of_four, alone = new_child(4096, one_of=4), new_child(4096)
+
+    with pytest.raises(Fault, match="memory") as raised:
+        one_of_four.run(ACT, "leak", 60)
+    assert raised.value.kind == "memory"
+    assert alone.run(ACT, "leak", 60)
+    with one_of_four.with_room(1):
+        assert one_of_four.run(ACT, "leak", 60)

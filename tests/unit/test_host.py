@@ -6,7 +6,7 @@ import pytest
 
 from tunefleet.errors import BadInput
 from tunefleet.host.cores import format_cores, parse_cores, shared_cores_warning
-from tunefleet.host.memory import build_child_count
+from tunefleet.host.memory import build_child_count, room_for_children
 
 GIB = 1 << 30
 V1 = "5:cpu,cpuacct:/pod\n4:memory:/pod\n"
@@ -55,6 +55,18 @@ def test_build_children_follow_the_machines_free_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5 * GIB))
 
     assert build_child_count(tmp_path) == 5
+
+
+@pytest.mark.parametrize(
+    ("limit", "room"), [("max", None), (1 << 62, None), (4 * GIB, 3.5 * GIB), (GIB // 2, GIB // 8)]
+)
+def test_children_get_what_their_service_leaves_of_a_container(tmp_path, monkeypatch, limit, room):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    for name, text in (("proc/self/cgroup", V2), ("sys/fs/cgroup/pod/memory.max", limit)):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(str(text))
+
+    assert room_for_children(tmp_path) == room
 
 
 def test_core_lists_read_and_print_alike():

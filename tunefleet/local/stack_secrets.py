@@ -15,7 +15,7 @@ def create(folder: Path) -> None:
     _write_once(folder / "tunefleet_admin_token", new_token())
     users = folder / "pgbouncer_users.txt"
     _write_once(users, f'"tunefleet" "{_read(folder / "postgres_password")}"')
-    _write_once(folder / "pgbouncer.ini", pooler_settings("host=postgres", users))
+    _write_once(folder / "pgbouncer.ini", pooler_settings("host=postgres-server", users))
     for name, url in addresses(folder, "postgres", "redis").items():
         _write_once(folder / name.lower(), url)
 
