@@ -107,5 +107,6 @@ def test_a_model_passes_its_check_against_onnxruntime(emulated, tmp_path, precis
 
     assert job["state"] == "succeeded"
     assert {n for task in job["tasks"] for n, count in task["outcomes"].items() if count} == {"ok"}
+    assert not [warning for warning in job["warnings"] if "does without" in warning]
     wanted = "fmla\tv" if precision == "model" else "sdot\tv"
     assert wanted in instructions_in(folder / "out/model_session.so")

@@ -105,11 +105,12 @@ def _dot(
     if few.mask:
         run = operation("Select", run.dtype, few.mask, run, number(0, run.dtype))
     word = reinterpreted(Value(run.spread(few.count), run.dtype, few.count), "int32", 1)
-    operands = (x.spread(lanes.count) for x in (total, word, values.value(weights, point, lanes)))
-    instruction = (
-        word_dot.instruction(stage.dot_kind or data.dtype, lanes.count)
-        if stage.dot_kind or data.dtype in word_dot.SUM_TYPES
-        else byte_dot.instruction(lanes.count)
-    )
-    result = code.call(instruction, vector_type(total.dtype, lanes.count), *operands)
+    vector = values.value(weights, point, lanes)
+    if stage.dot_kind or data.dtype in word_dot.SUM_TYPES:
+        instruction = word_dot.instruction(stage.dot_kind or data.dtype, lanes.count)
+        operands = total, vector, word
+    else:
+        instruction, operands = byte_dot.instruction(lanes.count), (total, word, vector)
+    spread = (operand.spread(lanes.count) for operand in operands)
+    result = code.call(instruction, vector_type(total.dtype, lanes.count), *spread)
     return Value(result, total.dtype, lanes.count)
