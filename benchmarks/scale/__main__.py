@@ -33,7 +33,8 @@ def thousand(out: Path) -> None:
         print(
             f"{count} simulated devices at {large_fleet.TRIAL_S:g} s a trial, on one task: "
             f"{found.busy_share:.1%} busy, {found.trials_per_s:.1f} trials a second, "
-            f"{found.server_connections} server connections; all at work after "
+            f"{found.server_connections} server connections, "
+            f"{found.lost_leases} leases lost; all at work after "
             f"{found.start_s:.0f} s, cancelled in {found.cancel_s:.1f} s"
         )
         print("  CPU ms a trial:", ", ".join(f"{name} {ms:.2f}" for name, ms in cpu.items()))

@@ -25,7 +25,8 @@ from tunefleet_workers.measure.measurer import Measurer
 from tunefleet_workers.standby import Standby
 
 _QUEUE = queues.measure_queue(simulated.CLASS)
-_APART_S = 0.03
+_APART_S = 0.2
+_LATE = queues.BatchMessage(batch=0, kind="trials", job="", task=0, size=1)
 
 
 def _serve(settings: Settings, step_s: float, epoch: float, device_id: int) -> None:
@@ -33,6 +34,8 @@ def _serve(settings: Settings, step_s: float, epoch: float, device_id: int) -> N
     worker.host = f"{simulated.CLASS}-{device_id}"
     sleeper = partial(simulated.Sleeper, step_s, epoch)
     measurer = Measurer(settings, sleeper, worker.id, device_id, (), Standby())
+    # It connects now. All at once, they would need more of these cores than a lease lasts.
+    measurer(_LATE.model_dump())
     broker = redis.Redis.from_url(settings.broker, socket_timeout=None)
     Heartbeat(settings, worker).start()
     while found := broker.brpop([_QUEUE]):

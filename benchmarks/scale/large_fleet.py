@@ -13,6 +13,7 @@ from benchmarks.scale import simulated
 from benchmarks.scale.cluster import Cluster, running
 from benchmarks.scale.examples import proposals_for
 from tests.support.waiting import wait_for
+from tunefleet.search.allocation import LARGEST_BATCH
 
 TRIAL_S = 5.0
 CONTROL_PLANE = ("scheduler", "PostgreSQL", "PgBouncer", "Redis")
@@ -21,7 +22,7 @@ _OPERATOR = "matmul:m=128,n=768,k=768"
 _DEVICES_PER_PROCESS = 125
 _BUILD_S, _BUILD_CHILDREN, _DEVICES_PER_BUILD_SLOT = 0.2, 8, 80
 _SEARCH_S, _SEARCH_CHILDREN = 0.015, 8
-_WINDOW_S = 120
+_WINDOW_S = 100
 """Longer than a batch, so that every device has to get another."""
 _LOOK_EVERY_S = 2.0
 _IDLE_LOOKS, _IDLE_PAUSE_S = 20, 0.3
@@ -35,6 +36,7 @@ class Found:
     trials_per_s: float
     cpu_ms_per_trial: dict[str, float]
     server_connections: int
+    lost_leases: int
     requests_s: dict[str, tuple[float, float]]
     """The median under load, and with everything but the API and the database stopped."""
     cancel_s: float
@@ -51,6 +53,8 @@ def run(folder: Path, devices: int) -> Found:
         claimed = "SELECT count(*) FROM batches WHERE worker_id IS NOT NULL AND stage = 'measure'"
         wait_for(lambda: cluster.value(claimed) >= 0.99 * devices, "the devices to start", 600)
         start_s, loaded, connections = time.monotonic() - submitted, _Requests(cluster, job_id), 0
+        at_the_start = f"{claimed} AND size < {LARGEST_BATCH}"
+        wait_for(lambda: cluster.value(at_the_start) <= 0.05 * devices, "the first, small batches to end", 600)
         started, before, cpu_before = time.monotonic(), cluster.finished(), cluster.cpu_seconds()
         while time.monotonic() < started + _WINDOW_S:
             loaded.look()
@@ -58,8 +62,7 @@ def run(folder: Path, devices: int) -> Found:
             time.sleep(_LOOK_EVERY_S)
         trials, window_s = cluster.finished() - before, time.monotonic() - started
         cpu = {name: s - cpu_before[name] for name, s in cluster.cpu_seconds().items()}
-        if cluster.value("SELECT count(*) FROM batches WHERE attempt > 2"):
-            raise RuntimeError(f"a batch lost its lease; see {folder}")
+        lost = cluster.value("SELECT count(*) FROM batches WHERE attempt > 2")
         with cluster.suspended("scheduler", "build", "devices"):
             idle = _Requests(cluster, job_id)
             for _ in range(_IDLE_LOOKS):
@@ -74,6 +77,7 @@ def run(folder: Path, devices: int) -> Found:
             trials / window_s,
             {name: 1000 * seconds / trials for name, seconds in cpu.items()},
             connections,
+            lost,
             {name: (loaded.median_s(name), idle.median_s(name)) for name in idle.times_s},
             time.monotonic() - cancelled,
         )

@@ -111,7 +111,7 @@ def test_orders_keep_within_the_budget_and_favour_priority(database):
 
 @pytest.mark.parametrize(
     ("devices", "budget", "count", "size"),
-    [(1, 1000, 16, 16), (8, 1000, 64, 16), (100, 1000, 63, 3), (100, 100, 36, 1), (4, 70, 6, 6)],
+    [(1, 1000, 16, 16), (8, 1000, 64, 16), (100, 1000, 60, 5), (100, 100, 36, 1), (4, 70, 6, 6)],
 )
 def test_one_search_fills_several_batches_for_idle_devices(database, devices, budget, count, size):
     link_id = rows.add_job(database, trial_budget=budget)

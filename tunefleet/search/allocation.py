@@ -59,7 +59,7 @@ def largest_batch(trials: int, budget: int | None, devices: int) -> int:
     """For a job that has so many trials. Small batches reach many idle devices sooner, and if
     they grow meanwhile, the devices do not all come back at once."""
     to_go_round = LARGEST_BATCH if budget is None else math.ceil(budget / devices)
-    return min(2 + 2 * trials // devices, to_go_round, LARGEST_BATCH)
+    return min(_FIRST_BATCH + 2 * trials // devices, to_go_round, LARGEST_BATCH)
 
 
 def _next_to_try(claimants: Sequence[Claimant], untried: Sequence[int]) -> int:
