@@ -54,7 +54,11 @@ def run(folder: Path, devices: int) -> Found:
         wait_for(lambda: cluster.value(claimed) >= 0.99 * devices, "the devices to start", 600)
         start_s, loaded, connections = time.monotonic() - submitted, _Requests(cluster, job_id), 0
         at_the_start = f"{claimed} AND size < {LARGEST_BATCH}"
-        wait_for(lambda: cluster.value(at_the_start) <= 0.05 * devices, "the first, small batches to end", 600)
+        wait_for(
+            lambda: cluster.value(at_the_start) <= 0.05 * devices,
+            "the first, small batches to end",
+            600,
+        )
         started, before, cpu_before = time.monotonic(), cluster.finished(), cluster.cpu_seconds()
         while time.monotonic() < started + _WINDOW_S:
             loaded.look()
