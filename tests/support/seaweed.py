@@ -49,7 +49,7 @@ class Seaweed(Server):
     def __exit__(self, *_):
         # Asked nicely, it takes many seconds.
         sockets = {c.laddr for c in psutil.Process(self.pid).net_connections("unix") if c.laddr}
-        self._stop(signal.SIGKILL)
+        self.stop(signal.SIGKILL)
         for path in sockets:
             Path(path).unlink(missing_ok=True)
 

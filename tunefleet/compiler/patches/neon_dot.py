@@ -1,6 +1,6 @@
 """Sums of four products of bytes with Arm's `sdot` and `udot`.
 
-Upstream's intrinsics take four sums, and no operands of which only one is signed.
+Upstream, the intrinsics take only four sums, and no operands of which just one is signed.
 """
 
 _PART, _BYTES = "<4 x i32>", "<16 x i8>"
