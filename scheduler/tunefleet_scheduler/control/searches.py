@@ -60,8 +60,11 @@ class Searches:
         while True:
             time.sleep(_PAUSE_S)
             if leased := [order.task_id for order in self.under_way()]:
-                with suppress(Unreachable), self._database.stepwise() as session:
-                    tasks.renew_leases(session, leased, self._name)
+                try:
+                    with suppress(Unreachable), self._database.stepwise() as session:
+                        tasks.renew_leases(session, leased, self._name)
+                except Exception:
+                    log.exception("the searches' leases were not renewed")
 
     def _run(self, order: Order) -> None:
         with logs.about(job=order.job_id, task=order.task_id):
