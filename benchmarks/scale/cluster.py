@@ -87,7 +87,7 @@ class Cluster:
     def finished(self) -> float:
         """Trials."""
         with self.database.read() as session:
-            return sum(tallies.totals(session, "trials").values())
+            return sum(tallies.totals(session)["trials"].values())
 
     def server_connections(self) -> int:
         return int(self.value("SELECT count(*) FROM pg_stat_activity WHERE datname = 'scale'"))

@@ -49,7 +49,7 @@ def insert_rows(
         if connection.dialect.name == "sqlite":
             connection.execute(_insert_each(table, on_conflict), rows)
         else:
-            _insert_all(table, tuple(rows[0]), on_conflict).run(session, **_arrays(table, rows))
+            _insert_all(table, tuple(rows[0]), on_conflict).run(session, **as_arrays(table, rows))
 
 
 def update_rows(session: Session, model: type[Row], rows: Sequence[Values]) -> None:
@@ -60,14 +60,14 @@ def update_rows(session: Session, model: type[Row], rows: Sequence[Values]) -> N
             renamed = [{_parameter(name): value for name, value in row.items()} for row in rows]
             connection.execute(_update_each(table, tuple(rows[0])), renamed)
         else:
-            _update_all(table, tuple(rows[0])).run(session, **_arrays(table, rows))
+            _update_all(table, tuple(rows[0])).run(session, **as_arrays(table, rows))
 
 
 def _parameter(column: str) -> str:
     return f"new_{column}"
 
 
-def _arrays(table: Table, rows: Sequence[Values]) -> dict[str, BinaryArray | None]:
+def as_arrays(table: Table, rows: Sequence[Values]) -> dict[str, BinaryArray | None]:
     """An array of nothing but NULL has no type to send, and `unnest` pads a missing one so."""
     arrays: dict[str, BinaryArray | None] = {}
     for name in rows[0]:
@@ -80,7 +80,8 @@ def _arrays(table: Table, rows: Sequence[Values]) -> dict[str, BinaryArray | Non
     return arrays
 
 
-def _unnested(table: Table, names: tuple[str, ...]) -> Any:
+def unnested(table: Table, names: tuple[str, ...]) -> Any:
+    """The rows that `as_arrays` gives the parameters for."""
     arrays = (sql_cast(bindparam(_parameter(name)), ARRAY(table.c[name].type)) for name in names)
     return func.unnest(*arrays).table_valued(*names).render_derived()
 
@@ -98,7 +99,7 @@ def _insert_all(table: Table, names: tuple[str, ...], on_conflict: OnConflict | 
         if column.name not in names and isinstance(column.default, ColumnDefault)
     }
     rows = select(
-        _unnested(table, names), *(sql_cast(v, table.c[n].type) for n, v in defaults.items())
+        unnested(table, names), *(sql_cast(v, table.c[n].type) for n, v in defaults.items())
     )
     statement = postgresql.insert(table).from_select([*names, *defaults], rows)
     return Prepared(on_conflict(statement) if on_conflict else statement)
@@ -112,5 +113,5 @@ def _update_each(table: Table, names: tuple[str, ...]) -> Executable:
 
 @cache
 def _update_all(table: Table, names: tuple[str, ...]) -> Prepared:
-    values = dict(_unnested(table, names).c.items())
+    values = dict(unnested(table, names).c.items())
     return Prepared(update(table).where(table.c.id == values.pop("id")).values(values))

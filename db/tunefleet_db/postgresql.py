@@ -12,9 +12,9 @@ from typing import Any
 import psycopg
 from psycopg.types.array import ListBinaryDumper
 from sqlalchemy import Connection, Engine, event
-from sqlalchemy.exc import DBAPIError
 
 from tunefleet_db import bulk, outages
+from tunefleet_db.prepared import using_the_driver
 
 _UNLESS_IN_THE_URL = {
     "connect_timeout": 5,
@@ -110,11 +110,5 @@ def _begin(connection: Connection) -> None:
         return
     # One snapshot, as on SQLite, so that a job's counts agree with each other.
     mode = " ISOLATION LEVEL REPEATABLE READ READ ONLY" if options.get("reads") else ""
-    driver: Any = connection.connection.driver_connection
-    try:
+    with using_the_driver(connection, "BEGIN") as driver:
         driver.execute(f"BEGIN{mode}{connection.info['settings']}", prepare=False)
-    except psycopg.Error as error:
-        connection.invalidate(error)
-        raise DBAPIError.instance(
-            "BEGIN", None, error, psycopg.Error, connection_invalidated=True
-        ) from error

@@ -4,7 +4,8 @@ On PostgreSQL, SQLAlchemy's work around a statement takes longer than the driver
 each once, and the driver then runs it on a cursor that is kept, inside the session's transaction.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import ClauseElement, Connection, Executable
@@ -38,15 +39,22 @@ class Prepared:
             compiled = self._statement.compile(connection)
             self._compiled = compiled.string, dict(compiled.params or {})
         sql, constants = self._compiled
-        driver: Any = connection.connection.driver_connection
-        try:
+        with using_the_driver(connection, sql) as driver:
             if (cursor := connection.info.get(self)) is None:
                 # As text, a blob is twice as long, and both ends must convert it.
                 cursor = connection.info[self] = driver.cursor(binary=True)
             return cursor.execute(sql, constants | values)
-        except driver.Error as error:
-            if is_lost := driver.closed:
-                connection.invalidate(error)
-            raise DBAPIError.instance(
-                sql, None, error, driver.Error, connection_invalidated=is_lost
-            ) from error
+
+
+@contextmanager
+def using_the_driver(connection: Connection, sql: str) -> Iterator[Any]:
+    """Its errors become what SQLAlchemy would have made of them."""
+    driver: Any = connection.connection.driver_connection
+    try:
+        yield driver
+    except driver.Error as error:
+        if is_lost := driver.closed:
+            connection.invalidate(error)
+        raise DBAPIError.instance(
+            sql, None, error, driver.Error, connection_invalidated=is_lost
+        ) from error

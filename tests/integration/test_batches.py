@@ -171,6 +171,20 @@ def test_only_the_leaders_binaries_are_kept(database, link_id):
     assert count(database, Measurement) == 40
 
 
+def test_a_cancel_in_mid_batch_keeps_only_the_leaders_binaries_too(database, link_id):
+    rows.measure(database, link_id, [rows.trial("anchor")], lambda _, t: rows.timed(t, 1))
+    batch_id, trial_ids = rows.add_batch(database, link_id, [*map(rows.trial, range(40))])
+    rows.build(database, batch_id, trial_ids)
+    with rows.holding(database, rows.claim(database, batch_id, "measure")) as (session, batch):
+        results.record_trials(session, batch, 1, [rows.timed(t, t, 1) for t in trial_ids[:30]])
+
+    with database.write() as session:
+        batches.cancel(session, batch_id)
+
+    reference, anchor, leaders = 1, 1, 16
+    assert count(database, Blob) == reference + anchor + leaders
+
+
 def test_a_task_is_searched_by_one_scheduler_at_a_time(database, link_id):
     with database.write() as session:
         task = session.get(Link, link_id).task

@@ -1,6 +1,7 @@
 """What lets many workers, and far ones, share one database."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
@@ -9,14 +10,17 @@ from sqlalchemy import select, text
 
 from tests.support import rows
 from tests.support.freezing import frozen
+from tests.support.waiting import wait_for
+from tunefleet.core.measurements import Measured
 from tunefleet.protocol.children import ChildOptions
 from tunefleet.protocol.queues import BatchMessage
 from tunefleet.service.children.handle import Child
 from tunefleet_db import postgresql, schema
+from tunefleet_db.columns import now
 from tunefleet_db.engine import Database
 from tunefleet_db.outages import DatabaseDown
-from tunefleet_db.queries import cluster, leases, results, tallies, workers
-from tunefleet_db.tables import Batch, JournalEntry
+from tunefleet_db.queries import cluster, jobs, leases, losses, results, tallies, workers
+from tunefleet_db.tables import Batch, JournalEntry, Measurement, Trial
 from tunefleet_scheduler.control import proposer
 from tunefleet_scheduler.control.dispatch import due_batches
 from tunefleet_scheduler.control.orders import Order, next_orders
@@ -31,7 +35,7 @@ def test_counts_are_the_same_before_and_after_they_are_folded(database):
             tallies.add(session, "trials", "ok", "class", amount=amount)
     for _ in range(2):
         with database.write(notify=False) as session:
-            assert tallies.totals(session, "trials") == {("ok", "class"): 3}
+            assert tallies.totals(session)["trials"] == {("ok", "class"): 3}
             tallies.fold(session)
             assert session.scalar(select(JournalEntry)) is None
 
@@ -52,7 +56,56 @@ def test_results_of_one_task_do_not_wait_for_each_other(templates):
                 tallies.store(session, True)
 
         with database.read() as session:
-            assert tallies.totals(session, "trials") == {("ok", rows.CLASS): 3}
+            assert tallies.totals(session)["trials"] == {("ok", rows.CLASS): 3}
+
+
+def claimed_behind_an_anchor(database, lease_s=600):
+    link_id = rows.add_job(database)
+    rows.measure(database, link_id, [rows.trial(0)], lambda _, t: rows.timed(t, 1))
+    batch_id, ids = rows.add_batch(database, link_id, [*map(rows.trial, range(1, 4))])
+    rows.build(database, batch_id, ids)
+    return rows.claim(database, batch_id, "measure", lease_s), ids
+
+
+def test_one_statement_stores_what_a_transaction_would_and_renews_the_lease(templates):
+    def stored(in_one_statement):
+        with templates.migrated("postgresql") as database:
+            claim, ids = claimed_behind_an_anchor(database, lease_s=-1)
+            measured = [Measured(n, "ok", None, 1e-7, 0.5, [n, 7, 9], [2, 3, 5]) for n in ids[:2]]
+            # Twice, as after a commit whose answer was lost.
+            for _ in range(2):
+                if in_one_statement:
+                    rows.store_interim(database, claim, measured)
+                else:
+                    with rows.holding(database, claim) as (session, held):
+                        results.record_trials(session, held, 1, measured)
+                        leases.renew(session, claim, 600)
+            with database.write() as session:
+                assert losses.expire_leases(session, now(session)) == []
+                tables = [
+                    select(*(c.is_(None) if c.name.endswith("_at") else c for c in row.__table__.c))
+                    for row in (Trial, Measurement)
+                ]
+                found = [session.execute(each.order_by(text("1"))).all() for each in tables]
+                return found, tallies.totals(session)["trials"]
+
+    found, counts = stored(True)
+    assert (found, counts) == stored(False)
+    assert counts == {("ok", rows.CLASS): 3}
+
+
+def test_one_statement_that_waited_for_a_cancel_stores_nothing(templates):
+    with templates.migrated("postgresql") as database, ThreadPoolExecutor(1) as threads:
+        claim, ids = claimed_behind_an_anchor(database)
+        with database.write() as session:
+            jobs.cancel(session, "job")
+            late = threads.submit(rows.store_interim, database, claim, [rows.timed(ids[0], 1, 1)])
+            wait_for(lambda: rows.someone_waits(database), "the write to wait")
+
+        assert isinstance(late.exception(), leases.LeaseLost)
+        with database.read() as session:
+            assert tallies.totals(session)["trials"] == {("ok", rows.CLASS): 1}
+            assert len(session.scalars(select(Measurement)).all()) == 1
 
 
 def test_a_server_that_only_seems_to_be_there_is_given_up(postgres, monkeypatch):

@@ -2,7 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import UTC, datetime
 
 import pytest
@@ -98,6 +98,20 @@ class Leases(RuleBasedStateMachine):
         with rows.holding(self.database, claim) as (session, batch):
             self._record(session, batch, count)
 
+    @precondition(lambda self: self.claims and not self.database.is_sqlite)
+    @rule(pick=PICK)
+    def write_an_interim_result_twice(self, pick):
+        claim = recent(self.claims, pick)
+        is_current = self.current.get(claim.batch_id) == claim
+        with self.database.read() as session:
+            batch = session.get(Batch, claim.batch_id)
+            ids = [trial.id for trial in batches.members(session, batch)]
+        if not ids or (is_current and (batch.stage == "build" or len(ids) == 1)):
+            return
+        for _ in range(2):
+            with nullcontext() if is_current else pytest.raises(leases.LeaseLost):
+                rows.store_interim(self.database, claim, [rows.timed(ids[0], 1 / ids[0], 1)])
+
     @precondition(lambda self: self.current and not self.database.is_sqlite)
     @rule(pick=PICK, count=st.integers(1, 3))
     def expire_during_a_write(self, pick, count):
@@ -132,7 +146,7 @@ class Leases(RuleBasedStateMachine):
             assert outcomes.items() >= self.outcomes.items()
             self.outcomes = outcomes
             assert jobs.find(session, "job").trials_reserved == len(trials)
-            assert sum(tallies.totals(session, "trials").values()) == len(outcomes)
+            assert sum(tallies.totals(session)["trials"].values()) == len(outcomes)
             measured = sorted(session.scalars(select(Measurement.trial_id)))
             assert measured == sorted(t.id for t in trials if t.outcome == "ok")
             opened = {batch.id for batch in batches.open_batches(session)}

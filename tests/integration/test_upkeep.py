@@ -217,9 +217,9 @@ def test_counters_outlive_their_job_and_count_only_what_commits(database, link):
         losses.expire_leases(session, now(session) - timedelta(days=1))
 
     with database.read() as session:
-        assert tallies.totals(session, "trials") == {("ok", rows.CLASS): 4}
-        assert tallies.totals(session, "lease_expiries") == {("build", rows.CLASS): 1}
-        assert tallies.totals(session, "stage_runs")["measure", rows.CLASS] == 3
+        assert tallies.totals(session)["trials"] == {("ok", rows.CLASS): 4}
+        assert tallies.totals(session)["lease_expiries"] == {("build", rows.CLASS): 1}
+        assert tallies.totals(session)["stage_runs"]["measure", rows.CLASS] == 3
 
 
 def test_a_declaration_replaces_only_those_that_nothing_has_taken_up(database):

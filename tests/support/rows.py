@@ -11,7 +11,16 @@ from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Measured
 from tunefleet.protocol import queues
 from tunefleet.protocol.spec import parse_job
-from tunefleet_db.queries import batches, blobs, fleet, leases, results, tasks, workers
+from tunefleet_db.queries import (
+    batches,
+    blobs,
+    fleet,
+    interim_results,
+    leases,
+    results,
+    tasks,
+    workers,
+)
 from tunefleet_db.tables import Batch, Job, Link, Worker
 
 CLASS = "cpu-test-2c"
@@ -93,6 +102,11 @@ def measure(database, link_id, trials, result_for, device_id=1):
         measured = [result_for(*pair) for pair in enumerate(trial_ids)]
         results.record_trials(session, batch, device_id, measured)
     return trial_ids
+
+
+def store_interim(database, held, measured):
+    with database.stepwise() as session:
+        interim_results.record(session, held, 600, CLASS, 1, measured)
 
 
 def someone_waits(database):

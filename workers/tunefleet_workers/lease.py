@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 from sqlalchemy.orm import Session
 
@@ -15,6 +16,8 @@ from tunefleet_db.outages import DatabaseDown
 from tunefleet_db.queries import leases
 
 Record = Callable[[Session, leases.Held], None]
+Renewal = Callable[[Session, leases.Claim, float], None]
+"""One statement that renews the lease for so many seconds, whatever else it writes."""
 
 _RENEWAL_S = 1.0
 _RENEWAL_PER_AGE = 0.25
@@ -34,14 +37,13 @@ class Lease:
         self._database = database
         self._claim = claim
         self._lease_s = lease_s
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
         """A renewal would wait for a write's row lock anyway, but on a connection of its own."""
         self._writer = ThreadPoolExecutor(1) if overlaps else None
         self._behind: list[Future[None]] = []
         self._guard = threading.Lock()
         self._children: Sequence[Child] = ()
         self._is_lost = False
-        self._held: leases.Held | None = None
         self._renewed_at = time.monotonic()
         self._began_at, self._ended_at = time.monotonic(), 0.0
         self.began, self.ended, self.finished = (threading.Event() for _ in range(3))
@@ -71,14 +73,14 @@ class Lease:
     def write(self, record: Record) -> None:
         """Raises `LeaseLost`. Results are worth waiting out a database's restart for."""
         self.catch_up()
-        self._write(record)
+        outages.outwait(partial(self._write, record))
 
     def write_behind(self, record: Record) -> None:
         """For a write that the work need not wait for."""
-        if self._writer is None:
-            self._write(record)
-        else:
-            self._behind.append(self._writer.submit(self._write, record))
+        self._in_turn(partial(self._write, record))
+
+    def renew_behind(self, renewal: Renewal) -> None:
+        self._in_turn(partial(self._renew, renewal))
 
     def catch_up(self) -> None:
         while self._behind:
@@ -98,9 +100,7 @@ class Lease:
             try:
                 with self._writing:
                     if self._renewed_at == renewed_at:
-                        self._renewed_at = time.monotonic()
-                        with self._database.stepwise() as session:
-                            leases.renew(session, self._claim, self._lease_s)
+                        self._renew(leases.renew)
             except DatabaseDown:
                 since = time.monotonic()
             except leases.LeaseLost:
@@ -114,18 +114,20 @@ class Lease:
             for child in self._children:
                 child.abort()
 
-    def _write(self, record: Record) -> None:
-        def attempt() -> None:
-            with self._writing:
-                started, earlier = time.monotonic(), self._held
-                with self._database.write() as session:
-                    batch = (
-                        leases.hold_again(session, self._claim, earlier, self._lease_s)
-                        if earlier
-                        else leases.hold(session, self._claim)
-                    )
-                    batch.worked_s = self.worked_s if self._writer else None
-                    record(session, batch)
-                self._held, self._renewed_at = batch, started if earlier else self._renewed_at
+    def _in_turn(self, attempt: Callable[[], None]) -> None:
+        if self._writer is None:
+            outages.outwait(attempt)
+        else:
+            self._behind.append(self._writer.submit(outages.outwait, attempt))
 
-        outages.outwait(attempt)
+    def _renew(self, renewal: Renewal) -> None:
+        with self._writing:
+            self._renewed_at = time.monotonic()
+            with self._database.stepwise() as session:
+                renewal(session, self._claim, self._lease_s)
+
+    def _write(self, record: Record) -> None:
+        with self._writing, self._database.write() as session:
+            batch = leases.hold(session, self._claim)
+            batch.worked_s = self.worked_s if self._writer else None
+            record(session, batch)

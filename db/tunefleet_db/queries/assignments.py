@@ -25,7 +25,7 @@ _BEST_RATIO = (
 _TERMS = Prepared(
     select(Job.run_timeout_s, _RTOL, Job.atol, func.coalesce(_BEST_RATIO.scalar_subquery(), 1.0))
     .add_columns(Batch.binary_blob, Task.reference_blob, _Anchor.binary_blob, _Anchor.packed)
-    .add_columns(case((~_Anchor.withdrawn, _Anchor.latency_s)), Task.integer_bits)
+    .add_columns(case((~_Anchor.withdrawn, _Anchor.latency_s)), Task.integer_bits, Task.class_name)
     .select_from(Batch)
     .join(Link)
     .join(Job)
@@ -51,6 +51,7 @@ class Terms(NamedTuple):
     anchor_packed: list[dict[str, Any]] | None
     anchor_s: float | None
     integer_bits: list[int] | None
+    class_name: str
 
     @property
     def tolerance(self) -> Tolerance:

@@ -15,7 +15,7 @@ from tunefleet.core.traces import EMPTY_TRACE, TraceJson
 from tunefleet_db import bulk
 from tunefleet_db.columns import IsAmong, now, unindexed
 from tunefleet_db.prepared import Prepared
-from tunefleet_db.queries import blobs, leases, tallies
+from tunefleet_db.queries import binaries, blobs, leases, tallies
 from tunefleet_db.queries.leases import Held
 from tunefleet_db.tables import Batch, Finalist, Job, Link, Origin, Trial
 
@@ -152,8 +152,11 @@ def cancel(session: Session, *batch_ids: int) -> None:
     for batch_id, count in Counter(batch_id for batch_id, _ in dropped).items():
         if cancelled[batch_id].kind == "trials":
             _reserve(cancelled[batch_id].link(session), -count)
-    own = (batch.binary_blob for batch in cancelled.values())
-    blobs.release(session, [*own, *(binary for _, binary in dropped)])
+    unused = [batch.binary_blob for batch in cancelled.values()] + [key for _, key in dropped]
+    # Only a batch's last write does this otherwise.
+    for task_id in sorted({b.task_id for b in cancelled.values() if b.stage == "measure"}):
+        unused += binaries.keep_leaders(session, task_id)[1]
+    blobs.release(session, unused)
 
 
 def _reserve(link: Link, count: int) -> None:

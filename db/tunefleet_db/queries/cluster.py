@@ -5,8 +5,9 @@ own, so those that a migration has left behind stand by.
 """
 
 from datetime import timedelta
+from typing import Any
 
-from sqlalchemy import ColumnElement, exists, or_, select, update
+from sqlalchemy import ColumnElement, SQLColumnExpression, exists, or_, select, update
 from sqlalchemy.orm import Session
 
 from tunefleet_db.columns import Now, now
@@ -30,7 +31,7 @@ def tvm_version(session: Session) -> str | None:
     return (whole := version(session)) and whole.partition(_BETWEEN)[0]
 
 
-def accepts(own: ColumnElement[str]) -> ColumnElement[bool]:
+def accepts(own: SQLColumnExpression[Any]) -> ColumnElement[bool]:
     """True as well where either version is unknown."""
     return ~exists().where(Cluster.tvm_version != own)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from sqlalchemy import exists, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, lazyload
 
 from tunefleet.core import isas
 from tunefleet.core.hardware import EMULATED, Hardware
@@ -97,7 +97,7 @@ def offered_classes(session: Session) -> list[DeviceClass]:
     return [known for known in device_classes(session) if not isas.isa_of(known.name)]
 
 
-def list_devices(session: Session, after: int, limit: int | None) -> Sequence[Device]:
-    return session.scalars(
-        select(Device).where(Device.id > after).order_by(Device.id).limit(limit)
-    ).all()
+def list_devices(session: Session, after: int, limit: int) -> Sequence[Device]:
+    """A class is read once, and not with each of its devices."""
+    page = select(Device).where(Device.id > after).order_by(Device.id).limit(limit)
+    return session.scalars(page.options(lazyload(Device.device_class))).all()

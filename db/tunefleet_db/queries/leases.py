@@ -4,7 +4,7 @@ Rows are locked in the order job, batch, link or task, trial.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -44,9 +44,8 @@ _IS_STILL_CLAIMED = and_(
     Batch.attempt == bindparam("held_attempt"),
     Batch.claimed_at == bindparam("held_since"),
 )
-_RENEW = Prepared(
-    _ONE.where(_IS_STILL_CLAIMED).values(lease_expires_at=FromNow("lease_s")).returning(Unhurried())
-)
+RENEWAL = _ONE.where(_IS_STILL_CLAIMED).values(lease_expires_at=FromNow("lease_s"))
+_RENEW = Prepared(RENEWAL.returning(Unhurried()))
 _MOVE = Prepared(
     _ONE.values({name: bindparam(f"new_{name}") for name in _CHANGING}).values(
         worker_id=None, lease_expires_at=None
@@ -61,11 +60,6 @@ _LOCKED = (
     .join(Link)
     .join(Task)
     .with_for_update(key_share=True, of=Batch)
-)
-_HOLD_AGAIN = Prepared(
-    _ONE.where(_IS_STILL_CLAIMED)
-    .values(lease_expires_at=FromNow("lease_s"))
-    .returning(Now(), *(getattr(Batch, name) for name in _CHANGING))
 )
 _LOCK = Prepared(_LOCKED.where(IsAmong(Batch.id, "batches")).order_by(Batch.id))
 _HOLD = Prepared(_LOCKED.where(Batch.id == bindparam("batch"), _IS_STILL_CLAIMED))
@@ -87,6 +81,10 @@ class Claim:
     attempt: int
     claimed_at: datetime
     """SQLite gives a deleted batch's id to the next one, so the attempt alone may repeat."""
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        return {"batch": self.batch_id, "held_attempt": self.attempt, "held_since": self.claimed_at}
 
 
 @dataclass
@@ -141,22 +139,13 @@ def claim(
 
 
 def renew(session: Session, own: Claim, lease_s: float) -> None:
-    if not _RENEW.rows(session, lease_s=lease_s, **_naming(own)):
+    if not _RENEW.rows(session, lease_s=lease_s, **own.parameters):
         raise LeaseLost
 
 
 def hold(session: Session, own: Claim) -> Held:
     """Lock the batch for a write by the worker that claimed it."""
-    return _held(session, _HOLD.rows(session, **_naming(own)))
-
-
-def hold_again(session: Session, own: Claim, earlier: Held, lease_s: float) -> Held:
-    """It reads only what may have changed, and renews the lease."""
-    if not (rows := _HOLD_AGAIN.rows(session, lease_s=lease_s, **_naming(own))):
-        raise LeaseLost
-    moment, *fields = rows[0]
-    note_time(session, moment)
-    return replace(earlier, **dict(zip(_CHANGING, fields, strict=True)))
+    return _held(session, _HOLD.rows(session, **own.parameters))
 
 
 def lock(session: Session, batch_id: int) -> Held:
@@ -201,10 +190,6 @@ def finish(session: Session, batch: Held) -> None:
     batch.state, batch.finished_at = "done", now(session)
     _write(session, batch)
     blobs.release(session, [binary])
-
-
-def _naming(own: Claim) -> dict[str, object]:
-    return {"batch": own.batch_id, "held_attempt": own.attempt, "held_since": own.claimed_at}
 
 
 def _held(session: Session, rows: Sequence[Any]) -> Held:

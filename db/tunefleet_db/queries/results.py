@@ -4,40 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Measured, Outcome
 from tunefleet.core.rooflines import Work
 from tunefleet_db import bulk
-from tunefleet_db.columns import IsAmong, now
+from tunefleet_db.columns import now
 from tunefleet_db.prepared import Prepared
-from tunefleet_db.queries import batches, blobs, leases, trials
+from tunefleet_db.queries import batches, binaries, blobs, leases, trials
 from tunefleet_db.queries.leases import Held
 from tunefleet_db.tables import Finalist, Measurement, Task, Trial
 
-_BINARIES_KEPT = 16
 _LOCK_TASK = Prepared(
     select(Task.id).filter_by(id=bindparam("task")).with_for_update(key_share=True)
 )
 _UNFINISHED_BINARIES = Prepared(batches.UNFINISHED.with_only_columns(Trial.id, Trial.binary_blob))
-_WITH_SPARE_BINARIES = Prepared(
-    select(Trial.anchor_ratio, Trial.id, Trial.binary_blob).where(
-        Trial.task_id == bindparam("task"), Trial.anchor_ratio.is_not(None), trials.HAS_SPARE_BINARY
-    )
-)
-_NOT_BEING_DROPPED = (
-    select(Trial.id)
-    .where(IsAmong(Trial.id, "trials"), trials.HAS_SPARE_BINARY)
-    .with_for_update(key_share=True, skip_locked=True)
-)
-_DROP_BINARIES = Prepared(
-    update(Trial)
-    .where(Trial.id.in_(_NOT_BEING_DROPPED.correlate(None)))
-    .values(binary_blob=None)
-    .returning(Trial.id)
-)
 
 
 @dataclass
@@ -120,14 +103,12 @@ def record_trials(
     endings, waiting = _endings(session, batch, device_id, results)
     _relate_to_anchor(session, task_id, endings)
     is_last = len(endings) == len(waiting)
-    overtaken = _keep_leaders_binaries(session, task_id, endings) if is_last else {}
-    unused = _store(session, endings, waiting)
+    unused = _keep_leaders_binaries(session, task_id, endings) if is_last else []
+    unused += _store(session, endings, waiting)
     for ending in endings:
         batches.count_outcome(session, batch, ending.outcome)
     if is_last:
         leases.finish(session, batch)
-    if overtaken:
-        unused += [overtaken[n] for (n,) in _DROP_BINARIES.rows(session, trials=list(overtaken))]
     blobs.release(session, unused)
 
 
@@ -188,11 +169,11 @@ def _endings(
 
 
 def _store(
-    session: Session, endings: Sequence[_Ending], binaries: dict[int, str | None]
+    session: Session, endings: Sequence[_Ending], keys: dict[int, str | None]
 ) -> list[str | None]:
     """Returns the blobs that these trials have let go."""
     bulk.update_rows(session, Trial, [vars(ending) for ending in endings])
-    return [binaries[ending.id] for ending in endings if not ending.binary_blob]
+    return [keys[ending.id] for ending in endings if not ending.binary_blob]
 
 
 def _relate_to_anchor(session: Session, task_id: int, endings: Sequence[_Ending]) -> None:
@@ -228,18 +209,15 @@ def add_measurements(
 
 def _keep_leaders_binaries(
     session: Session, task_id: int, endings: Sequence[_Ending]
-) -> dict[int, str]:
-    """So that the best so far can be exported at any time. The slow among these lose theirs.
-
-    Returns the earlier trials that have been overtaken, with their blobs.
-    """
-    earlier = _WITH_SPARE_BINARIES.rows(session, task=task_id)
-    fresh = [e for e in endings if e.binary_blob and e.anchor_ratio is not None and not e.is_anchor]
-    ranked = sorted(
-        [*((ratio, n) for ratio, n, _ in earlier), *((e.anchor_ratio, e.id) for e in fresh)]
-    )
-    slow = {trial_id for _, trial_id in ranked[_BINARIES_KEPT:]}
-    for ending in fresh:
+) -> list[str | None]:
+    """The slow among these lose theirs. Returns the blobs that earlier trials have let go."""
+    ratios = {
+        ending.id: ending.anchor_ratio
+        for ending in endings
+        if ending.binary_blob and ending.anchor_ratio is not None and not ending.is_anchor
+    }
+    slow, unused = binaries.keep_leaders(session, task_id, ratios)
+    for ending in endings:
         if ending.id in slow:
             ending.binary_blob = None
-    return {trial_id: binary for _, trial_id, binary in earlier if trial_id in slow}
+    return [*unused]

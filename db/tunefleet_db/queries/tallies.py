@@ -29,9 +29,10 @@ Name = Literal[
 ]
 JobStage = Literal["search", "queue", "build", "measure", "reference", "race", "export", "check"]
 Labels = tuple[str, ...]
-_Amounts = dict[tuple[str, Labels], float]
+_Amounts = dict[tuple[Name, Labels], float]
 
 _ENTER = Prepared(insert(JournalEntry).inline().values(tallies=bindparam("amounts")))
+_FOLDED = select(Tally.name, Tally.labels, Tally.value)
 _UNFOLDED = select(JournalEntry.tallies)
 _FREE = select(JournalEntry.id).with_for_update(skip_locked=True).correlate(None)
 _TAKE = Prepared(
@@ -53,13 +54,16 @@ def add_to_job(session: Session, job_id: str, stage: JobStage, seconds: float) -
     add(session, "job_s", job_id, stage, amount=seconds)
 
 
-def totals(session: Session, name: Name) -> dict[Labels, float]:
-    return _totals(session, name, Tally.name == name)
+def totals(session: Session) -> dict[Name, dict[Labels, float]]:
+    """All but those of jobs, which are many."""
+    names = [name for name in get_args(Name) if name != "job_s"]
+    found = _totals(session, Tally.name.in_(names))
+    return {name: found[name] for name in names}
 
 
 def of_job(session: Session, job_id: str) -> dict[str, float]:
     """Seconds, by stage."""
-    found = _totals(session, "job_s", _is_of(job_id))
+    found = _totals(session, _is_of(job_id))["job_s"]
     return {stage: seconds for (job, stage), seconds in found.items() if job == job_id}
 
 
@@ -75,7 +79,12 @@ def store(session: Session, is_news: bool) -> None:
     if session.get_bind().dialect.name == "sqlite":
         _add_to_counters(session, pending)
     elif pending or is_news:
-        _ENTER.run(session, amounts=fast_json.dumps([[*key, n] for key, n in pending.items()]))
+        _ENTER.run(session, amounts=as_entry(pending))
+
+
+def as_entry(amounts: _Amounts) -> str:
+    """Of the journal."""
+    return fast_json.dumps([[*key, amount] for key, amount in amounts.items()])
 
 
 def fold(session: Session) -> None:
@@ -87,11 +96,15 @@ def _is_of(job_id: str) -> ColumnElement[bool]:
     return (Tally.name == "job_s") & Tally.labels.in_(labels)
 
 
-def _totals(session: Session, name: Name, folded: ColumnElement[bool]) -> dict[Labels, float]:
-    amounts = _summed(session.scalars(_UNFOLDED))
-    for labels, value in session.execute(select(Tally.labels, Tally.value).where(folded)):
-        amounts[name, tuple(json.loads(labels))] += value
-    return {labels: total for (own, labels), total in sorted(amounts.items()) if own == name}
+def _totals(session: Session, folded: ColumnElement[bool]) -> dict[Name, dict[Labels, float]]:
+    connection = session.connection()
+    amounts = _summed(connection.scalars(_UNFOLDED).all())
+    for row in connection.execute(_FOLDED.where(folded)).all():
+        amounts[row.name, tuple(fast_json.loads(row.labels))] += row.value
+    by_name: dict[Name, dict[Labels, float]] = {name: {} for name in get_args(Name)}
+    for (name, labels), total in sorted(amounts.items()):
+        by_name[name][labels] = total
+    return by_name
 
 
 def _summed(entries: Iterable[str]) -> _Amounts:

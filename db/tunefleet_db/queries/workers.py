@@ -1,15 +1,15 @@
 """The workers that are alive, and what they can take."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Text, bindparam, case, cast, delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
-from tunefleet_db.columns import FromNow, Now, Unhurried, now
+from tunefleet_db.columns import FromNow, IsAmong, Now, Unhurried, now
 from tunefleet_db.prepared import Prepared
 from tunefleet_db.queries import cluster
 from tunefleet_db.tables import Batch, Device, Worker
@@ -23,6 +23,18 @@ _CREWS = (
     .add_columns(func.sum(Worker.slots), func.sum(Worker.ahead))
     .where(_IS_LIVE)
     .group_by(*_ALIKE)
+)
+_FIT = select(Worker.device_id).where(
+    _IS_LIVE,
+    Worker.device_id.is_not(None),
+    Worker.fault.is_(None),
+    cluster.accepts(Worker.tvm_version),
+)
+_DEVICES_UP = select(Device.id, Device.host, Device.name, Device.class_name, Device.id.in_(_FIT))
+_ON_DEVICES = (
+    select(Worker.device_id, Worker.fault, Worker.tvm_version, cluster.VERSION.scalar_subquery())
+    .add_columns(exists().where(Batch.worker_id == Worker.id))
+    .where(_IS_LIVE, IsAmong(Worker.device_id, "devices"))
 )
 _HOLDS = exists().where(Batch.worker_id == bindparam("worker"))
 _NOTE_USE = (
@@ -56,6 +68,13 @@ class Crew(NamedTuple):
     ahead: int
 
 
+class Presence(NamedTuple):
+    """Of a live worker."""
+
+    fault: str | None
+    is_busy: bool
+
+
 def beat(session: Session, worker: Worker, lease_s: float) -> str | None:
     """Register the worker, or show that it is still alive. Returns the cluster's version."""
     for statement in _BEAT[session.get_bind().dialect.name]:
@@ -67,11 +86,21 @@ def beat(session: Session, worker: Worker, lease_s: float) -> str | None:
     return cluster.version(session)
 
 
-def live(session: Session, of_devices: Collection[int] | None = None) -> Sequence[Worker]:
-    query = select(Worker).where(_IS_LIVE)
-    if of_devices is not None:
-        query = query.where(Worker.device_id.in_(of_devices))
-    return session.scalars(query).all()
+def live(session: Session) -> Sequence[Worker]:
+    return session.scalars(select(Worker).where(_IS_LIVE)).all()
+
+
+def on_devices(session: Session, device_ids: Sequence[int]) -> dict[int, list[Presence]]:
+    found = defaultdict(list)
+    rows = session.connection().execute(_ON_DEVICES, {"devices": device_ids}).all()
+    for device_id, fault, own, wanted, is_busy in rows:
+        found[device_id].append(Presence(fault or cluster.version_fault(own, wanted), is_busy))
+    return found
+
+
+def devices_up(session: Session) -> Sequence[Any]:
+    """Each device's id, host, name and class, and whether it has a worker that takes work."""
+    return session.connection().execute(_DEVICES_UP.order_by(Device.id)).all()
 
 
 def crews(session: Session) -> list[Crew]:
@@ -95,13 +124,10 @@ def live_slots(session: Session) -> Counter[str]:
     return capacities(session)[0]
 
 
-def live_faults(
-    session: Session, of_devices: Collection[int] | None = None
-) -> dict[Worker, str | None]:
+def live_faults(session: Session) -> dict[Worker, str | None]:
     """Each live worker, with the reason why it takes no work, if there is one."""
     wanted = cluster.version(session)
-    found = live(session, of_devices)
-    return {w: w.fault or cluster.version_fault(w.tvm_version, wanted) for w in found}
+    return {w: w.fault or cluster.version_fault(w.tvm_version, wanted) for w in live(session)}
 
 
 def set_fault(session: Session, worker_id: str, fault: str | None) -> None:
@@ -110,10 +136,6 @@ def set_fault(session: Session, worker_id: str, fault: str | None) -> None:
 
 def set_ahead(session: Session, worker_id: str, per_slot: int) -> None:
     session.execute(update(Worker).filter_by(id=worker_id).values(ahead=Worker.slots * per_slot))
-
-
-def busy_among(session: Session, worker_ids: Collection[str]) -> set[str | None]:
-    return set(session.scalars(select(Batch.worker_id).where(Batch.worker_id.in_(worker_ids))))
 
 
 def forget_ended(session: Session, host: str, has_ended: Callable[[int], bool]) -> None:

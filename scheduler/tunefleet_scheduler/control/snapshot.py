@@ -42,7 +42,7 @@ class Snapshot:
             snapshot.by_job[group.link.job_id].append(group)
         return snapshot
 
-    @property
+    @cached_property
     def open_batches(self) -> int:
         return sum(group.count for group in self.groups)
 

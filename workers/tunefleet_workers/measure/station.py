@@ -20,6 +20,7 @@ _REMEMBERED_TASKS = 64
 
 @dataclass
 class Assignment:
+    class_name: str
     requests: dict[int, TrialRequest]
     """By trial."""
     widened: bytes | None
@@ -55,11 +56,12 @@ class Station:
             }
             if message.kind == "reference":
                 widened = _blob(session, terms.widened_blob)
-                return Assignment(requests, widened, _with_blobs(session, bare, terms, False), None)
+                setup = _with_blobs(session, bare, terms, False)
+                return Assignment(terms.class_name, requests, widened, setup, None)
             key, latest = (message.task, terms.reference_blob, terms.anchor_blob), self._latest
             if latest is None or latest[0] != key:
                 latest = self._latest = key, _with_blobs(session, bare, terms, True)
-            return Assignment(requests, None, latest[1], key)
+            return Assignment(terms.class_name, requests, None, latest[1], key)
 
     def load(self, assignment: Assignment) -> None:
         if assignment.key is not None and not self.device.has_loaded(assignment.key):

@@ -1,6 +1,7 @@
 """Routes for everything but jobs: health, devices and operators."""
 
-from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
 
 from fastapi import APIRouter
 
@@ -59,16 +60,11 @@ def describe_cluster(context: Context) -> ClusterView:
 def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
     with context.database.read() as session:
         devices = fleet.list_devices(session, paging.cursor or 0, paging.limit + 1)
-        live = workers.live_faults(session, [device.id for device in devices])
-        busy = workers.busy_among(session, [worker.id for worker in live])
-        by_device: dict[int | None, dict[str, str | None]] = defaultdict(dict)
-        for worker, fault in live.items():
-            by_device[worker.device_id][worker.id] = fault
+        live = workers.on_devices(session, [device.id for device in devices])
         backlogs, trained = backlog.backlogs(session), priors.current(session)
 
         def view(device: Device) -> DeviceView:
-            faults = by_device[device.id]
-            fit = {worker_id for worker_id, fault in faults.items() if fault is None}
+            present = live[device.id]
             hardware, roofline = device.device_class.hardware, device.device_class.roofline
             return DeviceView(
                 id=str(device.id),
@@ -80,15 +76,9 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
                 target=hardware.target,
                 multiprocessors=hardware.cores if hardware.gpu else None,
                 isas=list(hardware.isas),
-                state="busy"
-                if fit & busy
-                else "idle"
-                if fit
-                else "faulty"
-                if faults
-                else "offline",
-                fault=None if fit else next(iter(faults.values()), None),
-                utilisation=device.utilisation if faults else 0,
+                state=(state := _state_of(present)),
+                fault=present[0].fault if state == "faulty" else None,
+                utilisation=device.utilisation if present else 0,
                 backlog=backlogs[device.class_name],
                 peak_flops=roofline and roofline.peak_flops,
                 bytes_per_s=roofline and roofline.bytes_per_s(LARGEST_READ),
@@ -97,6 +87,12 @@ def list_devices(context: Context, paging: Paged) -> Page[DeviceView]:
             )
 
         return paging.page(devices, lambda device: device.id, view)
+
+
+def _state_of(present: Sequence[workers.Presence]) -> Literal["busy", "idle", "faulty", "offline"]:
+    if fit := [worker for worker in present if worker.fault is None]:
+        return "busy" if any(worker.is_busy for worker in fit) else "idle"
+    return "faulty" if present else "offline"
 
 
 def _prior_view(prior: FleetPrior | None) -> PriorView | None:

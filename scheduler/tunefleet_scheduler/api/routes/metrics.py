@@ -43,6 +43,7 @@ class _Cluster(Collector):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._classes = [known.name for known in fleet.device_classes(session)]
+        self._totals = tallies.totals(session)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._work_done()
@@ -90,17 +91,13 @@ class _Cluster(Collector):
 
     def _devices(self) -> Iterator[Metric]:
         labels = ("id", "host", "device", "device_class")
-        devices = {
-            (str(device.id), device.host, device.name, device.class_name): device.id
-            for device in fleet.list_devices(self._session, 0, None)
-        }
-        live = {w.device_id for w, fault in workers.live_faults(self._session).items() if not fault}
-        busy_s = tallies.totals(self._session, "device_s")
+        devices = {(str(n), *rest): is_up for n, *rest, is_up in workers.devices_up(self._session)}
+        busy_s = self._totals["device_s"]
         yield _gauge(
             "device_up",
             "Whether the device has a live worker that takes work.",
             labels,
-            {key: device_id in live for key, device_id in devices.items()},
+            devices,
         )
         yield _counter(
             "device_busy_seconds",
@@ -112,12 +109,12 @@ class _Cluster(Collector):
     def _from_zero(self, name: tallies.Name, kinds: Sequence[str]) -> dict[Labels, float]:
         """Prometheus would miss the first event of a series that was not there before it."""
         zeros: dict[Labels, float] = {(k, known): 0 for k in kinds for known in self._classes}
-        return zeros | tallies.totals(self._session, name)
+        return zeros | self._totals[name]
 
     def _summary(self, name: str, text: str, count: tallies.Name, total: tallies.Name) -> Metric:
         family = SummaryMetricFamily(f"tunefleet_{name}_seconds", text, labels=_BY_STAGE)
-        seconds = tallies.totals(self._session, total)
-        for labels, runs in tallies.totals(self._session, count).items():
+        seconds = self._totals[total]
+        for labels, runs in self._totals[count].items():
             family.add_metric(labels, int(runs), seconds[labels])
         return family
 

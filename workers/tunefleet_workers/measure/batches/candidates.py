@@ -5,12 +5,13 @@ import time
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from tunefleet.core.measurements import Measured
 from tunefleet.errors import BoardLost
 from tunefleet.protocol.queues import BatchMessage
 from tunefleet.service import logs
-from tunefleet_db.queries import results
+from tunefleet_db.queries import interim_results, results
 from tunefleet_workers import faults
 from tunefleet_workers.lease import Lease
 from tunefleet_workers.measure.messages import TrialRequest
@@ -26,9 +27,7 @@ def measure_trials(work: Assignment, station: Station, lease: Lease, message: Ba
     while work.requests:
         measured = _measure_for_a_while(station, work.requests, finished)
         station.before_storing(measured)
-        lease.write_behind(
-            partial(results.record_trials, device_id=station.device_id, results=measured)
-        )
+        _store(work, station, lease, measured)
         for result in measured:
             faults.log_outcome(result.trial_id, result.outcome, result.error)
             del work.requests[result.trial_id]
@@ -39,6 +38,15 @@ def measure_trials(work: Assignment, station: Station, lease: Lease, message: Ba
             work = station.fetch(message)
     logs.add(trials=[result.trial_id for result in finished])
     return _summarise(finished)
+
+
+def _store(work: Assignment, station: Station, lease: Lease, measured: list[Measured]) -> None:
+    found: dict[str, Any] = {"device_id": station.device_id, "results": measured}
+    is_interim = len(measured) < len(work.requests) and not station.database.is_sqlite
+    if is_interim and interim_results.suits(measured):
+        lease.renew_behind(partial(interim_results.record, class_name=work.class_name, **found))
+    else:
+        lease.write_behind(partial(results.record_trials, **found))
 
 
 def _measure_for_a_while(
