@@ -24,6 +24,25 @@ def normal(*shape):
     return np.random.default_rng(1).normal(0, 2, shape).astype("float32")
 
 
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("m = ReduceMin <axes = [1]> (x) y = Sub (m, m)", [np.nan, 0, 0]),
+        ("r = Relu (x) y = Sub (r, x)", [np.nan, 0, 2]),
+        ("c = Greater (x, one) w = Where (c, x, one) y = Sub (w, x)", [np.nan, 0, 3]),
+        (
+            "c = Less (x, one) s = Add (one, x) a = Where (c, one, s) b = Where (c, one, x)"
+            " y = Sub (a, b)",
+            [np.nan, 0, 0],
+        ),
+    ],
+)
+def test_a_value_does_not_cancel_itself_in_the_branches_of_a_choice(nodes, expected):
+    source = model("(float[3,1] x) => (float[3,1] y)", nodes, opset=17, one=floats(1))
+    (y,) = onnx_models.compiled(source)(floats([np.inf], [1e9], [-2]))
+    np.testing.assert_array_equal(y.ravel(), expected)
+
+
 def test_suppression_obeys_limits_that_are_inputs():
     source = model(
         "(float[1,5,4] boxes, float[1,1,5] scores, int64[1] most, float[1] overlap, float[1] floor)"

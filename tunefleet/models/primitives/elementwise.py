@@ -115,10 +115,13 @@ def subtract(a: Operand, b: Operand) -> Tensor:
 
 
 def difference(a: Any, b: Any) -> Any:
-    """TVM would cancel `y` in `y - y` and `(x + y) - y`, though it may be a NaN or swamp `x`."""
-    terms = ([x, x.a, x.b] if isinstance(x, tirx.Add) else [x] for x in (a, b))
-    cancels = any(itertools.starmap(expr_deep_equal, itertools.product(*terms)))
-    return a + b * like(b, -1) if cancels and str(a.ty.dtype) in dtypes.FLOATS else a - b
+    """TVM would cancel `y` in `y - y` and `(x + y) - y`, though it may be a NaN or swamp `x`.
+
+    It finds such pairs in the branches of a choice too, and after it has simplified the indices.
+    So floats are never written as a difference, but from 0, where a sum would lose a zero's sign.
+    """
+    is_from_zero = isinstance(a, tirx.FloatImm) and a.value == 0
+    return a + b * like(b, -1) if str(a.ty.dtype) in dtypes.FLOATS and not is_from_zero else a - b
 
 
 def multiply(a: Operand, b: Operand) -> Tensor:
