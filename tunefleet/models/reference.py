@@ -87,6 +87,23 @@ class Reference:
                     values.pop(name, None)
         return [self._value(name, values) for name in names]
 
+    def evaluate_anew(self, known: Mapping[str, Any], disturb: Disturb | None = None) -> list[Any]:
+        """The outputs of a run whose shapes may not be those for which numbers were drawn."""
+
+        def redrawing(
+            node: onnx.NodeProto, given: Values, live: Collection[str], run: Run
+        ) -> Values:
+            if self.drawn.isdisjoint(node.output):
+                return disturb(node, given, live, run) if disturb else run(given)
+            return {
+                name: known[name] if name in known and known[name].shape == x.shape else x
+                for name, x in run(given).items()
+            }
+
+        self.start_sample()
+        feed = {name: value for name, value in known.items() if name not in self.drawn}
+        return self.evaluate(self.outputs, feed, redrawing if self.drawn else disturb)
+
     def start_sample(self) -> None:
         """Shapes may depend on the data, so those of the last sample are forgotten."""
         self._fixed.clear()

@@ -152,10 +152,13 @@ class _Check:
             if self._loss:
                 raise _Wrong(f"it cannot be checked in {self._loss.cause}, since {cause}") from None
             self._notes.append(f"the model was checked only as a whole, since {cause}")
-        if is_random:
-            # A new session draws the same numbers for the same runs.
+        self._check_whole(lambda feed: self._rewound(session).run(feed))
+        return session
+
+    def _rewound(self, session: OpenModel) -> OpenModel:
+        """A new one draws the same numbers, however many an earlier run's sizes called for."""
+        if self._reference.drawn:
             session.reopen()
-        self._check_whole(session.run, len(self._samples) if is_random else None)
         return session
 
     def _check_kernels(self, session: OpenModel) -> None:
@@ -163,7 +166,7 @@ class _Check:
         landmarks = TypeAdapter(list[Landmark]).validate_json(listed)
         check = KernelCheck(self._reference, landmarks, self._request.rtol, self._request.atol)
         for number, feed in enumerate(self._samples):
-            self._expected[number] = check.run(session, feed)
+            self._expected[number] = check.run(self._rewound(session), feed)
             self._draws[number] = check.draws
             if wrong := check.mismatches:
                 kernels = (kernel for mismatch in wrong for kernel in mismatch.kernels)

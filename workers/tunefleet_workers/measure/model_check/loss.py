@@ -28,8 +28,7 @@ class Loss:
         if sample in self.norms:
             return
         self.norms[sample] = 0, ""
-        self.unrounded.start_sample()
-        expected = self.unrounded.evaluate(names := self.unrounded.outputs, feed)
+        names, expected = self.unrounded.outputs, self.unrounded.evaluate_anew(feed)
         for name, result, exact in zip(names, results, expected, strict=True):
             ours, theirs = arrays_of(result), arrays_of(exact)
             errors = [each.largest for each in map(distance, ours, theirs)]

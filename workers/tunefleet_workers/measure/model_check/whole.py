@@ -16,6 +16,8 @@ from tunefleet_workers.measure.model_check import differences
 from tunefleet_workers.measure.model_check.rounding import Rounding
 
 _DRAWS = 12
+_DRAWS_FOR_A_SHAPE = 48
+"""Rounding tips a size only now and then, where it moves some value every time."""
 _SHARE_OF_THE_TOLERANCE = 0.1
 """About what one kernel's rounding can come to."""
 
@@ -48,7 +50,9 @@ class WholeCheck:
             for n, distance in enumerate(distances)
             if not differences.is_within_tolerance(ours[n], exact[n], self.rtol, self.atol)
         }
-        others = (run for run in self._other_runs(feed, optimised) if len(run) == len(exact))
+        has_other_shape = any(a.shape != b.shape for a, b in zip(ours, exact, strict=True))
+        runs = self._other_runs(feed, optimised, _DRAWS_FOR_A_SHAPE if has_other_shape else _DRAWS)
+        others = (run for run in runs if len(run) == len(exact))
         for n, spread in differences.spread_that_covers(far, exact, others).items():
             against = (
                 f"{_amount(far[n].largest)}, and onnxruntime's own by {_amount(spread.largest)}"
@@ -68,15 +72,14 @@ class WholeCheck:
         return None
 
     def _other_runs(
-        self, feed: dict[str, Array], optimised: Callable[[], Any]
+        self, feed: dict[str, Array], optimised: Callable[[], Any], draws: int
     ) -> Iterator[Sequence[Array]]:
         if self.reference.is_comparable:
             yield arrays_of(optimised())
-        for draw in range(_DRAWS):
+        for draw in range(draws):
             rounding = Rounding(draw, self.rtol, _SHARE_OF_THE_TOLERANCE)
-            self.reference.start_sample()
             with suppress(CannotStep):
-                yield arrays_of(self.reference.evaluate(self.reference.outputs, feed, rounding))
+                yield arrays_of(self.reference.evaluate_anew(feed, rounding))
 
 
 def arrays_of(result: Any) -> list[Array]:
