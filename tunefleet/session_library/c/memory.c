@@ -18,12 +18,16 @@ int check_length(const Tensor *tensor) {
               shape_text(text, tensor->rank, tensor->shape), length < 0 ? "impossible" : "too large");
 }
 
-/* The number of the value whose memory it takes over, and a type. */
+/* The number of the value whose memory it takes over, and a type. It lies in the middle of that
+ * memory, so that the threads which wrote a half of the last tensor write the same half of it. */
 ACTION(allocate) {
   Tensor *tensor = shaped(run, result, operands[1].type, operands + 2, count - 2);
   if (!tensor || check_length(tensor)) return -1;
-  tensor->data = reserve(&run->slots[operands[0].integer].data, byte_count(tensor));
-  return tensor->data ? 0 : -1;
+  Buffer *room = &run->slots[operands[0].integer].data;
+  if (!reserve(room, byte_count(tensor))) return -1;
+  size_t spare = room->capacity - byte_count(tensor);
+  tensor->data = (char *)room->data + spare / 2 / ALIGNMENT * ALIGNMENT;
+  return 0;
 }
 
 /* The weights, an offset in them, and a type. */
