@@ -22,7 +22,7 @@ def main() -> None:
     )
     parser.add_argument(
         "--precision",
-        choices=("model", "bf16", "int8"),
+        choices=zoo.AGAINST_PEERS,
         default="model",
         help="for peers; int8 takes quantised files",
     )
@@ -33,7 +33,7 @@ def main() -> None:
     if options.only in (None, "ranges"):
         print(ranges.report(options.out.absolute() / "ranges", options.seconds / 3), end="\n\n")
     if options.only in (None, "peers"):
-        usual = zoo.QUANTISED if options.precision == "int8" else zoo.AGAINST_PEERS
+        usual = zoo.AGAINST_PEERS[options.precision]
         names, folder = options.models or usual, options.out.absolute() / "peers"
         for line in peers.report(names, folder, options.seconds, options.precision == "bf16"):
             print(line, flush=True)

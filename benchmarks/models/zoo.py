@@ -117,14 +117,19 @@ _PUBLIC = {
     "smollm2_int4": _smollm2("int4"),
 }
 TARGETED = ("squeezenet", "resnet50", *_PUBLIC)
-AGAINST_PEERS = ("squeezenet", "resnet50", "minilm", "dinov2", "whisper", "text_detector", "piper")
+_IN_BFLOAT16 = ("squeezenet", "resnet50", "minilm", "dinov2", "whisper", "text_detector")
 _QUANTISERS = {
     "squeezenet": _static,
     "text_detector": _static,
     "dinov2": _dynamic,
     "whisper": _dynamic,
 }
-QUANTISED = ("resnet50_int8", "minilm_int8", *(f"{name}_int8" for name in _QUANTISERS))
+AGAINST_PEERS = {
+    "model": (*_IN_BFLOAT16, "piper"),
+    "bf16": _IN_BFLOAT16,
+    "int8": ("resnet50_int8", "minilm_int8", *(f"{name}_int8" for name in _QUANTISERS)),
+}
+"""By precision. OpenVINO cannot run Piper in bfloat16."""
 
 
 def case_for(name: str) -> Case:

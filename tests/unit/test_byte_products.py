@@ -1,5 +1,7 @@
 """On AVX2, products of bytes use the instruction that saturates, and are exact all the same."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -34,10 +36,10 @@ def writers(parsed):
 
 
 def weights(*shape, outputs):
-    """Mostly small. The first outputs are as large as can be, or on the edge of what is safe."""
+    """Mostly small. The first outputs are as large as can be."""
     drawn = np.clip(RNG.normal(0, 25, shape).round(), -128, 127).astype("int8")
     by_output = np.moveaxis(drawn, outputs, 0)
-    by_output[:4] = np.reshape([-128, 127, 64, 65], (4, *[1] * (len(shape) - 1)))
+    by_output[:2] = np.reshape([-128, 127], (2, *[1] * (len(shape) - 1)))
     return drawn
 
 
@@ -46,7 +48,8 @@ def normal(count, *shape):
 
 
 def extremes(*shape):
-    return [RNG.choice(np.array(values, "uint8"), shape) for values in ([255], [0, 254, 255])]
+    kinds = [255], [0, 254, 255], [*range(100, 120)], [*range(20)] * 9 + [255], [255] * 30 + [0]
+    return [RNG.choice(np.array(values, "uint8"), shape) for values in kinds]
 
 
 def test_only_a_cpu_with_avx2_and_nothing_wider_is_taken_for_one():
@@ -102,13 +105,18 @@ def test_a_convolution_is_exact(image, window, settings, zero):
         np.testing.assert_array_equal(session.run(None, {"x": x})[0], exact)
 
 
-def test_weights_with_many_large_pairs_are_tuned_in_int16():
-    w = RNG.integers(-128, 128, (64, 64)).astype("int8")
-    source = model("(uint8[16,64] x) => (int32[16,64] y)", "y = MatMulInteger (x, w)", w=w)
+@pytest.mark.parametrize("sizes", [[127] * 32, [128] * 32, [40] * 32, [127, 127] + [0] * 30])
+def test_sums_are_exact_on_both_sides_of_what_sixteen_bits_hold(sizes):
+    """Each input leaves the mean along a column of weights, a little further than the last."""
+    column = np.array(sizes) * (-1 if 128 in sizes else 1)
+    w = np.stack([column, column // 2], 1).astype("int8")
+    source = model("(uint8[16,32] x) => (int32[16,2] y)", "y = MatMulInteger (x, w)", w=w)
+    session = Session(built(parse(source))[0])
 
-    (function,) = parse(source).functions
-
-    assert function.signature.arguments[1].dtype == "int16"
+    for mean, value, row in itertools.product((0, 128, 255), range(256), (0, 15)):
+        x = np.full((16, 32), mean, "uint8")
+        x[row, column != 0] = value
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], x.astype("int32") @ w)
 
 
 def test_a_float_model_is_quantised_for_it_and_passes_the_check():

@@ -122,7 +122,7 @@ def rows(count):
 
 
 def test_a_mix_rounds_the_layer_that_the_output_hardly_feels():
-    source, features = loud_and_quiet(), (BFLOAT16_DOT,)
+    source, features = loud_and_quiet(), (BFLOAT16_DOT, BYTE_DOT)
     parsed = onnx_models.parse(
         source, *map(npz, rows(4)), precision="auto", features=features, max_error=4e-3
     )

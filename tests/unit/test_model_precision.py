@@ -73,7 +73,8 @@ ODDITIES = model(
 
 
 def in_bfloat16(source, *samples):
-    return onnx_models.parse(source, *samples, precision="bf16")
+    """For a CPU whose kernels are all tuned."""
+    return onnx_models.parse(source, *samples, precision="bf16", features=())
 
 
 def products_of(parsed):
@@ -165,7 +166,8 @@ def test_a_range_of_sizes_has_the_instruction_and_passes_the_check(tmp_path):
         "p = MatMul (x, w) t = Transpose (p) scores = MatMul (p, t) y = MatMul (scores, p)",
         w=(33, 33),
     )
-    parsed = onnx_models.parse(source, precision="bf16", dims={"n": {"min": 1, "max": 99}})
+    dims = {"n": {"min": 1, "max": 99}}
+    parsed = onnx_models.parse(source, precision="bf16", features=(), dims=dims)
     guesses = onnx_models.first_guesses(parsed)
 
     reply = onnx_models.checked(parsed, onnx_models.build(parsed, kernels=guesses))
@@ -231,6 +233,27 @@ def test_a_large_loss_is_a_warning():
 
     assert (reply.mismatch, reply.relative_error) == (None, 1)
     assert reply.notes[0].startswith("bfloat16 changes output 'y' by up to 100%")
+
+
+@slow
+def test_a_random_model_whose_sizes_rounding_changes_is_checked_and_warned_of():
+    """The first sample's sum is 8.02, and 8 once its terms are rounded."""
+    source = model(
+        "(float[1,8] x) => (float[?] y)",
+        """
+        p = MatMul (x, w) total = ReduceMax <keepdims = 0> (p) length = Ceil (total)
+        steps = Range (zero, length, one) noise = RandomNormalLike (steps) y = Add (steps, noise)
+        """,
+        w=np.full((8, 4), 1, "float32"),
+        zero=number(0),
+        one=number(1),
+    )
+    samples = (npz(x=np.full((1, 8), value, "float32")) for value in (1.003, 1.3))
+
+    reply = reply_for(source, *samples)
+
+    assert reply.mismatch is None
+    assert reply.notes[0].startswith("bfloat16 changes output 'y' in its shape")
 
 
 @slow

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import tvm
 from tvm import tirx
 
 from tests.support import kernels, onnx_models
@@ -58,8 +59,9 @@ def residual_network(dtype):
 
 def sums_in(parsed):
     """The type of the second operand of each product that may be chosen."""
-    products = [f for f in parsed.functions if f.name.startswith(("conv", "matmul"))]
-    return {function.signature.arguments[1].dtype for function in products}
+    functions = onnx_models.program_of(parsed).functions.items()
+    products = (f.module_json for name, f in functions if name.startswith(("conv", "matmul")))
+    return {str(tvm.ir.load_json(text)["main"].params[1].dtype) for text in products}
 
 
 @pytest.mark.parametrize(

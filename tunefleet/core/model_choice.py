@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from tunefleet.core.model_plan import Layout, Plan, Site
+from tunefleet.core.model_plan import Implementation, Layout, Plan, Site
 
 _Held = frozenset[tuple[int, Layout]]
 
@@ -14,6 +14,7 @@ _PLAIN: Layout = "plain"
 _STATES_KEPT = 256
 _FIRST_SHARE = 0.9
 """Of `max_error`. The rest is for the samples that the choice does not see."""
+_GAINS = {"bf16": 2, "int8": 4}
 _OCTAVES, _BISECTIONS = 16.0, 10
 
 
@@ -80,7 +81,8 @@ def _cheapest(
                     for tensor, layout in sorted(wanted - produced)
                     if tensor in plan.layout_changes
                 ]
-                total = so_far.seconds + sum(seconds[k] for k in (option.kernel, *changes))
+                total = so_far.seconds + _seconds_of(option, site, plan.written, seconds)
+                total += sum(seconds[k] for k in changes)
                 total += option.error and price_s * option.error**2
                 kept = frozenset(e for e in produced | wanted if last_use.get(e[0], 0) > position)
                 if total < (following[kept].seconds if kept in following else math.inf):
@@ -88,6 +90,16 @@ def _cheapest(
                     following[kept] = Choice((*so_far.implementations, number), kernels, total)
         best = dict(sorted(following.items(), key=lambda item: item[1].seconds)[:_STATES_KEPT])
     return next(iter(best.values()))
+
+
+def _seconds_of(
+    option: Implementation, site: Site, written: Collection[str], seconds: Mapping[str, float]
+) -> float:
+    """A written kernel is not timed. With fewer bits, it gains what its instruction does."""
+    if not (option.error and option.kernel in written):
+        return seconds[option.kernel]
+    plain = (one for one in site.implementations if not (one.error or one.winograd_tile))
+    return min(seconds[one.kernel] for one in plain) / _GAINS[option.rounds_to]
 
 
 def _contenders(

@@ -20,7 +20,7 @@ OPERATIONS: dict[Operation, Callable[[int, int], int]] = {
     "broadcast": lambda a, b: b if a == 1 else a,
 }
 
-Writer = Literal["attention", "bytes", "few_bits", "joined_rows", "winograd"]
+Writer = Literal["attention", "bytes", "few_bits", "joined_rows", "winograd", "words"]
 """The kernels whose loops are written for each CPU, and not searched for."""
 
 IS_ATTENTION, LOGITS = "tunefleet_attention", "logits"

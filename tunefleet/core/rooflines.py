@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, NEON_DOT
+from tunefleet.core.hardware import BFLOAT16_DOT
 
 Bound = Literal["arithmetic", "memory"]
 
@@ -55,7 +55,7 @@ class Roofline(BaseModel, frozen=True):
 def _products_at_once(dtype: str, features: Collection[str]) -> float:
     """In the time of one in float32."""
     if dtype in ("uint8", "int8"):
-        return 4 if BYTE_DOT in features or NEON_DOT in features else 2
+        return 4
     if dtype == "int16" or (dtype == "bfloat16" and BFLOAT16_DOT in features):
         return 2
     return 0.5 if dtype.endswith("64") else 1

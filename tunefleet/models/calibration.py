@@ -43,10 +43,13 @@ def make_offers(
 ) -> None:
     """Gives each product that gains from it the ways in which it may be rounded."""
     nodes = {node.output[0]: node for node in model.graph.node if node.output}
+    has_dots = request.for_cpu and request.precision == "bf16" and BFLOAT16_DOT in request.features
     products = [
         _Product(core, node, precision.can_take_bytes(group, node, imported.values))
         for group in group_nodes(imported.graph)
-        if (core := group.core) and core.may_round and precision.gains_from_rounding(group)
+        if (core := group.core)
+        and core.may_round
+        and precision.gains_from_rounding(group, has_dots)
         for node in [nodes[core.may_round[0]]]
     ]
     is_mixed, reference = request.precision == "auto", Reference(model, request.files.model.parent)

@@ -28,6 +28,12 @@ class Group:
         return "few_bits" if self.core and isinstance(self.core.detail, FewBits) else None
 
     @property
+    def products(self) -> list[str]:
+        """The ONNX names of those that it rounds, if it rounds any."""
+        nodes = self.core, self.attention and self.attention.mix
+        return [name for node in nodes if node for name in node.may_round]
+
+    @property
     def output(self) -> Tensor:
         return self.nodes[-1].output
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tvm import te, tirx
 
 from tunefleet.compiler.ir import find_all
-from tunefleet.core.byte_pairs import safe_weights
+from tunefleet.core.byte_runs import run_weights
 from tunefleet.core.model_plan import WEIGHTS, Layout
 from tunefleet.core.model_program import IS_ATTENTION, Writer
 from tunefleet.core.tensors import Array
@@ -81,7 +81,7 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
     types = ["bfloat16" if n in variant.rounded_weights else x.dtype for n, x in enumerate(inputs)]
     integers, own = _integer_operands(group, variant)
     if variant.writer == "bytes":
-        own = _with_safe_weights(group, own)
+        own = _with_run_weights(group, own)
     for place, array in own.items():
         types[place : place + 1] = [str(array.dtype)]
         storages[place : place + 1] = [Storage.of(array.shape, "plain")]
@@ -93,7 +93,8 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
     formulas = {x: storages[n].read(parameters[n]) for n, x in enumerate(inputs)}
     copies: dict[Tensor, int] = {}
     rounds = variant.operand_type == "bfloat16"
-    unrounded = {x for n, x in enumerate(inputs) if rounds and types[n] != "bfloat16"}
+    unrounded = {x for n, x in enumerate(inputs) if types[n] != "bfloat16"}
+    unrounded = unrounded if rounds and not group.attention else set()
     for node in group.nodes:
         operands = [formulas.get(x) or _number(x) for x in node.inputs]
         for n, x in enumerate(node.inputs):
@@ -104,6 +105,7 @@ def write_kernel(group: Group, variant: Variant) -> Kernel:
                 )
         unrounded = set() if node is group.core else unrounded
         if names := _names_of_operands(group, node):
+            operands = [*map(rounded, operands)] if rounds else operands
             operands = _of_attention(group, node, dict(zip(names, operands, strict=True)), stages)
         if integers and node is group.core:
             steps, stages.sum_type = integers.input(operands[0], others), "int32"
@@ -141,12 +143,12 @@ def _integer_operands(
     return integers, {place: weights} | dict(enumerate(others, len(group.inputs)))
 
 
-def _with_safe_weights(group: Group, own: dict[int, Array]) -> dict[int, Array]:
+def _with_run_weights(group: Group, own: dict[int, Array]) -> dict[int, Array]:
     """Only the writer reads them, in place of the function's own."""
     weights = own.get(WEIGHTS, group.inputs[WEIGHTS].constant)
     assert weights is not None
     first = max(len(group.inputs) - 1, *own, 0) + 1
-    return own | dict(enumerate(safe_weights(weights), first))
+    return own | dict(enumerate(run_weights(weights), first))
 
 
 def _names_of_operands(group: Group, node: Computed) -> tuple[str, str] | None:
@@ -200,7 +202,7 @@ def _kernel(stem: str, output: Shape, tensors: list[te.Tensor], storages: list[S
 def _stem(group: Group, variant: Variant) -> str:
     """Such as `conv3x3_winograd_add_relu`."""
     if group.attention:
-        return "attention"
+        return "attention_bf16" if variant.offer else "attention"
     nodes = [n for n in group.nodes if n.name not in ("transpose", "reshape")] or group.nodes
     words = list(dict.fromkeys(node.name for node in nodes))[:_LONGEST_NAME]
     if group.core and variant.algorithm:

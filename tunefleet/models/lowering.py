@@ -140,7 +140,9 @@ class _Planner:
                     self.other_twins[task.name] += 1
             uses.append(self._use(entry, kernel))
             implementations.append(self._implementation(name, group, variant, kernel))
-        is_layer = group.core and group.core.may_round and not group.attention
+        is_layer = (
+            group.core and group.core.may_round and (group.core.offers or not group.attention)
+        )
         self.sites.append(
             Site(
                 inputs=self.numbers.each(group.inputs),
@@ -157,7 +159,7 @@ class _Planner:
         self, name: str, group: Group, variant: kernels.Variant, kernel: kernels.Kernel
     ) -> Implementation:
         offer, own = variant.offer or Offer(), kernel.own_constants.items()
-        rounds = group.core.may_round if group.core and variant.offer else []
+        rounds = group.products if variant.offer else []
         self.steps |= dict.fromkeys(rounds, offer.steps) if offer.steps else {}
         return Implementation(
             kernel=name,

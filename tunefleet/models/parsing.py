@@ -10,7 +10,7 @@ import onnx
 
 from tunefleet.compiler.workloads import parse_function
 from tunefleet.core import tensors
-from tunefleet.core.hardware import BYTE_DOT, NEON_DOT
+from tunefleet.core.hardware import BFLOAT16_DOT, BYTE_DOT, NEON_DOT
 from tunefleet.core.model_plan import ErrorLimit
 from tunefleet.core.model_program import Cache, Port, Program
 from tunefleet.core.tensors import Array
@@ -40,6 +40,7 @@ _CACHED_MODEL_BYTES = 24 << 20
 """Past this, a kernel's weights have left the last cache by the time that it runs again."""
 _NEGLIGIBLE_WEIGHT_BYTES = 256 << 10
 _LARGEST_PINNED = 64
+_DOT_TYPES = {BFLOAT16_DOT: "bfloat16", BYTE_DOT: "uint8"}
 _TYPE_NAMES = {"bf16": "bfloat16", "int8": "int8"}
 
 
@@ -66,8 +67,9 @@ def parse_model(request: ModelRequest) -> Parsed:
     lengths = {graph.parameters[cache.input].shape[cache.axis] for cache in caches}
     limit = _offer_fewer_bits(model, imported, samples, request)
     multiplies_bytes = bool({BYTE_DOT, NEON_DOT} & {*request.features}) or not request.for_cpu
+    dot_types = [_DOT_TYPES[x] for x in request.features if x in _DOT_TYPES and request.for_cpu]
     device = variants.Device(
-        request.for_cpu, multiplies_bytes, request.has_only_avx2, limit is not None
+        request.for_cpu, multiplies_bytes, request.has_only_avx2, dot_types, limit is not None
     )
     with WeightsFile(request.weights) as weights:
         lowered = lower(graph, weights, points.smallest(lengths), bool(caches), device)

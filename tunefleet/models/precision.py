@@ -4,6 +4,7 @@ The check must round the same values in the user's own graph. So a product is ro
 a node of that graph, and is known there by the name of its result.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -20,6 +21,7 @@ from tunefleet.models.primitives.windows import Convolution
 
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _SHORTEST_SUM = 8
+_FEWEST_OUTPUTS = 3
 _FEWEST_USES = 16
 """Of each value, where there are no weights. With fewer, rounding costs more than it saves."""
 _FEWEST_WIDENED_ROWS = 8
@@ -37,15 +39,15 @@ def mark_products(graph: onnx.GraphProto, values: Mapping[str, Value]) -> None:
                 result = step.inputs[0]
 
 
-def gains_from_rounding(group: Group) -> bool:
-    if (
-        (core := group.core) is None
-        or group.writer
-        or group.attention
-        or {x.dtype for x in core.inputs} != {"float32"}
-    ):
+def gains_from_rounding(group: Group, has_dots: bool = False) -> bool:
+    """`has_dots` says that kernels of bfloat16 are written for the device."""
+    if (core := group.core) is None or {x.dtype for x in core.inputs} != {"float32"}:
         return False
+    if group.writer or group.attention:
+        return has_dots and _has_many_queries(group)
     if isinstance(layer := core.detail, Convolution):
+        if has_dots and suits_words(group) and layer.groups == 1:
+            return layer.depth > 1 and layer.depth * math.prod(layer.window.size) >= _SHORTEST_SUM
         return layer.groups == 1 and layer.depth >= _SHORTEST_SUM and layer.depth % 2 == 0
     if core.kind != "matmul" or sizes.usual(core.inputs[0].shape[-1]) < _SHORTEST_SUM:
         return False
@@ -54,6 +56,15 @@ def gains_from_rounding(group: Group) -> bool:
         return False
     has_weights = any(operand.constant is not None for operand in core.inputs)
     return has_weights or min(map(sizes.usual, core.output.shape[-2:])) >= _FEWEST_USES
+
+
+def _has_many_queries(group: Group) -> bool:
+    """Whether it is attention whose two products are both nodes of the file, and has no cache."""
+    if not (found := group.attention) or any(map(caches.is_rows, group.inputs)):
+        return False
+    is_wide = {x.dtype for x in found.mix.inputs} == {"float32"}
+    is_long = min(map(sizes.usual, found.scores.output.shape[-2:])) >= _FEWEST_USES
+    return bool(found.scores.may_round and found.mix.may_round) and is_wide and is_long
 
 
 def can_take_bytes(group: Group, node: onnx.NodeProto, values: Mapping[str, Value]) -> bool:
@@ -91,13 +102,25 @@ def multiplies_bytes(group: Group) -> bool:
     return not is_grouped and weights_place(group) is not None
 
 
-def fills_words(group: Group) -> bool:
-    """Whether its weights are one matrix, whose sums go in fours."""
+def _has_one_matrix(group: Group) -> bool:
+    """Of weights, as its second operand."""
     assert group.core
     weights = group.core.inputs[1]
     is_one_matrix = group.core.kind != "matmul" or weights.rank == 2
-    is_second = weights_place(group) == WEIGHTS and 0 not in weights.shape
-    return is_one_matrix and is_second and sizes.low(weights.shape[-2]) % IN_A_WORD["int8"] == 0
+    return is_one_matrix and weights_place(group) == WEIGHTS and 0 not in weights.shape
+
+
+def suits_words(group: Group) -> bool:
+    """For the kernel that is written on AVX-512, whose vectors hold different outputs."""
+    assert group.core
+    return _has_one_matrix(group) and sizes.low(group.core.inputs[1].shape[-1]) >= _FEWEST_OUTPUTS
+
+
+def fills_words(group: Group) -> bool:
+    """Whether its weights are one matrix, whose sums go in fours."""
+    assert group.core
+    depth = sizes.low(group.core.inputs[1].shape[-2])
+    return _has_one_matrix(group) and depth % IN_A_WORD["int8"] == 0
 
 
 def gains_from_widening(group: Group) -> bool:

@@ -1,9 +1,8 @@
 """Which implementations of each group are plausible enough to tune."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tunefleet.core.byte_pairs import has_few_leftovers
 from tunefleet.core.model_plan import WEIGHTS, Layout, Steps
 from tunefleet.core.tensors import Array
 from tunefleet.models import precision, sizes
@@ -17,6 +16,9 @@ from tunefleet.models.primitives.windows import Convolution
 
 _REORDERING = ("transpose", "reshape", "shuffle")
 _NARROWEST_VECTOR = 8
+_FEW_CHANNELS = 4
+_FEW_OUTPUTS = 32
+"""For so few, Winograd's transforms take longer than the products that they save in bfloat16."""
 _SMALL_IMAGE = 16
 """Up to this width, few register tiles divide a row."""
 
@@ -26,6 +28,8 @@ class Device:
     is_cpu: bool
     multiplies_bytes: bool
     has_only_avx2: bool
+    dot_types: Collection[str]
+    """The inputs for which it has AVX-512's dot products."""
     mixes: bool
     """Whether each product's precision is left for the choice to make."""
 
@@ -68,10 +72,12 @@ def plausible_variants(groups: Sequence[Group], device: Device) -> dict[Group, l
 
 
 def _in_its_precision(group: Group, variants: list[Variant], device: Device) -> list[Variant]:
-    if not device.multiplies_bytes and precision.multiplies_bytes(group):
-        if _is_better_written(group, None, device):
+    if precision.multiplies_bytes(group):
+        if _takes_words(group, "uint8", device):
+            return [replace(variants[0], writer="words")]
+        if _is_better_written(group, device):
             return _with_winograd(group, [_written(variants[0])])
-        if precision.gains_from_widening(group):
+        if not device.multiplies_bytes and precision.gains_from_widening(group):
             return _with_winograd(group, [replace(x, operand_type="int16") for x in variants])
     if not (group.core and (offers := group.core.offers)):
         return variants
@@ -86,14 +92,28 @@ def _in_its_precision(group: Group, variants: list[Variant], device: Device) -> 
     rounded = _rounded(group, others, offer, device)
     if offer.steps:
         return rounded if device.multiplies_bytes else _with_winograd(group, rounded)
-    return [*rounded, *(each for each in variants if each.winograd_tile)]
+    if rounded[0].writer != "words":
+        return [*rounded, *(each for each in variants if each.winograd_tile)]
+    is_wide = variants[-1].writer and sizes.low(group.output.shape[1]) > _FEW_OUTPUTS
+    return [variants[-1], *rounded] if is_wide else rounded
 
 
-def _is_better_written(group: Group, steps: Steps | None, device: Device) -> bool:
+def _is_better_written(group: Group, device: Device) -> bool:
     """For a product of bytes."""
-    if not (device.has_only_avx2 and precision.fills_words(group)):
-        return False
-    return has_few_leftovers(_integer_weights(group, steps))
+    return device.has_only_avx2 and precision.fills_words(group)
+
+
+def _takes_words(group: Group, dtype: str, device: Device) -> bool:
+    return dtype in device.dot_types and precision.suits_words(group)
+
+
+def _in_words(group: Group, variant: Variant) -> list[Variant]:
+    """As it rounds an image of few channels, it can read that in either layout."""
+    assert group.core
+    variant, layer = replace(variant, writer="words"), group.core.detail
+    if variant.algorithm != "direct" or layer.depth > _FEW_CHANNELS:
+        return [variant]
+    return [variant, replace(variant, reads=("plain", *variant.reads[1:]))]
 
 
 def _integer_weights(group: Group, steps: Steps | None) -> Array:
@@ -122,11 +142,14 @@ def _with_winograd(group: Group, variants: list[Variant]) -> list[Variant]:
 def _rounded(group: Group, variants: list[Variant], offer: Offer, device: Device) -> list[Variant]:
     if offer.steps is None:
         weights = precision.weights_of(group)
-        return [
+        found = [
             replace(each, offer=offer, operand_type="bfloat16", rounded_weights=weights)
             for each in variants
         ]
-    if _is_better_written(group, offer.steps, device):
+        return _in_words(group, found[0]) if _takes_words(group, "bfloat16", device) else found
+    if _takes_words(group, "uint8", device):
+        return _in_words(group, replace(variants[0], offer=offer, operand_type="uint8"))
+    if _is_better_written(group, device):
         return [_written(replace(variants[0], offer=offer, operand_type="uint8"))]
     # A dot product of bytes needs the channels side by side.
     return [

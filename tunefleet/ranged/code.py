@@ -14,6 +14,7 @@ from typing import Any
 from tvm import tirx
 
 from tunefleet.compiler.patches import masked_vectors
+from tunefleet.compiler.patches.prefetching import CACHE_LINE
 from tunefleet.ranged.indices import ZERO, Atom, Index, lane_of
 
 _STACK_BYTES = 32 << 10
@@ -68,7 +69,8 @@ def number(value: float, dtype: str) -> Value:
 
 
 class Code:
-    def __init__(self) -> None:
+    def __init__(self, has_bfloat16: bool = False) -> None:
+        self.has_bfloat16 = has_bfloat16
         self.scopes = [Scope(is_barrier=True)]
         self.imports: set[str] = set()
         """Definitions in LLVM IR."""
@@ -155,7 +157,14 @@ class Code:
         size = self.index(Index.of(max(count.high, 1)) if is_small else count.max(1)).expression
         buffer = tirx.decl_buffer((size,), dtype, f"t{next(self._serial)}", layout=None)
         annotations = {"disable_lower_builtin": tirx.const(True)} if is_small else {}
-        self.add(tirx.AllocBuffer(buffer, annotations))
+        if not is_small or count.high * item_bytes <= CACHE_LINE:
+            self.add(tirx.AllocBuffer(buffer, annotations))
+            return buffer
+        # On the stack, only a buffer of vectors is aligned for them.
+        lines = (-(-count.high * item_bytes // CACHE_LINE),)
+        room = tirx.decl_buffer(lines, f"uint8x{CACHE_LINE}", f"{buffer.name}_room", layout=None)
+        self.add(tirx.AllocBuffer(room, annotations))
+        self.add(tirx.DeclBuffer(buffer, data=room.data))
         return buffer
 
     @contextmanager
@@ -236,11 +245,19 @@ class Code:
         lanes = lanes if result.varies else 1
         is_narrow = lanes > 1 and all(map(_fits_int32, (result, left, right)))
         dtype = dtype or ("int32" if is_narrow else "int64")
-        operands = [self.index(each, lanes).cast(dtype) for each in (left, right)]
+        operands = [_as_type(self.index(each, lanes), dtype) for each in (left, right)]
         expression = node(*(each.spread(lanes) for each in operands))
         return Value(expression, dtype, lanes, sum(x.size for x in operands)).cast(
             _type_for(result)
         )
+
+
+def _as_type(index: Value, dtype: str) -> Value:
+    """TVM's bounds are looser than ours, and it fails to make a negative one unsigned."""
+    if dtype.startswith("uint") and not isinstance(index.expression, tirx.IntImm):
+        zero = number(0, index.dtype).spread(index.lanes)
+        index = replace(index, expression=tirx.Max(index.expression, zero))
+    return index.cast(dtype)
 
 
 def _rank(index: Index) -> tuple[bool, int, str]:

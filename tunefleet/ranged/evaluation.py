@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from tunefleet.compiler.patches import gelu, masked_vectors, vector_math
+from tunefleet.compiler.patches import bfloat16_rounding, gelu, masked_vectors, vector_math
 from tunefleet.core import dtypes
 from tunefleet.ranged.code import Code, Value, number, vector_type
 from tunefleet.ranged.indices import Atom, Index
@@ -17,8 +17,10 @@ from tunefleet.ranged.memory import (
     Register,
     Stored,
     from_storage,
+    reinterpreted,
     rounded,
     to_storage,
+    upper_half,
     working_type,
 )
 from tunefleet.ranged.program import Block, Tensor, Term
@@ -28,6 +30,7 @@ Source = Stored | Block | Value
 Point = Mapping[Atom, Index]
 
 _DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
+_SIZE_BITS, _INFINITY = 0x7FFF_FFFF, 0x7F80_0000
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +62,16 @@ class Evaluator:
         """What `read` gives, in the type that it has in memory."""
         if isinstance(source := self.sources[tensor], Stored):
             return source.load(self.code, at, lanes, as_stored=True)
-        return to_storage(self.code, self.read(tensor, at, lanes), tensor.dtype)
+        value = self.read(tensor, at, lanes)
+        if isinstance(source, Block):
+            return stored_form(self.code, source, value)
+        return to_storage(self.code, value, tensor.dtype)
 
     def value(self, term: Term, point: Point, lanes: Lanes) -> Value:
         """It has one lane if it is the same in all."""
         if term.kind == "number":
-            return number(term.detail, term.dtype).cast(working_type(term.dtype))
+            # TVM crashes on a constant in bfloat16.
+            return rounded(self.code, number(term.detail, working_type(term.dtype)), term.dtype)
         used = tuple(index.name for axis, index in point.items() if axis in term.variables)
         key = self, term, used, lanes, self.code.stores
         return self.code.recall(key) or self.code.name(self._compute(term, point, lanes), key)
@@ -103,6 +110,8 @@ class Evaluator:
             return self.read(term.detail, at, lanes)
         if kind == "if":
             return self._branch(term, point, lanes)
+        if kind == "rounded":
+            return from_storage(self._rounded(term, point, lanes), term.dtype)
         if kind == "Add" and (erf := _erf_beside_one(term)):
             x = self.value(erf.operands[0], point, lanes)
 
@@ -126,6 +135,13 @@ class Evaluator:
         if kind in _DIVISIONS and dtype in dtypes.INTEGERS and lanes.mask and operands[1].lanes > 1:
             operands[1] = operation("Select", dtype, lanes.mask, operands[1], number(1, dtype))
         return operation(kind, dtype, *operands)
+
+    def _rounded(self, term: Term, point: Point, lanes: Lanes) -> Value:
+        if not self.code.has_bfloat16:
+            return self.value(term.detail, point, lanes)
+        x = self.value(term.operands[0], point, lanes)
+        instruction, dtype = bfloat16_rounding.instruction(x.lanes), vector_type("uint16", x.lanes)
+        return Value(self.code.call(instruction, dtype, x.expression), "uint16", x.lanes)
 
     def _branch(self, term: Term, point: Point, lanes: Lanes) -> Value:
         test, yes, no = term.operands
@@ -176,6 +192,11 @@ class Evaluator:
                 vector_math.vector_erf(lanes), vector_type("float32", lanes), wide
             )
             return Value(result, "float32", lanes).cast(dtype)
+        if name == "tirx.isnan" and operands[0].dtype == "float32":
+            # TVM would test each lane alone.
+            bits = reinterpreted(operands[0], "uint32")
+            size = operation("BitwiseAnd", "uint32", bits, number(_SIZE_BITS, "uint32"))
+            return operation("GT", "bool", size, number(_INFINITY, "uint32"))
         if lanes > 1 and not operator.get_attr("TVectorizable"):
             each = [
                 self._call(operator, dtype, [lanes_at(x, [n % x.lanes]) for x in operands])
@@ -187,6 +208,19 @@ class Evaluator:
         return Value(
             tvm.ir.Call(operator, arguments, ret_ty=vector_type(dtype, lanes)), dtype, lanes
         )
+
+
+def stored_form(code: Code, block: Block, value: Value) -> Value:
+    """An element that is rounded already need not be rounded again."""
+    if block.output.dtype == "bfloat16" and _is_exact(block.value):
+        return upper_half(value)
+    return to_storage(code, value, block.output.dtype)
+
+
+def _is_exact(term: Term) -> bool:
+    if term.kind == "if":
+        return all(map(_is_exact, term.operands[1:]))
+    return term.kind in ("rounded", "load") or (term.kind == "number" and term.detail == 0)
 
 
 def operation(kind: str, dtype: str, *operands: Value) -> Value:

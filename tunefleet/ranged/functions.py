@@ -66,7 +66,7 @@ class Kernel:
 
 def begin(program: Program, tuning: Tuning) -> tuple[Code, dict[Tensor, Stored]]:
     """A kernel's first statements, which name its sizes and its tensors."""
-    code = Code()
+    code = Code(tuning.hardware.multiplies_bfloat16)
     for size, variable in zip(program.sizes, tuning.sizes, strict=True):
         code.name(Value(variable, str(variable.ty.dtype)).cast("int64"), size.name)
     return code, {

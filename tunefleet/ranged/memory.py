@@ -190,8 +190,15 @@ def from_storage(value: Value, dtype: str) -> Value:
     return reinterpreted(Value(high, "uint32", value.lanes), "float32")
 
 
+def upper_half(value: Value) -> Value:
+    """Of a float32's bits."""
+    bits, shift = reinterpreted(value, "uint32"), number(16, "uint32").spread(value.lanes)
+    return Value(tirx.RShift(bits.expression, shift), "uint32", value.lanes).cast("uint16")
+
+
 def to_storage(code: Code, value: Value, dtype: str) -> Value:
-    if dtype != "bfloat16":
+    """A value that has the type's form in memory stays as it is."""
+    if dtype != "bfloat16" or value.dtype == storage_type(dtype):
         return value.cast(storage_type(dtype))
     bits = code.name(reinterpreted(value, "uint32")).expression
     one, half, shift = (number(n, "uint32").spread(value.lanes) for n in (1, 0x7FFF, 16))

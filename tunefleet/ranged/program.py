@@ -33,6 +33,7 @@ class Term:
     | `number` | its value | |
     | `load` | a `Tensor` | the indices |
     | `if` | | a condition and two branches, of which only one may be evaluated |
+    | `rounded` | the term for its bits, for a CPU that has no such instruction | a float32 |
     | `call` | TVM's operator | its arguments |
     | the name of a TIR node, such as `Add` | | that node's |
     """

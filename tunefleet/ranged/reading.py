@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from tunefleet.compiler import rounding
 from tunefleet.core import dtypes
 from tunefleet.core.ranges import SizeRange
 from tunefleet.ranged.indices import OPERATIONS, ZERO, Atom, Index
@@ -239,6 +240,8 @@ class _Reader:
         if name == "if_then_else":
             return self._make("if", dtype, *operands)
         if name == "reinterpret" and (operands[0].dtype, dtype) == ("uint16", "bfloat16"):
+            if (unrounded := rounding.operand_of(node)) is not None:
+                return self._make("rounded", dtype, self._term(unrounded), detail=operands[0])
             return self._make("from_bits", dtype, *operands)
         is_pure = node.op.get_attr("TCallEffectKind") == tirx.CallEffectKind.Pure.value
         types = {dtype, *(operand.dtype for operand in operands)}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Box, Span
 from tunefleet.ranged.code import Code, Value, number
-from tunefleet.ranged.evaluation import Evaluator, lanes_at, operation
+from tunefleet.ranged.evaluation import Evaluator, lanes_at, operation, stored_form
 from tunefleet.ranged.indices import Atom, Index, product_of
 from tunefleet.ranged.memory import Lanes, Register, Stored, dense, temporary, working_type
 from tunefleet.ranged.panels import plain_panels
@@ -49,7 +49,8 @@ def write_rows(values: Evaluator, stage: Rows) -> None:
 def write_elements(values: Evaluator, block: Block, box: Box, most_lanes: int) -> None:
     target = values.stored(block.output)
     for at, lanes in vector_points(values.code, box, last_long_axis(block.extents), most_lanes):
-        target.store(values.code, at, values.element(block, at, lanes), lanes)
+        element = stored_form(values.code, block, values.element(block, at, lanes))
+        target.store(values.code, at, element, lanes)
 
 
 def vector_points(

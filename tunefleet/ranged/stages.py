@@ -25,6 +25,8 @@ class Pack:
     strips: Strips
     placement: Placement | None
     """None for a constant, which is packed ahead of time."""
+    is_transposed: bool = False
+    """Whether its source's neighbours in memory lie along the dimension before the strips'."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """Copies an operand into strips, so that a register tile reads it in order and with no mask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+
+from tvm import tirx
 
 from tunefleet.core.dtypes import IN_A_WORD
 from tunefleet.ranged import boxes
 from tunefleet.ranged.boxes import Box, Span
-from tunefleet.ranged.code import Value, number
+from tunefleet.ranged.code import Code, Value, number
 from tunefleet.ranged.evaluation import Evaluator, operation
 from tunefleet.ranged.indices import ZERO, Index, product_of
 from tunefleet.ranged.memory import Lanes, Stored, dense, reinterpreted, temporary
@@ -109,6 +111,47 @@ class StripCopy:
             shifted = operation("LShift", "uint32", part, number(width * n, "uint32"))
             word = operation("BitwiseOr", "uint32", word, shifted)
         return reinterpreted(word, "int32")
+
+
+class TransposingCopy(StripCopy):
+    """It turns squares of words in registers, since gathering them takes ten times as long."""
+
+    def _write_box(self, values: Evaluator, target: Stored, box: Box, most_lanes: int) -> None:
+        code, (*outer, terms, columns) = values.code, box
+        in_a_word, side = self.steps[-2], Lanes(most_lanes)
+        for at in boxes.points(code, outer):
+            sizes = most_lanes * in_a_word, most_lanes
+            for run, square in boxes.pieces(code, [terms, columns], sizes, [1, 0]):
+                # The last column stands in for those past it.
+                own = (square.start + (square.count - 1).min(n) for n in range(most_lanes))
+                rows = [self._words(values, at, run, column, most_lanes) for column in own]
+                for n, vector in enumerate(_transposed(code, rows)):
+                    for _ in code.when([run.count - 1 - n * in_a_word]):
+                        place = [*at, run.start + n * in_a_word, square.start + side.position]
+                        target.store(code, place, vector, side)
+
+    def _words(
+        self, values: Evaluator, outer: list[Index], run: Span, column: Index, count: int
+    ) -> Value:
+        lanes = Lanes.first(values.code, run.count, count * self.steps[-2])
+        bits = values.bits(self.tensor, [*outer, run.start + lanes.position, column], lanes)
+        if lanes.mask:
+            bits = operation("Select", bits.dtype, lanes.mask, bits, number(0, bits.dtype))
+        whole = Value(bits.spread(lanes.count), bits.dtype, lanes.count)
+        return values.code.name(reinterpreted(whole, self.dtype, count))
+
+
+def _transposed(code: Code, rows: list[Value]) -> list[Value]:
+    """Each pass exchanges one bit of the row's number with the same bit of the lane's."""
+    count, rows = len(rows), [*rows]
+    for bit in (1 << n for n in range(count.bit_length() - 1)):
+        for first in (n for n in range(count) if not n & bit):
+            pair = [rows[first].expression, rows[first + bit].expression]
+            for half in (0, bit):
+                picked = [(n & ~bit) + half + count * bool(n & bit) for n in range(count)]
+                mixed = replace(rows[first], expression=tirx.Shuffle(pair, picked))
+                rows[first + half] = code.name(mixed)
+    return rows
 
 
 def clear_last_strip(values: Evaluator, copy: StripCopy, target: Stored) -> None:

@@ -23,7 +23,7 @@ from tunefleet.ranged.program import Block, Load, Tensor
 from tunefleet.ranged.register_tiles import Cell, sum_cells
 from tunefleet.ranged.rows import copy_of, last_long_axis, vector_points, write_elements
 from tunefleet.ranged.stages import Tiles
-from tunefleet.ranged.strips import StripCopy
+from tunefleet.ranged.strips import StripCopy, TransposingCopy
 from tunefleet.search.cpu.tiles import Placement
 
 _BUSY_SUMS = 8
@@ -101,7 +101,8 @@ class TileWriter:
                     if dimension is not None:
                         (axis,) = load.at[dimension].atoms
                         region[dimension] = box[self.block.axes.index(axis)]
-                copy = StripCopy(pack.tensor, pack.strips, region).make(values, cores)
+                kind = TransposingCopy if pack.is_transposed else StripCopy
+                copy = kind(pack.tensor, pack.strips, region).make(values, cores)
                 values = replace(values, copies={**values.copies, pack.tensor: copy})
         return values
 

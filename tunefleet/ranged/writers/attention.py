@@ -71,9 +71,10 @@ class _Attention:
             self._rows_of(values, block.output, _ROWS_AT_ONCE)
             for block in (self._queries, self._scores, self._mix)
         )
-        # The shares take the scores' place.
-        held = {self._queries: queries, self._scores: scores, self._shares: scores}
-        held[self._mix] = mixed
+        held = {self._queries: queries, self._scores: scores, self._mix: mixed}
+        # The shares take the scores' place if they can.
+        is_alike = (shares := self._shares.output).dtype == scores.dtype
+        held[self._shares] = scores if is_alike else self._rows_of(values, shares, _ROWS_AT_ONCE)
         own = {b: self._rows_of(values, b.output, 1) for b in self._between if b not in held}
         for rows in boxes.pieces(code, panel, [_ROWS_AT_ONCE] * len(panel), [len(panel) - 1]):
             first = rows[-1].start
@@ -152,6 +153,9 @@ class _Attention:
         if block.extents[rank - 2] == 1:
             tile, rows_axis = (*[1] * (rank - 1), width), None
         strips = Strips(operand.rank - 1, width, self._lanes)
+        if in_words := is_packed and operand.output.dtype == "bfloat16":
+            strips = replace(strips, word_dimension=operand.rank - 2)
+        pack = Pack(operand.output, strips, Placement.UP_FRONT, _is_transposed(operand))
         stage = Tiles(
             block=block,
             epilogue=None,
@@ -162,11 +166,15 @@ class _Attention:
             row_axis=rows_axis,
             blocking=None,
             unroll=_UNROLL,
-            dot_axis=None,
-            packs=(Pack(operand.output, strips, Placement.UP_FRONT),) * is_packed,
+            dot_axis=rank if in_words else None,
+            packs=(pack,) * is_packed,
             producers=(),
         )
         return TileWriter(stage, frozenset())
+
+
+def _is_transposed(operand: Block) -> bool:
+    return any(operand.axes[-2] in load.at[-1].variables for load in operand.loads())
 
 
 def _box(block: Block, rows: Box) -> list[Span]:

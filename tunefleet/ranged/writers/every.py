@@ -14,6 +14,7 @@ from tunefleet.ranged.writers.few_bits import write_few_bits
 from tunefleet.ranged.writers.job import Job
 from tunefleet.ranged.writers.joined_rows import write_joined_rows
 from tunefleet.ranged.writers.winograd import write_winograd
+from tunefleet.ranged.writers.word_products import write_word_product
 
 _WRITERS: dict[Writer, Callable[[Job], None]] = {
     "attention": write_attention,
@@ -21,6 +22,7 @@ _WRITERS: dict[Writer, Callable[[Job], None]] = {
     "few_bits": write_few_bits,
     "joined_rows": write_joined_rows,
     "winograd": write_winograd,
+    "words": write_word_product,
 }
 
 
