@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO_SECONDS ?= 20
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: setup demo check test test-releases test-api test-nodes test-compose test-kubernetes test-pytorch test-fleet test-aarch64 chaos fuzz lint bench bench-search bench-gpu bench-models bench-scale
+.PHONY: setup demo check test test-long test-releases test-api test-nodes test-compose test-kubernetes test-pytorch test-fleet test-aarch64 chaos fuzz lint bench bench-search bench-gpu bench-models bench-scale
 
 setup: .venv/.installed
 
@@ -22,7 +22,11 @@ check: lint
 
 test: setup
 	tests/install-services
-	$(PYTEST) $(PYTEST_ARGS)
+	$(PYTEST) -m "not long" $(PYTEST_ARGS)
+
+test-long: setup
+	tests/install-services
+	$(PYTEST) -m long $(PYTEST_ARGS)
 
 test-releases: setup
 	tests/install-services

@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 
 import numpy as np
+import pytest
 
 from tests.support import onnx_models
 from tests.support.api import upload
@@ -18,6 +19,7 @@ def store_findings(site, **options):
     return [(each["status"], each["detail"]) for each in found if each["check"] == "store"]
 
 
+@pytest.mark.long
 def test_a_model_is_tuned_exported_and_deleted(tmp_path, seaweed):
     site = Site(tmp_path, blob_url=seaweed.url("model"), **KEYS)
     # Another program's, which obstore would add to each request.
@@ -48,6 +50,7 @@ def test_a_model_is_tuned_exported_and_deleted(tmp_path, seaweed):
     assert PASSWORD not in cluster.process.log.read_text()
 
 
+@pytest.mark.long
 def test_a_job_says_that_its_worker_cannot_use_the_store_and_waits(tmp_path, seaweed):
     site, samples = Site(tmp_path), tmp_path / "samples.npz"
     settings = {"blob_url": seaweed.url("samples"), **KEYS}

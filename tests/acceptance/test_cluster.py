@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import psycopg
+import pytest
 import tvm
 
 from tests.support import kernels
@@ -52,6 +53,7 @@ def test_a_job_sent_with_curl_succeeds_and_its_trials_are_rows(cluster):
     assert subprocess.check_output(use_export, text=True).count("matches NumPy") == 2
 
 
+@pytest.mark.long
 def test_every_catalog_operator_tunes_in_one_job(cluster):
     job = cluster.tune(*map(read_operator, kernels.SMALL_OPERATORS.values()), trials=18)
 
@@ -194,6 +196,7 @@ def test_a_small_job_is_served_beside_a_huge_one_and_shares_its_trials(cluster):
     assert len(set(traces)) == len(traces)
 
 
+@pytest.mark.long
 def test_ten_shapes_in_turn_then_together_leave_nothing_behind(cluster):
     def footprint():
         processes = cluster.processes()

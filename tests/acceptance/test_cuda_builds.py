@@ -84,7 +84,9 @@ def test_cuda_alone_is_refused_with_the_choices_where_there_are_several(rack):
     assert f"choose from {A100}, {H100}" in refused
 
 
-@pytest.mark.parametrize("compiler", ["nvrtc", pytest.param("nvcc", marks=gpus.needs_nvcc)])
+@pytest.mark.parametrize(
+    "compiler", ["nvrtc", pytest.param("nvcc", marks=[gpus.needs_nvcc, pytest.mark.long])]
+)
 def test_search_and_the_build_task_give_cubins_for_an_h100(rack, compiler, tmp_path):
     size, count = {"nvrtc": (1024, 2), "nvcc": (512, 1)}[compiler]
     operators = {

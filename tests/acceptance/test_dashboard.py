@@ -5,6 +5,7 @@ import re
 import zipfile
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.support import kernels, onnx_models
@@ -92,6 +93,7 @@ def test_a_job_is_found_watched_and_cancelled_by_keyboard(cluster, page):
     assert cluster.job(job_id)["state"] == "cancelled"
 
 
+@pytest.mark.long
 def test_a_script_and_a_model_are_submitted_and_a_refusal_keeps_the_form(cluster, page, tmp_path):
     model = onnx_models.model("(float[n,10] x) => (float[n,10] y)", "y = Relu (x)")
     (tmp_path / "tiny.onnx").write_bytes(model.SerializeToString())

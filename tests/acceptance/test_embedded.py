@@ -3,6 +3,8 @@
 import signal
 import socket
 
+import pytest
+
 from tests.support.program import matmul, still_running
 from tests.support.servers import free_port
 from tests.support.waiting import wait_for
@@ -30,6 +32,7 @@ def test_ctrl_c_stops_every_process_and_keeps_what_was_measured(site):
     assert site.json("tune", "matmul:m=64,n=64,k=64", "--trials", 1)["trials_reused"] >= measured
 
 
+@pytest.mark.long
 def test_a_second_tune_takes_over_and_when_hung_up_on_leaves_nothing_running(site):
     def tune(operator, out):
         return site.start("tune", operator, "--trials", 9999, "--out", out, **FOREIGN)
@@ -60,6 +63,7 @@ def test_a_second_tune_takes_over_and_when_hung_up_on_leaves_nothing_running(sit
     assert not (site.home / "cluster.json").exists()
 
 
+@pytest.mark.long
 def test_up_resumes_a_killed_clusters_job_and_tune_leaves_it_alone(site):
     with site.up() as cluster:
         assert "already running" in site.run("up", "--port", 0, status=2).stderr

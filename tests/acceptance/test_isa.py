@@ -13,6 +13,7 @@ from tests.support.program import matmul
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these sets are x86's")
 
 
+@pytest.mark.long
 def test_the_embedded_cluster_exports_nothing_beyond_the_isa(site):
     source = onnx_models.model(
         "(float[16,32] x) => (float[16,64] y)",

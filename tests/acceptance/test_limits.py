@@ -145,6 +145,7 @@ def test_a_job_reads_the_same_however_it_was_written(api):
     assert (odd.get("tasks"), odd.get("trial_budget")) == (plain["tasks"], 12), odd
 
 
+@pytest.mark.long
 def test_generated_requests_get_only_the_answers_that_are_described(api):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,"
     checks += "response_schema_conformance,ignored_auth"

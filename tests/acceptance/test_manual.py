@@ -54,7 +54,12 @@ def script_of(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "jobs"), [("README.md", 3), ("docs/quickstart.md", 5), ("docs/teams.md", 4)]
+    ("page", "jobs"),
+    [
+        ("README.md", 3),
+        pytest.param("docs/quickstart.md", 5, marks=pytest.mark.long),
+        pytest.param("docs/teams.md", 4, marks=pytest.mark.long),
+    ],
 )
 def test_every_command_works(page, jobs, site, postgres, redis_url):
     model = onnx_models.model(

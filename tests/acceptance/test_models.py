@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import onnx
 import psycopg
+import pytest
 import tvm
 
 from tests.support import onnx_models
@@ -24,6 +25,7 @@ def assert_right(folder, source, **inputs):
     onnx_models.assert_matches_onnxruntime(folder, source, inputs)
 
 
+@pytest.mark.long
 def test_a_budget_smaller_than_the_model_gives_a_library_and_is_spent_only_once(cluster):
     # So large that an unscheduled convolution is no contender, however busy the cores are.
     user, image = (
@@ -145,6 +147,7 @@ def test_a_job_that_is_cancelled_in_its_search_exports_a_checked_library(cluster
     assert_right(cluster.export(job_id), source, x=image)
 
 
+@pytest.mark.long
 def test_a_job_and_its_export_give_the_same_profile(cluster):
     body = "[dense] p = MatMul (x, w) [act] r = Relu (p) [shares] y = Softmax (r)"
     source = onnx_models.model("(float[33,70] x) => (float[33,90] y)", body, w=(70, 90))

@@ -13,6 +13,8 @@ from tests.support.packs import command_for, run_pack
 from tests.support.program import Site
 from tunefleet.search.rounds import read_results
 
+pytestmark = pytest.mark.long
+
 _OPERATOR = "matmul:m=48,n=64,k=32"
 _CANDIDATES = 6
 

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from tests.support import emulated_gpu
 from tests.support.packs import run_pack
 from tunefleet.host import linkers
@@ -11,6 +13,7 @@ from tunefleet_workers.packs import archive
 from tunefleet_workers.packs.self_check import building
 
 
+@pytest.mark.long
 def test_one_command_packs_and_one_checks(site):
     site.run("pack-check", "check.sh", "rms_norm:m=4,n=64", "--arch", "9.0", "--candidates", 1)
 
@@ -23,6 +26,7 @@ def test_one_command_packs_and_one_checks(site):
     assert "sm_90" in site.run("pack-check", "other.sh", "--arch", "hopper", status=2).stderr
 
 
+@pytest.mark.long
 def test_a_pack_checks_a_gpu_and_fails_where_it_should(tmp_path):
     emulated = emulated_gpu.EmulatedGpus(tmp_path, [emulated_gpu.A100, emulated_gpu.H100])
     functions = building.parse_operators(["matmul:m=32,n=32,k=32,dtype=float16"])

@@ -5,12 +5,14 @@ from contextlib import ExitStack
 
 import httpx
 import psutil
+import pytest
 
 from tests.support.program import Cluster, Site, matmul, still_running
 from tests.support.servers import free_port
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.long
 def test_a_job_waits_for_the_services_that_it_needs(tmp_path, postgres, redis_url):
     port, core = free_port(), max(os.sched_getaffinity(0))
     urls = {"database_url": postgres.create_database("single"), "broker_url": f"{redis_url}/1"}

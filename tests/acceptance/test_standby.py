@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import servers
 from tests.support.program import Cluster, Site, matmul
 from tests.support.waiting import wait_for
@@ -12,6 +14,7 @@ def refusal(cluster):
     return answer.status_code == 503 and "read-only; promote it" in answer.json()["detail"]
 
 
+@pytest.mark.long
 def test_up_waits_for_promotion_at_its_start_and_in_the_middle_of_a_job(tmp_path):
     port = servers.free_port()
     with servers.postgres() as postgres:

@@ -3,11 +3,13 @@
 from contextlib import ExitStack
 
 import psutil
+import pytest
 
 from tests.support.program import matmul
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.long
 def test_they_take_nothing_blame_no_trial_and_say_why(site):
     other_tvm, scratch = site.folder / "other", site.folder / "scratch"
     package = other_tvm / "apache_tvm-0.1.dist-info"
