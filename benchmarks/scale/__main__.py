@@ -4,12 +4,22 @@ import argparse
 import statistics
 from pathlib import Path
 
-from benchmarks.scale import dashboard, history, large_fleet, lookahead, memory, sharing, throughput
+from benchmarks.scale import (
+    dashboard,
+    far_devices,
+    history,
+    large_fleet,
+    lookahead,
+    memory,
+    sharing,
+    throughput,
+)
 
 _FLEETS = (100, 1000)
 _DEVICES = 16
 _TRIAL_S = 0.1
 _CONTROL_PLANE_RUNS = 5
+"""It is bound by the cores, whose speed drifts."""
 _OPERATORS = {
     "matmul": "matmul:m=512,n=512,k=512",
     "skinny_matmul": "matmul:m=16,n=3072,k=768",
@@ -21,7 +31,6 @@ _OPERATORS = {
     "odd_matmul": "matmul:m=197,n=517,k=333",
     "odd_conv": "conv2d:h=29,w=29,ci=37,co=53,kh=3,kw=3,padding=1",
 }
-"""It is bound by the cores, whose speed drifts."""
 
 
 def thousand(out: Path) -> None:
@@ -54,6 +63,15 @@ def devices(out: Path) -> None:
     linear = _DEVICES * rate(1, 1)
     print(f"Of linear: {rate(_DEVICES, _DEVICES) / linear:.2f}×")
     print(f"Of linear, on one task: {rate(_DEVICES, 1) / linear:.2f}×")
+
+
+def far(out: Path) -> None:
+    ratios = []
+    for near, distant in far_devices.rates(out):
+        ratios.append([b / a for a, b in zip(near, distant, strict=True)])
+        print(f"Trials a second on each real device: {near} near, {distant} far", flush=True)
+    medians = (f"{statistics.median(own):.2f}×" for own in zip(*ratios, strict=True))
+    print(f"With {far_devices.DELAY_S:g} s each way: {' and '.join(medians)} of the near rate")
 
 
 def kernels(out: Path) -> None:
@@ -113,7 +131,7 @@ def _show(label: str, found: throughput.Throughput) -> float:
 
 
 def main() -> None:
-    every = thousand, devices, kernels, control_plane, stored_trials, waits, long_job, long_run
+    every = thousand, devices, far, kernels, control_plane, stored_trials, waits, long_job, long_run
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"default: {' '.join(parts)}")

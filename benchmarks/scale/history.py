@@ -18,6 +18,7 @@ from tunefleet.core.libraries import Library
 from tunefleet.core.measurements import Measured
 from tunefleet.protocol import queues
 from tunefleet.protocol.children import ChildOptions
+from tunefleet.search.features import ESTIMATE
 from tunefleet.service.children.handle import Child
 from tunefleet.service.children.nursery import Nursery
 from tunefleet.service.launch import SEARCHING
@@ -30,6 +31,8 @@ from tunefleet_scheduler.control.snapshot import Snapshot
 SMALL, LARGE = 100_000, 1_000_000
 _TRIALS_PER_TASK = 1000
 _ROUNDS = 15
+# Stock TVM's schedules have none, and count as slow.
+_WITHOUT_AN_ESTIMATE = 20.0
 _TUNED = "matmul:m=256,n=384,k=512"
 _NEW = "matmul:m=256,n=512,k={k}"
 
@@ -90,11 +93,10 @@ class _Store:
             names = [queues.build_queue("x86_64"), queues.measure_queue(simulated.CLASS)]
             worker = Worker(id="absent", stage="measure", queues=names, slots=1, host="", pid=0)
             workers.beat(session, worker, 86400)
-        with self._database.engine.connect() as connection:
-            connection.execution_options(isolation_level="AUTOCOMMIT")
+        with self._database.stepwise() as session:
             # What the server would do in the background, and then disturb the timings with.
             for statement in ("VACUUM ANALYZE", "CHECKPOINT"):
-                connection.execute(text(statement))
+                session.execute(text(statement))
         if (stored := cluster.value("SELECT count(*) FROM trials")) != trials:
             raise RuntimeError(f"{stored} trials were stored, not {trials}")
 
@@ -140,24 +142,23 @@ class _Store:
                 members = batches.members(session, batch)
                 built = [results.Built(t.id, 0, Library(t.trace_hash.encode())) for t in members]
                 results.record_builds(session, batch, built)
-                timed = [
-                    Measured(t.id, "ok", None, 0, 0, [t.features["log_cycles"]], [10])
-                    for t in members
-                ]
+                times = {t.id: t.features[ESTIMATE] or _WITHOUT_AN_ESTIMATE for t in members}
+                timed = [Measured(id_, "ok", None, 0, 0, [s], [10]) for id_, s in times.items()]
                 results.record_trials(session, batch, device_id, timed)
         return self._cluster.api.cancel(job_id).id
 
 
-def compare(folder: Path) -> dict[str, tuple[float, float]]:
+def compare(
+    folder: Path, sizes: tuple[int, int] = (SMALL, LARGE), rounds: int = _ROUNDS
+) -> dict[str, tuple[float, float]]:
     """For each request: its time in the small database, and the large one's over that."""
     with ExitStack() as stack:
         nursery = stack.enter_context(Nursery(SEARCHING))
         child = stack.enter_context(Child(nursery.address, ChildOptions(4 << 30, folder)))
         small, large = (
-            _Store(stack.enter_context(running(folder / str(size))), child, size)
-            for size in (SMALL, LARGE)
+            _Store(stack.enter_context(running(folder / str(size))), child, size) for size in sizes
         )
-        for number in range(_ROUNDS):
+        for number in range(rounds):
             for store in (small, large) if number % 2 else (large, small):
                 store.time_round(number)
     return {
