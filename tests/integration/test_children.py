@@ -171,12 +171,15 @@ def test_a_timing_waits_for_running_builds_and_goes_before_new_ones(new_child, t
 
 
 def test_waiting_for_a_turn_does_not_count_toward_a_timeout(new_child, tmp_path):
-    lock = CoreLock(tmp_path)
+    lock, child = CoreLock(tmp_path), new_child(turn="shared")
     lock.acquire(CORES, "exclusive")
-    threading.Timer(2, lock.release).start()
+    with ThreadPoolExecutor(1) as threads:
+        step = threads.submit(child.run, ACT, "nothing", 1)
+        ended_early = wait([step], timeout=2).done
+        lock.release()
 
-    assert new_child(turn="shared").run(ACT, "nothing", 1)
-    assert not lock.held
+        assert not ended_early
+        assert step.result()
 
 
 def test_a_long_step_is_paused_for_a_timing_and_the_pause_is_not_its_time(new_child, tmp_path):
