@@ -45,6 +45,10 @@ class Stored:
     """Whether it has room for the lanes that are not live."""
     is_used: bool = False
 
+    def flat(self) -> "Stored":
+        """The same memory, with one index."""
+        return Stored(self.buffer, self.dtype, lambda at: at[0])
+
     def load(self, code: Code, at: Sequence[Index], lanes: Lanes, as_stored: bool = False) -> Value:
         self.is_used, position = True, self.place(at).recombined()
         lanes = self._lanes(lanes) if position.varies else Lanes()

@@ -95,6 +95,11 @@ class Block:
     def reduced(self) -> range:
         return range(self.rank, len(self.axes))
 
+    @property
+    def transposes(self) -> bool:
+        """Whether neighbours in a tensor that it reads lie along its last axis but one."""
+        return any(self.axes[-2] in x.at[-1].variables for x in self.loads() if len(x.at) > 1)
+
     def own_index(self, axis: int) -> Index:
         """How the block's expressions name an axis."""
         return Index.of(0 if self.extents[axis] == 1 else self.axes[axis])

@@ -156,7 +156,7 @@ def _transposed(code: Code, rows: list[Value]) -> list[Value]:
 
 def clear_last_strip(values: Evaluator, copy: StripCopy, target: Stored) -> None:
     """So that the same constant always gives the same bytes."""
-    flat, size = Stored(target.buffer, target.dtype, lambda at: at[0]), product_of(copy.shape[1:])
+    flat, size = target.flat(), product_of(copy.shape[1:])
     zero = values.code.index(ZERO).cast("float32" if target.dtype == "bfloat16" else target.dtype)
     for at in boxes.points(values.code, [Span((copy.shape[0] - 1) * size, size, size)]):
         flat.store(values.code, at, zero, Lanes())

@@ -155,7 +155,7 @@ class _Attention:
         strips = Strips(operand.rank - 1, width, self._lanes)
         if in_words := is_packed and operand.output.dtype == "bfloat16":
             strips = replace(strips, word_dimension=operand.rank - 2)
-        pack = Pack(operand.output, strips, Placement.UP_FRONT, _is_transposed(operand))
+        pack = Pack(operand.output, strips, Placement.UP_FRONT, operand.transposes)
         stage = Tiles(
             block=block,
             epilogue=None,
@@ -171,10 +171,6 @@ class _Attention:
             producers=(),
         )
         return TileWriter(stage, frozenset())
-
-
-def _is_transposed(operand: Block) -> bool:
-    return any(operand.axes[-2] in load.at[-1].variables for load in operand.loads())
 
 
 def _box(block: Block, rows: Box) -> list[Span]:

@@ -21,6 +21,7 @@ from tunefleet.ranged.memory import (
 )
 from tunefleet.ranged.program import Block
 from tunefleet.ranged.writers.products import Product
+from tunefleet.search.choices import ceil_div
 
 _LANES, _SHALLOW_LANES = 32, 16
 
@@ -39,7 +40,7 @@ class WordRows:
     def __init__(self, product: Product) -> None:
         self._product, self._code, self._tensor = product, product.code, product.operand
         self._in_a_word, self._depth = IN_A_WORD[self._tensor.dtype], product.terms[-1].high
-        self._pitch = -(-self._depth // self._in_a_word) * self._in_a_word
+        self._pitch = ceil_div(self._depth, self._in_a_word) * self._in_a_word
         self._has_window = len(product.terms) > 1
         self.is_copied = not (product.is_in_memory and self._pitch == self._depth)
 
@@ -101,7 +102,7 @@ class WordRows:
         self, held: Stored, pixel_of: Callable[[Index], Index]
     ) -> Callable[[Index], Callable[[Index], Value]]:
         held.is_used, word = True, Lanes(self._in_a_word)
-        flat = Stored(held.buffer, held.dtype, lambda at: at[0])
+        flat = held.flat()
 
         def row_at(row: Index) -> Callable[[Index], Value]:
             start = self._code.settle(at := pixel_of(row) * self._pitch, 0, at.high) + word.position
@@ -148,12 +149,12 @@ class WordRows:
         """As from NCHW, which only an image of a few channels comes in."""
         block = self._product.values.sources[self._tensor]
         assert isinstance(block, Block)
-        return any(block.axes[-2] in x.at[-1].variables for x in block.loads() if len(x.at) > 1)
+        return block.transposes
 
     def _copy_shallow_line(self, held: Stored, first: Index, line: list[Index], part: Span) -> None:
         """Each pixel is one integer. The last vector runs over into what is written next."""
         code, bits = self._code, 8 * item_bytes(held.dtype)
-        whole, flat = f"uint{bits * self._pitch}", Stored(held.buffer, held.dtype, lambda at: at[0])
+        whole, flat = f"uint{bits * self._pitch}", held.flat()
         for x, lanes in boxes.vectors(code, part, _SHALLOW_LANES):
             pixels = number(0, whole)
             for n in range(self._depth):
